@@ -1,0 +1,45 @@
+# Every target sets up what it needs. `make run MODEL=... ARGS="--port 9000"` passes options on.
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard protos/tokenloom/v1/*.proto)
+STUBS_DIR ?= services
+
+.PHONY: run test lint stubs check-stubs
+
+run: .venv/.installed
+	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+stubs: .venv-protos/.installed
+	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \
+		--python_out=$(STUBS_DIR) --grpc_python_out=$(STUBS_DIR) \
+		--mypy_out=quiet:$(STUBS_DIR) --mypy_grpc_out=quiet:$(STUBS_DIR)
+
+check-stubs:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS_DIR=build/stubs
+	diff -r -x __init__.py -x __pycache__ build/stubs/tokenloom/v1 services/tokenloom/v1
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install torch==2.13.0 --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+# The generator sets users' minimum grpcio and protobuf, so it is pinned, apart from the rest.
+.venv-protos/.installed:
+	$(PYTHON) -m venv .venv-protos
+	.venv-protos/bin/pip install --quiet grpcio-tools==1.76.0 mypy-protobuf==5.1.0
+	touch $@

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/tokenloom/v1 by `make stubs`."""
