@@ -1,0 +1,1 @@
+"""The client's core: it finds workers and carries generations to them."""

@@ -1,0 +1,99 @@
+"""One generation as its caller sees it, across however many workers write it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tokenloom._mesh.prefixes import prefixes_of
+from tokenloom._mesh.routing import Route
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, Model
+
+if TYPE_CHECKING:
+    from tokenloom._mesh.link import Link
+
+
+class Call:
+    """Keeps all that has been delivered, so that any replica can continue from exactly there."""
+
+    def __init__(self, start: pb.Start, emit: Callable[[pb.Event], object], now: float) -> None:
+        self.start = start
+        self.emit = emit
+        self.prefixes = prefixes_of(start.spec)
+        has_timeout = start.HasField("timeout")
+        self.deadline = now + start.timeout.ToNanoseconds() / 1e9 if has_timeout else None
+        self.credit = start.window
+        self.history = pb.Resume()
+        self.history.CopyFrom(start.resume)
+        self.unanswered_updates: deque[pb.Update] = deque()
+        self._announced = False  # the caller has had its one Accepted
+        self._inexact = False
+
+        # Where it runs now, if anywhere.
+        self.link: Link | None = None
+        self.route: Route | None = None
+        self.id = 0
+        self.progressed = False  # this try has delivered a token
+
+        # How the search for a worker is going.
+        self.waiting_since = now
+        self.interrupted = self.started  # a worker was lost under it, so it waits for another
+        self.fruitless_tries = 0
+        self.hold_ticks = 0
+        self.refused_by: set[str] = set()
+        self.last_error: TokenloomError | None = None
+
+    @property
+    def started(self) -> bool:
+        return self.history.HasField("accepted")
+
+    def suitable(self, replicas: dict[Route, Model]) -> list[Route]:
+        """Those that can take it; of those, the ones that give the same tokens if any do."""
+        if not self.started:
+            return list(replicas)
+        accepted, updates = self.history.accepted, self.history.updates
+        prompt_tokens = len(accepted.prompt_token_ids)
+        max_tokens = (updates[-1] if updates else accepted).parameters.max_tokens
+        able = {
+            route: model.numerics_id == accepted.numerics_id
+            and model.context_length >= prompt_tokens + max_tokens
+            for route, model in replicas.items()
+            if model.model_fingerprint == accepted.model_fingerprint
+            and CAPABILITY_RESUME in model.capabilities
+            and model.context_length >= prompt_tokens + len(self.history.token_ids)
+        }
+        return [route for route, exact in able.items() if exact] or list(able)
+
+    def next_start(self, now: float) -> pb.Start:
+        start = pb.Start()
+        start.CopyFrom(self.start)
+        start.window = max(0, min(self.credit, 2**32 - 1))
+        if self.deadline is not None:
+            start.timeout.FromNanoseconds(int(max(0, self.deadline - now) * 1e9))
+        if self.started:
+            start.resume.CopyFrom(self.history)
+        return start
+
+    def deliver(self, event: pb.Event, kind: str | None) -> None:
+        """Records an event from the current worker, and passes it on unless it is a repeat."""
+        if kind == "delta":
+            self.history.token_ids.extend(event.delta.token_ids)
+            self.credit -= len(event.delta.token_ids)
+            self.progressed, self.fruitless_tries = True, 0
+        elif kind == "accepted":
+            assert self.route
+            event.accepted.worker_address = event.accepted.worker_address or self.route.address
+            if not self.started:
+                self.history.accepted.CopyFrom(event.accepted)
+            self._inexact |= event.accepted.numerics_id != self.history.accepted.numerics_id
+            if self._announced:
+                return
+            self._announced = True
+        elif kind == "updated":
+            self.unanswered_updates.popleft()
+            if not event.updated.HasField("refusal"):
+                self.history.updates.append(event.updated)
+        elif kind == "finished":
+            event.finished.inexact |= self._inexact
+        self.emit(event)

@@ -1,0 +1,126 @@
+"""Merges the registries' snapshots into one view of the workers."""
+
+from dataclasses import dataclass, field
+
+from tokenloom._mesh.routing import Route
+from tokenloom._rpc import failures
+from tokenloom.errors import TokenloomError
+from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.registry_pb2 import WatchResponse, Worker
+
+_REMEMBERED_NAMES = 4096
+
+
+@dataclass
+class _Source:
+    workers: dict[str, Worker] = field(default_factory=dict)
+    connected: bool = True
+    warm: bool = False
+    is_gateway: bool = False
+
+
+class Directory:
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}  # by worker id
+        self.settled = False  # some registry has given a complete list
+        self._sources: dict[str, _Source] = {}
+        self._errors: dict[str, TokenloomError] = {}
+        self._names_seen: dict[str, None] = {}
+
+    @property
+    def heard(self) -> bool:
+        return bool(self._sources)
+
+    @property
+    def refused(self) -> bool:
+        return bool(self._errors) and not self.heard
+
+    def take_snapshot(self, address: str, snapshot: WatchResponse) -> None:
+        source = self._sources.setdefault(address, _Source())
+        listed = {worker.id: worker for worker in snapshot.workers}
+        source.workers = source.workers | listed if snapshot.warming else listed
+        source.connected, source.warm = True, not snapshot.warming
+        source.is_gateway = snapshot.from_gateway
+        self.settled |= source.warm
+        self._errors.pop(address, None)
+        self._merge()
+
+    def lose(self, address: str, error: TokenloomError) -> bool:
+        """Returns whether the registry had been connected."""
+        self._errors[address] = error
+        source = self._sources.get(address)
+        if source is None or not source.connected:
+            return False
+        source.connected = source.warm = False
+        self._merge()
+        return True
+
+    def unreachable(self) -> TokenloomError:
+        """Why no registry has answered."""
+        for error in self._errors.values():
+            if not error.retryable:
+                return error
+        causes = "; ".join(map(str, self._errors.values())) or "none has answered yet"
+        return failures.unavailable("no_registry", f"cannot reach a registry or gateway: {causes}")
+
+    def models(self) -> list[Model]:
+        by_name: dict[str, Model] = {}
+        for route in self.routes.values():
+            for model in route.worker.models:
+                if model.names[0] not in by_name:
+                    by_name[model.names[0]] = Model()
+                    by_name[model.names[0]].CopyFrom(model)
+                names = by_name[model.names[0]].names
+                names.extend([name for name in model.names if name not in names])
+        return [by_name[name] for name in sorted(by_name)]
+
+    def replicas(self, name: str) -> dict[Route, Model]:
+        """The workers that serve a model, at least one. An empty name means the only model."""
+        found = {
+            route: model
+            for route in self.routes.values()
+            for model in route.worker.models
+            if not name or name in model.names
+        }
+        if not found:
+            raise self._missing(name)
+        main_names = {model.names[0] for model in found.values()}
+        if len(main_names) == 1 or len({m.model_fingerprint for m in found.values()}) == 1:
+            return found
+        if name in main_names:
+            return {route: model for route, model in found.items() if model.names[0] == name}
+        problem = f"{failures.quoted(name)} is ambiguous" if name else "is required"
+        raise failures.invalid("model", f"{problem}; name one of: {', '.join(sorted(main_names))}")
+
+    def _missing(self, name: str) -> TokenloomError:
+        if not self.heard:
+            return self.unreachable()
+        if not self.routes:
+            return failures.unavailable("no_workers", "no worker is registered")
+        if name in self._names_seen:  # not NOT_FOUND: its worker is probably restarting
+            return failures.unavailable("no_workers", f"no worker serves {name} at the moment")
+        return failures.unknown_model(name, [model.names[0] for model in self.models()])
+
+    def _merge(self) -> None:
+        # A lost registry's last word stands until another has the whole picture.
+        if any(source.warm for source in self._sources.values()):
+            self._sources = {a: source for a, source in self._sources.items() if source.connected}
+        best: dict[str, tuple[tuple[bool, bool, int], Worker, str]] = {}
+        for address, source in self._sources.items():
+            gateway = address if source.is_gateway else ""
+            for worker in source.workers.values():
+                rank = (not gateway, source.connected or not gateway, worker.report_number)
+                if worker.id not in best or rank > best[worker.id][0]:
+                    best[worker.id] = rank, worker, gateway
+        self.routes = {id_: self._route(worker, via) for id_, (_, worker, via) in best.items()}
+
+    def _route(self, worker: Worker, gateway: str) -> Route:
+        route = self.routes.get(worker.id)
+        if route is None or route.gateway != gateway:
+            route = Route(Worker(), gateway)
+            self._names_seen.update((name, None) for m in worker.models for name in m.names)
+            while len(self._names_seen) > _REMEMBERED_NAMES:
+                del self._names_seen[next(iter(self._names_seen))]
+        if not route.worker.id or route.worker.report_number != worker.report_number:
+            route.take_report(worker)
+        return route

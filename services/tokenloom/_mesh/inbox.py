@@ -1,0 +1,102 @@
+"""Hands one generation's events from the mesh's threads to whoever reads it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+
+import grpc
+
+from tokenloom._mesh.mesh import Mesh
+from tokenloom._rpc import failures
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+
+# How far a worker may run ahead of the reader.
+_WINDOW_TOKENS = 128
+
+
+class Inbox:
+    """Credit is granted as events are taken, so a reader that stalls pauses the generation."""
+
+    def __init__(self, mesh: Mesh, start: pb.Start, wake: Callable[[], None]) -> None:
+        self.accepted = pb.Accepted()
+        self.finished: pb.Finished | None = None
+        self.texts: list[str] = []
+        self.token_ids: list[int] = []
+        self._wake = wake
+        self._wake_wanted = False
+        self._events: deque[pb.Event] = deque()
+        self._error: TokenloomError | None = None
+        self._granted_up_to = 0
+        self._ended = False
+        self._updates: deque[Future[int]] = deque()
+        self._update_lock = threading.Lock()
+        start.window = _WINDOW_TOKENS
+        self._call = mesh.start(start, self._put)
+
+    def take(self) -> pb.Event | None:
+        """The next event. After None, `wake` is called when there is one. Raises a failure."""
+        if self._error:
+            raise self._error
+        self._wake_wanted = True  # before looking, or an event could slip in between
+        if not self._events:
+            return None
+        self._wake_wanted = False
+        event = self._events.popleft()
+        match event.WhichOneof("kind"):
+            case "delta":
+                self._keep(event.delta)
+            case "accepted":
+                self.accepted = event.accepted
+            case "finished":
+                self.finished = event.finished
+            case "failed":
+                self._error = failures.from_proto(event.failed)
+                raise self._error
+        return event
+
+    def update(self, update: pb.Update) -> Future[int]:
+        position: Future[int] = Future()
+        position.set_running_or_notify_cancel()  # it cannot be called back once sent
+        failures.check_size(update.ByteSize())
+        with self._update_lock:  # answers come in the order of sending
+            self._updates.append(position)
+            self._call.update(update)
+        if self._ended:
+            self._abandon_updates()
+        return position
+
+    def cancel(self) -> None:
+        if not self._ended:
+            self._call.cancel()
+
+    def _keep(self, delta: pb.Delta) -> None:
+        self.texts.append(delta.text)
+        self.token_ids += delta.token_ids
+        if (taken := len(self.token_ids) - self._granted_up_to) >= _WINDOW_TOKENS // 2:
+            self._granted_up_to += taken
+            self._call.grant(taken)
+
+    def _put(self, event: pb.Event) -> None:
+        kind = event.WhichOneof("kind")
+        if kind == "updated":
+            if event.updated.HasField("refusal"):
+                self._updates.popleft().set_exception(failures.from_proto(event.updated.refusal))
+            else:
+                self._updates.popleft().set_result(event.updated.position)
+            return
+        if kind in ("finished", "failed"):
+            self._ended = True
+            self._abandon_updates()
+        self._events.append(event)
+        if self._wake_wanted:
+            self._wake()
+
+    def _abandon_updates(self) -> None:
+        message = "the generation ended before the update took effect"
+        with suppress(IndexError):
+            while True:
+                error = TokenloomError(grpc.StatusCode.FAILED_PRECONDITION, "ended", message)
+                self._updates.popleft().set_exception(error)

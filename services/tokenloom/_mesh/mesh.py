@@ -1,0 +1,178 @@
+"""The thread-safe face of the client's core.
+
+It runs on threads and plain gRPC, so one implementation serves Client, AsyncClient on any number
+of event loops, and the gateway. One lock guards all of its state.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from tokenloom._mesh.call import Call
+from tokenloom._mesh.directory import Directory
+from tokenloom._mesh.dispatcher import Dispatcher
+from tokenloom._mesh.link import Link
+from tokenloom._mesh.links import TICK_SECONDS, Links
+from tokenloom._rpc import failures
+from tokenloom._rpc.registries import RegistryCalls
+from tokenloom._rpc.security import Security
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import Model, TokenizeRequest, TokenizeResponse
+from tokenloom.v1.model_pb2_grpc import ModelServiceStub
+from tokenloom.v1.registry_pb2 import WatchRequest, WatchResponse, Worker
+from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
+
+_TOKENIZE_SECONDS = 60
+
+
+class Mesh:
+    def __init__(self, registries: Sequence[str], security: Security, replica_wait: float) -> None:
+        self.on_change: Callable[[], object] = lambda: None  # called with the lock held
+        self._lock = threading.Condition()
+        self._closed = False
+        self._directory = Directory()
+        self._links = Links(security.open_channel, self._take_response, self._lose_link)
+        self._dispatcher = Dispatcher(self._directory, self._links, replica_wait)
+        self._cancelled: SimpleQueue[Call] = SimpleQueue()
+        self._registries = RegistryCalls(registries, security, self._watch, self._lose_registry)
+        threading.Thread(target=self._keep_house, name="tokenloom-mesh", daemon=True).start()
+
+    def start(self, start: pb.Start, emit: Callable[[pb.Event], object]) -> "CallHandle":
+        """Begins a generation whose window is set. `emit` runs on any thread, and must not wait."""
+        failures.check_size(start.spec.ByteSize())
+        call = Call(start, emit, time.monotonic())
+        with self._lock:
+            self._check_open()
+            self._dispatcher.begin(call)
+        return CallHandle(self, call)
+
+    def snapshot(self) -> WatchResponse:
+        """The workers that are reached directly, as they stand. Never waits."""
+        with self._lock:
+            workers = [r.worker for r in self._directory.routes.values() if not r.gateway]
+            return WatchResponse(workers=workers, warming=not self._directory.settled)
+
+    def can_serve(self) -> bool:
+        with self._lock:
+            return any(map(self._dispatcher.usable, self._directory.routes.values()))
+
+    def workers(self) -> list[Worker]:
+        with self._lock:
+            self._await_directory(lambda: bool(self._directory.routes))
+            return [route.worker for route in self._directory.routes.values()]
+
+    def models(self) -> list[Model]:
+        with self._lock:
+            self._await_directory(lambda: bool(self._directory.routes))
+            return self._directory.models()
+
+    def describe(self, name: str) -> Model:
+        with self._lock:
+            self._await_directory(lambda: self._knows(name))
+            return next(iter(self._directory.replicas(name).values()))
+
+    def tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
+        failures.check_size(request.ByteSize())
+        with self._lock:
+            self._await_directory(lambda: self._knows(request.model))
+            replicas = sorted(self._directory.replicas(request.model), key=lambda r: r.load)
+            error = self._dispatcher.why_unusable(replicas)
+        for route in replicas:
+            with self._lock:
+                if not self._dispatcher.usable(route):
+                    continue
+                stub = ModelServiceStub(self._links.to(route).channel)
+                reply = stub.Tokenize.future(request, timeout=_TOKENIZE_SECONDS)
+            try:
+                return reply.result()
+            except grpc.RpcError as failure:
+                error = failures.from_rpc(failure, route.address)
+            except grpc.FutureCancelledError:
+                continue
+            if not error.retryable:
+                break
+        raise error
+
+    def close(self, error: TokenloomError | None = None) -> None:
+        """Fails live generations with `error`, or as cancelled."""
+        self._registries.close()
+        with self._lock:
+            self._closed = True
+            self._dispatcher.fail_all(error or failures.cancelled())
+            self._links.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise TokenloomError(grpc.StatusCode.CANCELLED, "closed", "the client is closed")
+
+    def _knows(self, name: str) -> bool:
+        return any(not name or name in model.names for model in self._directory.models())
+
+    def _await_directory(self, enough: Callable[[], bool]) -> None:
+        self._check_open()
+        while self._dispatcher.settling and not enough():
+            self._lock.wait(TICK_SECONDS)
+        if not self._directory.heard:
+            raise self._directory.unreachable()
+
+    def _watch(self, address: str, registry: RegistryServiceStub) -> None:
+        for snapshot in registry.Watch(WatchRequest()):
+            with self._lock:
+                self._directory.take_snapshot(address, snapshot)
+                self._dispatcher.place_parked()
+                self._lock.notify_all()
+                self.on_change()
+
+    def _lose_registry(self, address: str, error: TokenloomError) -> None:
+        with self._lock:
+            if self._directory.lose(address, error):
+                self.on_change()
+
+    def _take_response(self, link: Link, response: pb.GenerateResponse) -> None:
+        with self._lock:
+            if self._links.is_open(link):
+                self._dispatcher.take_response(link, response)
+
+    def _lose_link(self, link: Link, error: TokenloomError) -> None:
+        with self._lock:
+            if self._links.is_open(link):
+                self._dispatcher.lose(link, error)
+
+    def _keep_house(self) -> None:
+        while not self._closed:
+            next_tick = time.monotonic() + TICK_SECONDS
+            with suppress(Empty):
+                while (remaining := next_tick - time.monotonic()) > 0:
+                    call = self._cancelled.get(timeout=remaining)
+                    with self._lock:
+                        self._dispatcher.fail(call, failures.cancelled())
+            with self._lock:
+                if not self._closed:
+                    self._dispatcher.tick()
+
+
+@dataclass(frozen=True)
+class CallHandle:
+    _mesh: Mesh
+    _call: Call
+
+    def grant(self, tokens: int) -> None:
+        with self._mesh._lock:
+            self._mesh._dispatcher.grant(self._call, tokens)
+
+    def update(self, update: pb.Update) -> None:
+        with self._mesh._lock:
+            self._mesh._dispatcher.update(self._call, update)
+
+    def finish_here(self) -> None:
+        """Never needed: the mesh answers a Handoff itself."""
+
+    def cancel(self) -> None:
+        # Takes no lock, because the garbage collector calls it, on any thread and at any point.
+        self._mesh._cancelled.put(self._call)

@@ -1,0 +1,52 @@
+"""Checksums of an input's beginnings, so that routing can find its cache without a tokenizer."""
+
+import zlib
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tokenloom.v1.generate_pb2 import GenerationSpec
+
+# About one block of tokens: nothing shorter is ever cached.
+SHORTEST_USEFUL_BYTES = 64
+# A conversation's previous request ends among its last few turns.
+_RECENT_TURNS = 8
+
+
+class Prefix(NamedTuple):
+    length: int
+    checksum: int
+
+
+def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
+    """Shortest first: at doubling lengths, and after the turns where a chat request can end."""
+    data, turn_ends = bytearray(), []
+    if spec.HasField("chat"):
+        for message in spec.chat.messages:
+            data += f"{message.role}\0{message.content}\0".encode()
+            if message.role != "assistant":
+                turn_ends.append(len(data))
+    else:
+        data += spec.prompt.encode() or array("i", spec.prompt_token_ids.ids).tobytes()
+    doublings = range((len(data) // SHORTEST_USEFUL_BYTES).bit_length())
+    lengths = {SHORTEST_USEFUL_BYTES << n for n in doublings}.union(turn_ends[-_RECENT_TURNS:])
+    prefixes, done, checksum = [], 0, zlib.crc32(spec.cache_salt.encode())
+    for length in sorted(lengths):
+        done, checksum = length, zlib.crc32(data[done:length], checksum)
+        prefixes.append(Prefix(length, checksum))
+    return prefixes
+
+
+class RecentPrefixes:
+    """The checksums most recently added."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.checksums: dict[int, None] = {}
+
+    def add(self, prefixes: Iterable[Prefix]) -> None:
+        for _, checksum in prefixes:
+            self.checksums.pop(checksum, None)
+            self.checksums[checksum] = None
+        while len(self.checksums) > self._capacity:
+            del self.checksums[next(iter(self.checksums))]

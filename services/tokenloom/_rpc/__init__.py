@@ -1,0 +1,1 @@
+"""gRPC plumbing that the client, registry, worker and gateway share."""

@@ -1,0 +1,98 @@
+"""Common errors, and how an error crosses gRPC."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, NoReturn
+
+import grpc
+
+from tokenloom._rpc.transport import MAX_REQUEST_BYTES
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_TRAILER = "tokenloom-failed-bin"
+_STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
+# gRPC drops a call whose trailers pass 8 KiB, and a message goes there twice, once escaped.
+_MAX_MESSAGE_BYTES = 1200
+
+
+def invalid(field: str, problem: str, reason: str = "invalid_value") -> TokenloomError:
+    """An error whose message reads "<field> <problem>"."""
+    return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, reason, f"{field} {problem}", field)
+
+
+def unavailable(reason: str, message: str) -> TokenloomError:
+    return TokenloomError(grpc.StatusCode.UNAVAILABLE, reason, message, retryable=True)
+
+
+def cancelled() -> TokenloomError:
+    return TokenloomError(grpc.StatusCode.CANCELLED, "cancelled", "the generation was cancelled")
+
+
+def timed_out() -> TokenloomError:
+    message = "the generation did not finish within its timeout"
+    return TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "deadline_exceeded", message)
+
+
+def internal(error: Exception) -> TokenloomError:
+    # The exception's text stays in the server's log.
+    message = f"a bug in tokenloom raised {type(error).__name__}; the server's log has the trace"
+    return TokenloomError(grpc.StatusCode.INTERNAL, "internal_error", message)
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_REQUEST_BYTES:
+        # Not RESOURCE_EXHAUSTED, which gRPC itself would use: callers retry that as "busy".
+        message = f"the request is larger than the limit of {MAX_REQUEST_BYTES} bytes"
+        raise TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, "request_too_large", message)
+
+
+def unknown_model(name: str, served: list[str]) -> TokenloomError:
+    message = f"model {quoted(name)} is not served; these are: {', '.join(served)}"
+    return TokenloomError(grpc.StatusCode.NOT_FOUND, "model_not_found", message, "model")
+
+
+def quoted(text: str) -> str:
+    """A caller's text, made short and safe for a message or a log line."""
+    return repr(text[:100]) + ("..." if len(text) > 100 else "")
+
+
+def to_proto(error: TokenloomError) -> pb.Failed:
+    message = error.message.encode(errors="backslashreplace")[:_MAX_MESSAGE_BYTES]
+    return pb.Failed(
+        code=pb.Code.ValueType(error.code.value[0]),
+        reason=error.reason,
+        message=message.decode(errors="ignore"),
+        field=error.field,
+        retryable=error.retryable,
+    )
+
+
+def from_proto(failed: pb.Failed) -> TokenloomError:
+    code = _STATUS_BY_NUMBER.get(failed.code, grpc.StatusCode.UNKNOWN)
+    return TokenloomError(code, failed.reason, failed.message, failed.field, failed.retryable)
+
+
+def from_rpc(error: grpc.RpcError, target: str) -> TokenloomError:
+    """The error that the server sent or, if it sent none, one that names target and status."""
+    trailers: Any = error.trailing_metadata() or ()
+    for key, value in trailers:
+        if key == _TRAILER:
+            return from_proto(pb.Failed.FromString(value))
+    return unavailable("unreachable", f"{target}: {error.code().name}: {error.details()}")
+
+
+async def abort(context: Context, error: TokenloomError) -> NoReturn:
+    failed = to_proto(error)
+    await context.abort(error.code, failed.message, ((_TRAILER, failed.SerializeToString()),))
+
+
+@asynccontextmanager
+async def reports_failures(context: Context) -> AsyncIterator[None]:
+    """Turns a TokenloomError into the call's status."""
+    try:
+        yield
+    except TokenloomError as error:
+        await abort(context, error)

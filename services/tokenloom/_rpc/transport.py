@@ -1,0 +1,34 @@
+"""Channel and server options, set alike at both ends."""
+
+# The largest HTTP body or generation spec.
+MAX_REQUEST_BYTES = 8 * 2**20
+# Well above that, so that an oversized request fails alone and by name, and leaves its stream up.
+_MAX_MESSAGE_BYTES = 64 * 2**20
+
+HEARTBEAT_SECONDS = 1.0
+MISSED_HEARTBEATS = 3
+
+_SHARED_OPTIONS = (
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    # Pings find a peer that vanished from a quiet stream, such as a watch.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+SERVER_OPTIONS = (
+    *_SHARED_OPTIONS,
+    ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its calls
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+
+CHANNEL_OPTIONS = (
+    *_SHARED_OPTIONS,
+    ("grpc.enable_http_proxy", 0),  # http_proxy is for the internet, not for the mesh
+    # Callers redial with a new channel, which must not inherit the old one's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+)

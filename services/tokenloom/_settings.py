@@ -1,0 +1,106 @@
+"""Options that several commands share. The command line is generated from these classes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tokenloom._process import ServiceError
+from tokenloom._rpc import addresses
+from tokenloom._rpc.security import Gate, Security, clean_token
+from tokenloom.tls import TLS
+
+DEFAULT_REGISTRY = "127.0.0.1:21001"
+LOCAL_MESH = f"127.0.0.1:50051,{DEFAULT_REGISTRY}"  # a gateway or a registry on default ports
+DEFAULT_REPLICA_WAIT = 60.0
+
+
+def option(default: Any, help: str, *, secret: bool = False, **typer_options: Any) -> Any:
+    return field(default=default, repr=not secret, metadata={"help": help, **typer_options})
+
+
+def port_option(default: int, help: str, service: str) -> Any:
+    # Kubernetes sets <SERVICE>_PORT itself, hence LISTEN.
+    variable = f"TOKENLOOM_{service}_LISTEN_PORT"
+    return option(default, f"{help} 0 picks a free one.", min=0, max=65535, envvar=variable)
+
+
+def registry_option() -> Any:
+    help = "The registries. A name with several addresses means several."
+    return option(DEFAULT_REGISTRY, help, metavar="HOST:PORT,...")
+
+
+def host_option() -> Any:
+    return option("127.0.0.1", "The address to listen on.")
+
+
+def reader_timeout_option() -> Any:
+    return option(300.0, "Seconds after which a generation that nobody reads fails.", min=1)
+
+
+def grace_option() -> Any:
+    return option(30.0, "Seconds that live generations may go on after SIGTERM.", min=0)
+
+
+def security_option(default: Any, help: str, **options: Any) -> Any:
+    return option(default, help, rich_help_panel="Security", **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshAccess:
+    """How a process proves itself to registries and workers."""
+
+    mesh_token: str | None = security_option(
+        None, "The secret that registries and workers demand.", secret=True
+    )
+    mesh_ca: Path | None = security_option(None, "Use TLS in the mesh, trusting this authority.")
+    mesh_cert: Path | None = security_option(None, "Use TLS in the mesh, with this certificate.")
+    mesh_key: Path | None = security_option(None, "The key of --mesh-cert.")
+    mesh_server_name: str | None = security_option(
+        None, "The name in every mesh certificate, if it is not the host dialled."
+    )
+
+    @property
+    def mesh_tls(self) -> TLS | None:
+        if not (self.mesh_ca or self.mesh_cert or self.mesh_key):
+            return None
+        name = self.mesh_server_name
+        return TLS(ca=self.mesh_ca, cert=self.mesh_cert, key=self.mesh_key, server_name=name)
+
+    def security(self) -> Security:
+        try:
+            return Security(self.mesh_token, self.mesh_tls)
+        except ValueError as error:
+            raise ServiceError(str(error)) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeshServer(MeshAccess):
+    """A registry or a worker."""
+
+    host: str = host_option()
+    mesh_mutual_tls: bool = security_option(
+        False, "Demand a certificate signed by --mesh-ca from every caller."
+    )
+    insecure: bool = security_option(
+        False, "Listen beyond loopback with neither --mesh-token nor --mesh-mutual-tls."
+    )
+
+    def gate(self) -> Gate:
+        guarded = self.mesh_token or self.mesh_mutual_tls
+        if not (guarded or self.insecure or addresses.is_loopback(self.host)):
+            raise ServiceError(
+                f"refusing to listen on {self.host}, where anyone could join or use the mesh. "
+                "Give --mesh-token or --mesh-mutual-tls, or --insecure on a network that you trust."
+            )
+        if self.mesh_mutual_tls and not self.mesh_tls:
+            raise ServiceError("--mesh-mutual-tls needs --mesh-ca, --mesh-cert and --mesh-key")
+        self.security()  # checks the token and the files
+        tokens = [clean_token(self.mesh_token)] if self.mesh_token else []
+        return Gate(tokens, tls=self.mesh_tls, mutual_tls=self.mesh_mutual_tls)
+
+
+def parse_registries(registry: str) -> list[str]:
+    try:
+        return addresses.parse_list(registry)
+    except ValueError as error:
+        raise ServiceError(f"--registry: {error}") from error

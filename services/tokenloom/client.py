@@ -1,0 +1,111 @@
+"""The clients. Each finds workers, picks one for every generation, and survives its loss."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self, Unpack
+
+from tokenloom import _requests
+from tokenloom._mesh.mesh import Mesh
+from tokenloom._requests import Messages, Prompt
+from tokenloom._rpc import addresses
+from tokenloom._rpc.security import Security
+from tokenloom._settings import DEFAULT_REPLICA_WAIT, LOCAL_MESH
+from tokenloom.generation import AsyncGeneration, Generation
+from tokenloom.options import Options
+from tokenloom.tls import TLS
+from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.registry_pb2 import Worker
+
+
+class _Client:
+    def __init__(
+        self,
+        address: str | Sequence[str] = LOCAL_MESH,
+        *,
+        token: str | None = None,
+        tls: TLS | None = None,
+        replica_wait: float = DEFAULT_REPLICA_WAIT,
+    ) -> None:
+        """Connects in the background.
+
+        Args:
+            address: HOST:PORT of registries or of gateways' gRPC ports, as a list or with commas.
+                With a registry the client talks to workers itself; with a gateway, only to that.
+            token: The mesh token for a registry, or an API key for a gateway.
+            tls: Turns TLS on.
+            replica_wait: How many seconds a generation that lost its worker waits for another.
+        """
+        self._mesh = Mesh(addresses.parse_list(address), Security(token, tls), replica_wait)
+
+
+class Client(_Client):
+    """A blocking client. One is enough for a process: any number of threads can share it.
+
+    Every method raises TokenloomError on failure.
+    """
+
+    def chat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
+        """Answers a list of {"role", "content"}, or one user's text. Returns once accepted."""
+        return Generation(self._mesh, _requests.chat_start(messages, options))._await_acceptance()
+
+    def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
+        """Continues text or token ids, with no chat template. Returns once accepted."""
+        start = _requests.completion_start(prompt, options)
+        return Generation(self._mesh, start)._await_acceptance()
+
+    def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
+        """The ids that `complete` starts from for a string, or `chat` for a list of messages."""
+        return list(self._mesh.tokenize(_requests.tokenize_request(text, model)).token_ids)
+
+    def models(self) -> list[Model]:
+        return self._mesh.models()
+
+    def describe(self, model: str | None = None) -> Model:
+        return self._mesh.describe(model or "")
+
+    def workers(self) -> list[Worker]:
+        return self._mesh.workers()
+
+    def close(self) -> None:
+        """Cancels live generations, and ends the client's connections and threads."""
+        self._mesh.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Client):
+    """Client, for asyncio. Any number of event loops can share one."""
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncGeneration:
+        start = _requests.chat_start(messages, options)
+        return await AsyncGeneration(self._mesh, start)._await_acceptance()
+
+    async def complete(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGeneration:
+        start = _requests.completion_start(prompt, options)
+        return await AsyncGeneration(self._mesh, start)._await_acceptance()
+
+    async def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
+        request = _requests.tokenize_request(text, model)
+        return list((await asyncio.to_thread(self._mesh.tokenize, request)).token_ids)
+
+    async def models(self) -> list[Model]:
+        return await asyncio.to_thread(self._mesh.models)
+
+    async def describe(self, model: str | None = None) -> Model:
+        return await asyncio.to_thread(self._mesh.describe, model or "")
+
+    async def workers(self) -> list[Worker]:
+        return await asyncio.to_thread(self._mesh.workers)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._mesh.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,163 @@
+"""A live generation, for plain and for asyncio code."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self, Unpack
+
+from tokenloom import _requests
+from tokenloom._mesh.inbox import Inbox
+from tokenloom._mesh.mesh import Mesh
+from tokenloom.options import Parameters
+from tokenloom.v1 import generate_pb2 as pb
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A whole answer.
+
+    Attributes:
+        finish_reason: "end_token", "stop_token", "stop_string" or "length".
+        stop: The stop string that matched, or "".
+        inexact: Workers with different numerics each wrote a part.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    stop: str
+    usage: pb.Usage
+    inexact: bool
+
+
+class _Generation:
+    def __init__(self, mesh: Mesh, start: pb.Start, wake: Callable[[], None]) -> None:
+        self._inbox = Inbox(mesh, start, wake)
+        weakref.finalize(self, self._inbox.cancel)
+
+    @property
+    def accepted(self) -> pb.Accepted:
+        """The prompt's ids, the parameters as they apply (the seed too) and the first worker."""
+        return self._inbox.accepted
+
+    def cancel(self) -> None:
+        """Stops the generation, if it is live. Reading on then raises CANCELLED."""
+        self._inbox.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _result(self) -> Result:
+        finished = self._inbox.finished
+        assert finished
+        return Result(
+            text="".join(self._inbox.texts),
+            token_ids=list(self._inbox.token_ids),
+            finish_reason=pb.FinishReason.Name(finished.reason).split("_", 2)[2].lower(),
+            stop=finished.stop,
+            usage=finished.usage,
+            inexact=finished.inexact,
+        )
+
+
+class Generation(_Generation):
+    """Iterates over an answer's deltas, each with `text` and `token_ids`.
+
+    It is cancelled when it is dropped, or at the end of a `with` block.
+    """
+
+    def __init__(self, mesh: Mesh, start: pb.Start) -> None:
+        self._ready = threading.Event()
+        super().__init__(mesh, start, self._ready.set)
+
+    def __iter__(self) -> Iterator[pb.Delta]:
+        return self
+
+    def __next__(self) -> pb.Delta:
+        while not self._inbox.finished:
+            if (event := self._next_event()).HasField("delta"):
+                return event.delta
+        raise StopIteration
+
+    def result(self) -> Result:
+        """Waits for the rest, and returns the whole answer."""
+        for _ in self:
+            pass
+        return self._result()
+
+    def update(self, **parameters: Unpack[Parameters]) -> int:
+        """Changes parameters. Returns how many tokens were generated under the earlier ones."""
+        return self._inbox.update(_requests.update(parameters)).result()
+
+    def _await_acceptance(self) -> Self:
+        try:
+            self._next_event()
+        except BaseException:
+            self.cancel()
+            raise
+        return self
+
+    def _next_event(self) -> pb.Event:
+        while (event := self._inbox.take()) is None:
+            self._ready.wait()
+            self._ready.clear()
+        return event
+
+
+class AsyncGeneration(_Generation):
+    """Generation, for `async for`. It belongs to the event loop that started it."""
+
+    def __init__(self, mesh: Mesh, start: pb.Start) -> None:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ready.set)
+
+        self._ready = ready
+        super().__init__(mesh, start, wake)
+
+    def __aiter__(self) -> AsyncIterator[pb.Delta]:
+        return self
+
+    async def __anext__(self) -> pb.Delta:
+        while not self._inbox.finished:
+            if (event := await self._next_event()).HasField("delta"):
+                return event.delta
+        raise StopAsyncIteration
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.cancel()
+
+    async def result(self) -> Result:
+        """Waits for the rest, and returns the whole answer."""
+        async for _ in self:
+            pass
+        return self._result()
+
+    async def update(self, **parameters: Unpack[Parameters]) -> int:
+        """Changes parameters. Returns how many tokens were generated under the earlier ones."""
+        return await asyncio.wrap_future(self._inbox.update(_requests.update(parameters)))
+
+    async def _await_acceptance(self) -> Self:
+        try:
+            await self._next_event()
+        except BaseException:
+            self.cancel()
+            raise
+        return self
+
+    async def _next_event(self) -> pb.Event:
+        while (event := self._inbox.take()) is None:
+            await self._ready.wait()
+            self._ready.clear()
+        return event

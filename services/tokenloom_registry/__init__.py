@@ -1,0 +1,1 @@
+"""The registry: leases and watches. Not a public API."""

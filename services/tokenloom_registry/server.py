@@ -1,0 +1,26 @@
+"""The registry process."""
+
+import logging
+
+from tokenloom._process import OnReady, Shutdown
+from tokenloom._rpc import addresses
+from tokenloom._rpc.server import RpcServer
+from tokenloom.v1 import registry_pb2, registry_pb2_grpc
+from tokenloom_registry.service import RegistryService
+from tokenloom_registry.settings import RegistrySettings
+
+log = logging.getLogger(__name__)
+
+
+async def serve(settings: RegistrySettings, on_ready: OnReady) -> None:
+    server = RpcServer(settings.host, settings.port, settings.gate())
+    service = RegistryService()
+    registry_pb2_grpc.add_RegistryServiceServicer_to_server(service, server.grpc)
+    shutdown = Shutdown()
+    await server.start([registry_pb2.DESCRIPTOR])
+    log.info("ready on %s", addresses.join(settings.host, server.port))
+    on_ready({"port": server.port})
+    await shutdown.requested.wait()
+    # Watches end first, or watchers would see the leases close and drop healthy workers.
+    service.feed.close()
+    await server.grpc.stop(0)

@@ -1,0 +1,120 @@
+"""RegistryService: the table of leases."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+import grpc
+
+from tokenloom._rpc import addresses, failures
+from tokenloom._rpc.failures import Context
+from tokenloom._rpc.snapshots import SnapshotFeed
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import registry_pb2 as pb
+from tokenloom.v1.registry_pb2_grpc import RegistryServiceServicer
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 4
+
+
+@dataclass(eq=False)
+class _Lease:
+    worker: pb.Worker
+
+
+class RegistryService(RegistryServiceServicer):
+    def __init__(self) -> None:
+        self._by_address: dict[str, _Lease] = {}
+        self._warming = True
+        self.feed = SnapshotFeed(self._snapshot)
+        asyncio.get_running_loop().call_later(LEASE_SECONDS, self._finish_warming)
+
+    async def Lease(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[pb.LeaseRequest], context: Context
+    ) -> None:
+        try:
+            if first := await _next_report(request_iterator):
+                await self._hold(self._grant(first, context.peer()), request_iterator, context)
+        except TokenloomError as error:
+            log.warning("ended a lease from %s: %s", context.peer(), error)
+            await failures.abort(context, error)
+
+    async def Watch(
+        self, request: pb.WatchRequest, context: Context
+    ) -> AsyncIterator[pb.WatchResponse]:
+        async for snapshot in self.feed.watch():
+            yield snapshot
+
+    def _grant(self, worker: pb.Worker, peer: str) -> _Lease:
+        if not (worker.id.isprintable() and worker.id):
+            raise failures.invalid("id", "must be printable and not empty")
+        if not all(model.names for model in worker.models):
+            raise failures.invalid("models", "must each have a name")
+        worker.address = _dialable(worker.address, peer)
+        holder = self._by_address.get(worker.address)
+        # The same id is a worker that reconnected before its old stream was seen to die.
+        if holder and holder.worker.id != worker.id:
+            raise TokenloomError(
+                grpc.StatusCode.ALREADY_EXISTS,
+                "address_conflict",
+                f"workers {holder.worker.id} and {worker.id} both claim {worker.address}. "
+                "Give each an address of its own with --advertise.",
+                "address",
+                retryable=True,
+            )
+        lease = self._by_address[worker.address] = _Lease(worker)
+        self.feed.changed()
+        log.info("worker %s joined at %s", worker.id, worker.address)
+        return lease
+
+    async def _hold(
+        self, lease: _Lease, reports: AsyncIterator[pb.LeaseRequest], context: Context
+    ) -> None:
+        worker_id, address = lease.worker.id, lease.worker.address
+        try:
+            granted = pb.LeaseResponse(address=address)
+            granted.lease_period.FromSeconds(LEASE_SECONDS)
+            await context.write(granted)
+            while report := await _next_report(reports):
+                report.id, report.address = worker_id, address
+                lease.worker.report_number = report.report_number
+                if report != lease.worker:  # a plain renewal is no news to watchers
+                    lease.worker = report
+                    self.feed.changed()
+        finally:
+            if self._by_address.get(address) is lease:
+                del self._by_address[address]
+                self.feed.changed()
+                log.info("worker %s left", worker_id)
+
+    def _snapshot(self) -> pb.WatchResponse:
+        workers = [lease.worker for lease in self._by_address.values()]
+        return pb.WatchResponse(workers=workers, warming=self._warming)
+
+    def _finish_warming(self) -> None:
+        self._warming = False
+        self.feed.changed()
+
+
+async def _next_report(reports: AsyncIterator[pb.LeaseRequest]) -> pb.Worker | None:
+    try:
+        async with asyncio.timeout(LEASE_SECONDS):
+            request = await anext(reports, None)
+    except TimeoutError:
+        message = f"no report for {LEASE_SECONDS} s"
+        raise failures.unavailable("lease_expired", message) from None
+    return request.worker if request else None
+
+
+def _dialable(address: str, peer: str) -> str:
+    try:
+        host, port = addresses.split(address)
+    except ValueError:
+        host, port = "", 0
+    if not (port and address.isprintable()) or (host and addresses.is_wildcard(host)):
+        raise failures.invalid("address", f"{failures.quoted(address)} cannot be dialled")
+    # A peer looks like "ipv4:10.0.0.7:41234" or "ipv6:%5B::1%5D:41234".
+    return addresses.join(host or addresses.split(unquote(peer).partition(":")[2])[0], port)
