@@ -1,0 +1,1 @@
+"""The worker: it serves one model. Not a public API."""

@@ -1,0 +1,159 @@
+"""The engine thread: schedule, run, record. Other threads reach it through a queue."""
+
+import logging
+import threading
+from collections.abc import Callable
+from collections.abc import Sequence as ListOf
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom_worker.batch import Chunk
+from tokenloom_worker.engine.sampler import sample
+from tokenloom_worker.engine.scheduler import Scheduler
+from tokenloom_worker.engine.sequence import Rules, Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Network(Protocol):
+    def forward(self, chunks: ListOf[Chunk]) -> NDArray[np.float32]:
+        """[chunks that want logits, vocabulary]"""
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """A `change` took effect, after every token reported so far and before the next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    reason: str
+    message: str
+
+
+Output = Queued | Sampled | Changed | Dropped
+
+
+class Counts(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    paused: int = 0
+    blocks_used: int = 0
+    generated_tokens: int = 0
+
+
+class Engine:
+    """`publish` gets each step's outputs and `on_crash` a fatal error, on the engine thread."""
+
+    def __init__(
+        self,
+        network: Network,
+        scheduler: Scheduler,
+        vocab_size: int,
+        publish: Callable[[list[tuple[Sequence, Output]]], object],
+        on_crash: Callable[[Exception], object],
+    ) -> None:
+        self._network = network
+        self._scheduler = scheduler
+        self._vocab_size = vocab_size
+        self._publish = publish
+        self._on_crash = on_crash
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._outputs: list[tuple[Sequence, Output]] = []
+        self._generated_tokens = 0
+        self._stopped = False
+        # Other threads may read these two.
+        self.counts = Counts()
+        self.current_step: object | None = None  # a new object for each step, None between them
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    def add(self, sequence: Sequence) -> None:
+        def command() -> None:
+            self._outputs.append((sequence, Queued(self._scheduler.add(sequence))))
+
+        self._commands.put(command)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._commands.put(lambda: self._scheduler.remove(sequence))
+
+    def grant(self, sequence: Sequence, tokens: int) -> None:
+        def command() -> None:
+            sequence.credit += tokens
+            self._scheduler.refresh(sequence)
+
+        self._commands.put(command)
+
+    def change(self, sequence: Sequence, rules: Rules, held: bool) -> None:
+        def command() -> None:
+            sequence.rules, sequence.held = rules, held
+            self._scheduler.refresh(sequence)
+            self._outputs.append((sequence, Changed()))
+
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._commands.put(lambda: None)
+
+    def _run(self) -> None:
+        try:
+            while not self._stopped:
+                if not self._scheduler.has_work:
+                    self._commands.get()()
+                for _ in range(self._commands.qsize()):
+                    self._commands.get()()
+                plan = self._scheduler.schedule()
+                self._flush()
+                if plan:
+                    self.current_step = object()
+                    self._step(plan)
+                    self.current_step = None
+                    self._flush()
+        except Exception as error:
+            log.exception("the engine crashed")
+            self._on_crash(error)
+
+    def _step(self, plan: list[tuple[Sequence, Chunk]]) -> None:
+        try:
+            # Rows beyond the tokenizer's vocabulary are padding, and must never be sampled.
+            rows = iter(self._network.forward([chunk for _, chunk in plan])[:, : self._vocab_size])
+        except MemoryError:
+            for sequence, _ in plan:
+                self._drop(sequence, "out_of_memory", "the worker ran out of memory")
+            return
+        for sequence, chunk in plan:
+            if not chunk.wants_logits:
+                self._scheduler.record(sequence, len(chunk.token_ids), None)
+            elif (token_id := sample(next(rows), sequence)) is None:
+                message = "the model gave NaN or infinite logits: its weights are probably damaged"
+                self._drop(sequence, "non_finite_logits", message)
+            else:
+                self._scheduler.record(sequence, len(chunk.token_ids), token_id)
+                self._outputs.append((sequence, Sampled(token_id)))
+                self._generated_tokens += 1
+
+    def _drop(self, sequence: Sequence, reason: str, message: str) -> None:
+        self._scheduler.remove(sequence)
+        self._outputs.append((sequence, Dropped(reason, message)))
+
+    def _flush(self) -> None:
+        scheduler = self._scheduler
+        queues = map(len, (scheduler.running, scheduler.waiting, scheduler.paused))
+        self.counts = Counts._make((*queues, scheduler.pool.used, self._generated_tokens))
+        if self._outputs and not self._stopped:
+            self._publish(self._outputs)
+            self._outputs = []

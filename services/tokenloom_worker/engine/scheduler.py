@@ -1,0 +1,132 @@
+"""Decides which tokens each step computes. It touches no tensors and reads no clock.
+
+Only running sequences hold blocks. One that is preempted or paused gives them up and finds them
+again through the prefix cache, unless they were needed meanwhile.
+"""
+
+import bisect
+import itertools
+from operator import attrgetter
+
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
+from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.sequence import Sequence
+
+_by_rank = attrgetter("rank")
+
+
+class Scheduler:
+    """Every sequence must fit the pool alone. The first in rank then always makes progress."""
+
+    def __init__(self, pool: BlockPool, max_running: int, step_tokens: int) -> None:
+        assert step_tokens > max_running  # or decoding could starve a prompt
+        self.pool = pool
+        self._max_running = max_running
+        self._step_tokens = step_tokens
+        self._arrivals = itertools.count()
+        self.running: list[Sequence] = []  # by rank
+        self.waiting: list[Sequence] = []  # by rank
+        self.paused: set[Sequence] = set()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, sequence: Sequence) -> int:
+        """Queues a sequence. Returns how many of its tokens the cache holds now."""
+        # One that another worker began has a reader in mid-answer, so it goes before new ones.
+        sequence.rank = (sequence.priority, sequence.generated == 0, next(self._arrivals))
+        self._queue(sequence)
+        return len(self._cached_blocks(sequence)) * BLOCK_TOKENS
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Returns whether it was still here."""
+        if sequence.blocks:
+            self.running.remove(sequence)
+            self.pool.release(sequence.blocks)
+            sequence.blocks, sequence.computed = [], 0
+        elif sequence in self.paused:
+            self.paused.remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            return False
+        return True
+
+    def refresh(self, sequence: Sequence) -> None:
+        """Pauses or wakes a sequence whose credit or hold has changed."""
+        if sequence.may_run == (sequence in self.paused) and self.remove(sequence):
+            self._queue(sequence)
+
+    def schedule(self) -> list[tuple[Sequence, Chunk]]:
+        self._grow_running()
+        self._admit_waiting()
+        plan, budget = [], self._step_tokens
+        # Decoding goes first, so that a long prompt slows running streams and never stops them.
+        for sequence in sorted(self.running, key=lambda sequence: sequence.uncomputed > 1):
+            if count := min(sequence.uncomputed, budget):
+                start, last = sequence.computed, count == sequence.uncomputed
+                tokens = sequence.token_ids[start : start + count]
+                plan.append((sequence, Chunk(tokens, start, sequence.blocks, wants_logits=last)))
+                budget -= count
+        return plan
+
+    def record(self, sequence: Sequence, computed: int, token_id: int | None) -> None:
+        """Notes a chunk that has run, and the token sampled after it if there was one."""
+        first_open_block = sequence.computed // BLOCK_TOKENS
+        sequence.computed += computed
+        for index in range(first_open_block, sequence.computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        if token_id is None:
+            return
+        sequence.token_ids.append(token_id)
+        sequence.credit -= 1
+        if token_id in sequence.rules.ending_ids or sequence.generated >= sequence.rules.max_tokens:
+            self.remove(sequence)
+        else:
+            self.refresh(sequence)
+
+    def _grow_running(self) -> None:
+        for sequence in list(self.running):
+            while sequence.blocks and len(sequence.blocks) < blocks_for(len(sequence.token_ids)):
+                if blocks := self.pool.take(1):
+                    sequence.blocks += blocks
+                else:
+                    self._preempt_last()
+
+    def _admit_waiting(self) -> None:
+        while self.waiting:
+            sequence = self.waiting[0]
+            # Admitting no earlier than it can run lets it reuse what those ahead are computing.
+            ahead = (other for other in self.running if other.priority <= sequence.priority)
+            if sum(other.uncomputed for other in ahead) >= self._step_tokens:
+                return
+            if len(self.running) < self._max_running and self._take_blocks(sequence):
+                bisect.insort(self.running, self.waiting.pop(0), key=_by_rank)
+            elif self.running and self.running[-1].priority > sequence.priority:
+                self._preempt_last()
+            else:
+                return
+
+    def _take_blocks(self, sequence: Sequence) -> bool:
+        cached = self._cached_blocks(sequence)
+        blocks = self.pool.take(blocks_for(len(sequence.token_ids)) - len(cached), cached)
+        if blocks:
+            sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
+        return bool(blocks)
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        # The last token is always computed, for its logits.
+        reusable = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
+        return self.pool.find(map(sequence.digest, range(reusable)))
+
+    def _preempt_last(self) -> None:
+        victim = self.running[-1]
+        self.remove(victim)
+        self._queue(victim)
+
+    def _queue(self, sequence: Sequence) -> None:
+        if sequence.may_run:
+            bisect.insort(self.waiting, sequence, key=_by_rank)
+        else:
+            self.paused.add(sequence)

@@ -1,0 +1,72 @@
+"""A generation as the engine sees it."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from tokenloom_worker.batch import BLOCK_TOKENS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    """How tokens are chosen and when they end. Already validated."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    ending_ids: frozenset[int] = frozenset()
+    seed: int = 0
+    choice_index: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+class Sequence:
+    """Prompt, prefix hit, resume and decoding are one case: tokens that are not yet computed."""
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        rules: Rules,
+        *,
+        credit: int,
+        generated: Iterable[int] = (),
+        priority: int = 0,
+        cache_salt: str = "",
+    ) -> None:
+        self.token_ids = array("i", prompt)
+        self.prompt_tokens = len(self.token_ids)
+        self.token_ids.extend(generated)
+        self.rules = rules
+        self.credit = credit  # tokens that it may still generate before its reader grants more
+        self.held = False  # paused for a hand-over
+        self.priority = priority
+        self.rank = (0, False, 0)  # set by the scheduler; lower goes first
+        self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.blocks: list[int] = []
+        self._digests = [hashlib.sha256(cache_salt.encode()).digest()]
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - self.prompt_tokens
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    @property
+    def may_run(self) -> bool:
+        return self.credit > 0 and not self.held
+
+    def digest(self, block_index: int) -> bytes:
+        """Names a full block by the salt and every token up to its end."""
+        for index in range(len(self._digests) - 1, block_index + 1):
+            tokens = self.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
+            self._digests.append(hashlib.sha256(self._digests[-1] + tokens.tobytes()).digest())
+        return self._digests[block_index + 1]

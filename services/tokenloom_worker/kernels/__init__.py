@@ -1,0 +1,1 @@
+"""The operations that the tuned decoder is written in."""

@@ -1,0 +1,1 @@
+"""Batch-invariant CPU kernels, compiled by Numba."""

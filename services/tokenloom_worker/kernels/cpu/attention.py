@@ -1,0 +1,136 @@
+"""RoPE, the cache write and paged attention. See `Heads` for the cache's layout.
+
+Prefill and decoding are the same code. A block is one vector wide, so a position always falls in
+the same lane, and a position that a row may not see adds an exact zero to its sums.
+"""
+
+import numpy as np
+
+from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.kernels.cpu.jit import kernel
+from tokenloom_worker.kernels.cpu.norm import rms_norm
+from tokenloom_worker.kernels.cpu.program import Heads, Operation, Step
+from tokenloom_worker.kernels.cpu.tiles import TILE_ROWS, multiply_add
+from tokenloom_worker.kernels.cpu.vector import (
+    LANES,
+    Pointer,
+    advance,
+    exp,
+    floats_at,
+    if_less,
+    load,
+    max_lanes,
+    splat,
+    store,
+    sum_lanes,
+)
+
+assert BLOCK_TOKENS == LANES
+
+
+def span_tokens(heads: Heads) -> int:
+    """How many tokens attend together, so that their queries share each read of the cache."""
+    return max(1, 4 * TILE_ROWS // (heads.query_heads // heads.kv_heads))
+
+
+def attention_scratch_floats(heads: Heads, positions: int) -> int:
+    queries = span_tokens(heads) * (heads.query_heads // heads.kv_heads)
+    return queries * (2 * heads.padded_dim + positions + LANES + 1)
+
+
+@kernel
+def _cached_head(heads: Heads, layer: int, block: int, kv_head: int) -> Pointer:
+    within_block = (layer * heads.kv_heads + kv_head) * heads.head_floats
+    return advance(floats_at(heads.cache), block * heads.block_floats + within_block)
+
+
+@kernel
+def rotate_and_cache(op: Operation, heads: Heads, step: Step, row: int) -> None:
+    dim, half, position = heads.head_dim, heads.head_dim // 2, step.positions[row]
+    qkv = advance(floats_at(op.source), row * op.source_stride)
+    cos = advance(floats_at(heads.rotations), position * dim)
+    sin = advance(cos, half)
+    for index in range(heads.query_heads + heads.kv_heads):
+        head = advance(qkv, index * dim)
+        if op.weights:
+            weight = floats_at(op.weights if index < heads.query_heads else op.key_weights)
+            rms_norm(head, weight, dim, op.epsilon, head)
+        for i in range(half):
+            low, high = head[i], head[half + i]
+            head[i] = low * cos[i] - high * sin[i]
+            head[half + i] = high * cos[i] + low * sin[i]
+
+    block, slot = step.blocks[step.tables[row] + position // LANES], position % LANES
+    for kv_head in range(heads.kv_heads):
+        key = advance(qkv, (heads.query_heads + kv_head) * dim)
+        value = advance(key, heads.kv_heads * dim)
+        keys = _cached_head(heads, op.layer, block, kv_head)
+        values = advance(keys, dim * LANES)
+        for i in range(dim):
+            keys[i * LANES + slot] = key[i]
+            values[(i // LANES * LANES + slot) * LANES + i % LANES] = value[i]
+
+
+@kernel
+def attend(op: Operation, heads: Heads, step: Step, task: int, scratch: Pointer) -> None:
+    """The queries of one span that share one KV head."""
+    kv_head, span = divmod(task, len(step.spans) - 1)
+    first_row, tokens = step.spans[span], step.spans[span + 1] - step.spans[span]
+    dim, padded, group = heads.head_dim, heads.padded_dim, heads.query_heads // heads.kv_heads
+    count = tokens * group
+    first_position, table = step.positions[first_row], step.tables[first_row]
+    end = first_position + tokens
+    # Scores cover whole blocks, from `base`, the start of the first one in any query's window.
+    base = max(0, first_position + 1 - op.window) // LANES * LANES
+    width = (end - base + LANES - 1) // LANES * LANES
+
+    queries = scratch  # [count, padded]
+    mixed = advance(queries, count * padded)  # [count, padded]
+    scores = advance(mixed, count * padded)  # [count, width]
+    totals = advance(scores, count * width)  # [count]
+    for index in range(0, count * (padded + width), LANES):
+        store(mixed, index, splat(0.0))
+    scale = np.float32(1.0 / np.sqrt(dim))
+    for query in range(count):
+        row, head = first_row + query // group, kv_head * group + query % group
+        source = advance(floats_at(op.source), row * op.source_stride + head * dim)
+        for i in range(dim):
+            queries[query * padded + i] = source[i] * scale
+
+    for start in range(base, end, LANES):
+        keys = _cached_head(heads, op.layer, step.blocks[table + start // LANES], kv_head)
+        target = advance(scores, start - base)
+        multiply_add(queries, padded, count, keys, dim * LANES, 1, dim, target, width)
+    for query in range(count):
+        seen = first_position + query // group + 1 - base
+        totals[query] = _exponentiate(advance(scores, query * width), width, seen - op.window, seen)
+    for start in range(base, end, LANES):
+        keys = _cached_head(heads, op.layer, step.blocks[table + start // LANES], kv_head)
+        values, panels = advance(keys, dim * LANES), padded // LANES
+        depth = min(LANES, end - start)  # later slots hold a previous owner's values
+        weights = advance(scores, start - base)
+        multiply_add(weights, width, count, values, LANES * LANES, panels, depth, mixed, padded)
+
+    for query in range(count):
+        row, head = first_row + query // group, kv_head * group + query % group
+        target = advance(floats_at(op.target), row * op.target_stride + head * dim)
+        for i in range(dim):
+            target[i] = mixed[query * padded + i] / totals[query]
+
+
+@kernel
+def _exponentiate(scores: Pointer, width: int, start: int, end: int) -> np.float32:
+    """Turns scores[start:end] into softmax's numerators, and the rest into 0. Returns their sum."""
+    for index in range(start):
+        scores[index] = -np.inf
+    for index in range(end, width):
+        scores[index] = -np.inf
+    tops = splat(-np.inf)
+    for index in range(0, width, LANES):
+        tops = if_less(tops, load(scores, index), load(scores, index), tops)
+    top, sums = splat(max_lanes(tops)), splat(0.0)
+    for index in range(0, width, LANES):
+        numerators = exp(load(scores, index) - top)
+        store(scores, index, numerators)
+        sums = sums + numerators
+    return sum_lanes(sums)

@@ -1,0 +1,173 @@
+"""The kernel interface on a CPU: it records operations into a program and runs it."""
+
+import hashlib
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
+from tokenloom_worker.kernels.cpu import packing, tiles
+from tokenloom_worker.kernels.cpu.attention import attention_scratch_floats, span_tokens
+from tokenloom_worker.kernels.cpu.executor import Executor
+from tokenloom_worker.kernels.cpu.jit import revision
+from tokenloom_worker.kernels.cpu.linear import GROUP_COLUMNS, LINEAR_SCRATCH_FLOATS
+from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, round_up
+from tokenloom_worker.kernels.cpu.program import OPERATION, Heads, Kind, Step
+from tokenloom_worker.kernels.cpu.vector import LANES
+from tokenloom_worker.kernels.interface import AttentionSpec, Linear, Norm
+
+WEIGHT_FORMATS: dict[torch.dtype, type[np.generic]] = {
+    torch.bfloat16: tiles.BFLOAT16,
+    torch.float16: tiles.FLOAT16,
+    torch.float32: tiles.FLOAT32,
+}
+
+
+@dataclass(frozen=True)
+class Buffer:
+    values: NDArray[np.float32]  # [rows, width padded to whole groups], so no store is ragged
+    width: int
+
+
+class CpuGraph:
+    def __init__(
+        self, attention: AttentionSpec, dtype: torch.dtype, step_tokens: int, threads: int
+    ) -> None:
+        self._dtype = dtype
+        self._step_tokens = step_tokens
+        self._rotations = np.ascontiguousarray(attention.rotations)
+        padded_dim = round_up(attention.head_dim, LANES)
+        head_floats = (attention.head_dim + padded_dim) * BLOCK_TOKENS
+        self._heads = Heads(
+            query_heads=attention.query_heads,
+            kv_heads=attention.kv_heads,
+            head_dim=attention.head_dim,
+            padded_dim=padded_dim,
+            head_floats=head_floats,
+            block_floats=attention.layers * attention.kv_heads * head_floats,
+            cache=0,
+            rotations=self._rotations.ctypes.data,
+        )
+        self._cache = np.empty((0, self._heads.block_floats), np.float32)
+        self._program = np.empty(0, OPERATION)
+        self._operands: list[object] = []  # owns the memory that the program points into
+        scratch_floats = attention_scratch_floats(self._heads, len(self._rotations))
+        self._executor = Executor(
+            threads, WEIGHT_FORMATS[dtype], max(scratch_floats, LINEAR_SCRATCH_FLOATS)
+        )
+
+    def rows(self, width: int) -> Buffer:
+        stride = round_up(width, GROUP_COLUMNS)
+        return Buffer(aligned_zeros(self._step_tokens * stride).reshape(-1, stride), width)
+
+    def pack(self, *parts: Linear) -> Packed:
+        return packing.pack(parts)
+
+    def pack_gated(self, gate: Linear, up: Linear) -> Packed:
+        return packing.pack_gated(gate, up)
+
+    def embed(self, table: Packed, out: Buffer) -> None:
+        self._vocab_size = table.width
+        self._record(Kind.EMBED, out, out, weights=table.panels)
+
+    def rms_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:
+        self._record(Kind.RMS_NORM, x, out, weights=_floats(norm), epsilon=norm.epsilon)
+
+    def linear(self, x: Buffer, matrix: Packed, out: Buffer) -> None:
+        self._record_product(Kind.LINEAR, x, matrix, out)
+
+    def add_linear(self, x: Buffer, matrix: Packed, total: Buffer) -> None:
+        self._record_product(Kind.ADD_LINEAR, x, matrix, total)
+
+    def gated_linear(self, x: Buffer, matrix: Packed, out: Buffer) -> None:
+        self._record_product(Kind.GATED_LINEAR, x, matrix, out)
+
+    def rotate_and_cache(self, qkv: Buffer, layer: int, norms: tuple[Norm, Norm] | None) -> None:
+        fields: dict[str, Any] = {}
+        if norms:
+            query, key = norms
+            fields.update(weights=_floats(query), key_weights=_floats(key), epsilon=query.epsilon)
+        self._record(Kind.ROTATE_AND_CACHE, qkv, qkv, layer=layer, **fields)
+
+    def attend(self, qkv: Buffer, layer: int, window: int | None, out: Buffer) -> None:
+        self._record(Kind.ATTEND, qkv, out, layer=layer, window=window or len(self._rotations))
+
+    def output(self, x: Buffer, norm: Norm, head: Packed) -> None:
+        normed, self._logits = self.rows(x.width), self.rows(head.width)
+        self._record(Kind.OUTPUT_NORM, x, normed, weights=_floats(norm), epsilon=norm.epsilon)
+        self._record_product(Kind.OUTPUT_LINEAR, normed, head, self._logits)
+
+    @property
+    def numerics(self) -> str:
+        # RoPE's frequencies come from torch, whose last bit can depend on the processor.
+        rotations = hashlib.sha256(self._rotations[1].tobytes()).hexdigest()
+        return f"cpu {revision()} {self._dtype} {rotations}"
+
+    @property
+    def block_bytes(self) -> int:
+        return self._heads.block_floats * 4
+
+    def allocate_cache(self, blocks: int) -> None:
+        # Anonymous pages are backed by memory only once they are written.
+        pages = mmap.mmap(-1, blocks * self.block_bytes, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError):  # a kernel without huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        self._cache = np.frombuffer(pages, np.float32).reshape(blocks, -1)
+        self._heads = self._heads._replace(cache=self._cache.ctypes.data)
+
+    def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
+        step = self._lay_out(chunks)
+        self._executor.run(self._program, self._heads, step)
+        return self._logits.values[: len(step.output_rows), : self._logits.width]
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _lay_out(self, chunks: Sequence[Chunk]) -> Step:
+        columns: tuple[list[int], ...] = tuple([] for _ in Step._fields)
+        token_ids, positions, tables, blocks, spans, output_rows = columns
+        span = span_tokens(self._heads)
+        for chunk in chunks:
+            row, count = len(token_ids), len(chunk.token_ids)
+            token_ids += chunk.token_ids
+            positions += range(chunk.start, chunk.start + count)
+            tables += [len(blocks)] * count
+            blocks += chunk.blocks
+            # A span stays in one block: a NaN can then spoil no block before its own token's.
+            slots = (position % BLOCK_TOKENS for position in positions[row:])
+            spans += [row + i for i, slot in enumerate(slots) if i == 0 or slot % span == 0]
+            if chunk.wants_logits:
+                output_rows.append(row + count - 1)
+            assert len(chunk.blocks) >= blocks_for(chunk.start + count)
+        spans.append(len(token_ids))
+        # Kernels use raw pointers, so a scheduler's bug must stop here and not corrupt memory.
+        assert len(token_ids) <= self._step_tokens and max(positions) < len(self._rotations)
+        assert min(token_ids) >= 0 and max(token_ids) < self._vocab_size
+        assert min(blocks) >= 0 and max(blocks) < len(self._cache)
+        return Step(*(np.array(column, np.int64) for column in columns))
+
+    def _record_product(self, kind: Kind, x: Buffer, matrix: Packed, out: Buffer) -> None:
+        assert matrix.panels.dtype == self._dtype
+        assert (matrix.panels.shape[1], matrix.width) == (x.width, out.width)
+        self._record(kind, x, out, weights=matrix.panels, bias=matrix.bias, groups=matrix.groups)
+
+    def _record(self, kind: Kind, source: Buffer, target: Buffer, **fields: Any) -> None:
+        op = np.zeros(1, OPERATION)
+        op["kind"], op["source_width"] = kind, source.width
+        op["source"], op["source_stride"] = source.values.ctypes.data, source.values.shape[1]
+        op["target"], op["target_stride"] = target.values.ctypes.data, target.values.shape[1]
+        for name, value in fields.items():
+            op[name] = value.data_ptr() if isinstance(value, torch.Tensor) else value or 0
+        self._operands.append((source, target, fields))
+        self._program = np.append(self._program, op)
+
+
+def _floats(norm: Norm) -> torch.Tensor:
+    return norm.weight.to(torch.float32, copy=True)

@@ -1,0 +1,72 @@
+"""Kernels that read packed matrices. See packing.py for the layout."""
+
+from tokenloom_worker.kernels.cpu.jit import kernel
+from tokenloom_worker.kernels.cpu.program import Kind, Operation
+from tokenloom_worker.kernels.cpu.tiles import TILE_ROWS, multiply_add, store_widened
+from tokenloom_worker.kernels.cpu.vector import (
+    LANES,
+    Pointer,
+    advance,
+    exp,
+    floats_at,
+    load,
+    splat,
+    store,
+)
+
+GROUP_PANELS = 4
+GROUP_COLUMNS = GROUP_PANELS * LANES
+# A task's rows stay in L2 while the groups stream past them.
+_TASK_ROWS = 16 * TILE_ROWS
+LINEAR_SCRATCH_FLOATS = TILE_ROWS * GROUP_COLUMNS
+
+
+@kernel
+def count_linear_tasks(op: Operation, rows: int) -> int:
+    groups: int = op.groups
+    return groups * ((rows + _TASK_ROWS - 1) // _TASK_ROWS)
+
+
+@kernel
+def linear(op: Operation, weights: Pointer, rows: int, task: int, sums: Pointer) -> None:
+    """One group of columns for one block of rows."""
+    row_block, group = divmod(task, op.groups)
+    depth, stride = op.source_width, op.source_stride
+    panels = advance(weights, group * GROUP_COLUMNS * depth)
+    bias = advance(floats_at(op.bias), group * GROUP_COLUMNS)
+    end = min(rows, (row_block + 1) * _TASK_ROWS)
+    for first in range(row_block * _TASK_ROWS, end, TILE_ROWS):
+        count = min(TILE_ROWS, end - first)
+        for index in range(0, count * GROUP_COLUMNS, LANES):
+            store(sums, index, load(bias, index % GROUP_COLUMNS) if op.bias else splat(0.0))
+        x = advance(floats_at(op.source), first * stride)
+        multiply_add(
+            x, stride, count, panels, depth * LANES, GROUP_PANELS, depth, sums, GROUP_COLUMNS
+        )
+        for row in range(count):
+            target = advance(floats_at(op.target), (first + row) * op.target_stride)
+            _write_group(op.kind, advance(sums, row * GROUP_COLUMNS), target, group)
+
+
+@kernel
+def _write_group(kind: int, sums: Pointer, target: Pointer, group: int) -> None:
+    if kind == Kind.GATED_LINEAR:
+        half = GROUP_COLUMNS // 2
+        for index in range(0, half, LANES):
+            gate, up = load(sums, index), load(sums, half + index)
+            store(target, group * half + index, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+        return
+    for index in range(0, GROUP_COLUMNS, LANES):
+        column = group * GROUP_COLUMNS + index
+        value = load(sums, index)
+        store(target, column, load(target, column) + value if kind == Kind.ADD_LINEAR else value)
+
+
+@kernel
+def embed(op: Operation, table: Pointer, token_id: int, row: int, scratch: Pointer) -> None:
+    """A token's embedding is one lane of one panel."""
+    panel, column = divmod(token_id, LANES)
+    target = advance(floats_at(op.target), row * op.target_stride)
+    for index in range(op.source_width):
+        store_widened(scratch, advance(table, (panel * op.source_width + index) * LANES))
+        target[index] = scratch[column]

@@ -1,0 +1,69 @@
+"""A recorded forward pass, as plain data that compiled code can read."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    RMS_NORM = 1
+    OUTPUT_NORM = 2  # also gathers the rows that want logits
+    LINEAR = 3
+    ADD_LINEAR = 4
+    GATED_LINEAR = 5
+    OUTPUT_LINEAR = 6
+    ROTATE_AND_CACHE = 7
+    ATTEND = 8
+
+
+# One operation. Addresses are raw, and 0 means absent; strides count floats.
+OPERATION = np.dtype(
+    [
+        ("kind", np.int64),
+        ("source", np.int64),
+        ("source_stride", np.int64),
+        ("source_width", np.int64),
+        ("target", np.int64),
+        ("target_stride", np.int64),
+        ("weights", np.int64),  # a packed matrix, a norm's weight, or the query norm's
+        ("key_weights", np.int64),
+        ("bias", np.int64),
+        ("groups", np.int64),  # a packed matrix's column groups
+        ("layer", np.int64),
+        ("window", np.int64),
+        ("epsilon", np.float64),
+    ]
+)
+Operation = Any  # a record of that dtype
+
+
+class Heads(NamedTuple):
+    """Attention's shapes, and the layout of the cache: [blocks, layers, kv_heads, head_floats].
+
+    Within a head, keys come first as one panel of [head_dim, positions]. Values follow as
+    [padded_dim / LANES, positions, LANES]. Blocks are outermost so that unused ones are
+    untouched pages.
+    """
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    padded_dim: int
+    head_floats: int
+    block_floats: int
+    cache: int  # address
+    rotations: int  # address
+
+
+class Step(NamedTuple):
+    """One batch, with a row for each token."""
+
+    token_ids: NDArray[np.int64]  # [rows]
+    positions: NDArray[np.int64]  # [rows]
+    tables: NDArray[np.int64]  # [rows]: where the row's block table starts in `blocks`
+    blocks: NDArray[np.int64]  # every chunk's block table, end to end
+    spans: NDArray[np.int64]  # [spans + 1]: bounds of the runs of rows that attend together
+    output_rows: NDArray[np.int64]  # the rows that want logits

@@ -1,0 +1,1 @@
+"""Generations on the event loop: validation, admission, events and hand-over."""

@@ -1,0 +1,158 @@
+"""One generation on the worker's event loop, between its caller and the engine."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+
+import grpc
+
+from tokenloom._rpc import failures
+from tokenloom._rpc.request_ids import usable_request_id
+from tokenloom._rpc.session import Emit
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import Model
+from tokenloom_worker.engine.loop import Changed, Dropped, Engine, Output, Queued, Sampled
+from tokenloom_worker.serving import parameters
+from tokenloom_worker.serving.prepare import Prepared
+
+log = logging.getLogger(__name__)
+
+# Each is kept for a resume, so their number bounds a Start's size.
+_MAX_UPDATES = 256
+
+
+class Generation:
+    def __init__(
+        self,
+        start: pb.Start,
+        emit: Emit,
+        model: Model,
+        engine: Engine,
+        on_end: Callable[["Generation"], None],
+    ) -> None:
+        self.start = start
+        self.request_id = usable_request_id(start.request_id)
+        self.prepared: Prepared | None = None
+        self.credit = start.window  # as the caller counts it
+        self.held = False
+        self.ended = False
+        self._emit = emit
+        self._model = model
+        self._engine = engine
+        self._on_end = on_end
+        self._early_updates: list[pb.Update] = []
+        self._updates = len(start.resume.updates)
+        self._awaiting_change: deque[Callable[[], None]] = deque()
+
+    def begin(self, prepared: Prepared) -> None:
+        self.prepared = prepared
+        self._latest = prepared.transcript.parameters  # runs ahead of the engine's
+        if prepared.transcript.finished:  # the last worker died after its last token
+            self._accept(0)
+            self._finish(prepared.transcript.finished)
+            return
+        prepared.sequence.credit = self.credit
+        self._engine.add(prepared.sequence)
+        for update in self._early_updates:
+            self.update(update)
+
+    def grant(self, tokens: int) -> None:
+        self.credit += tokens
+        if self.prepared:
+            self._engine.grant(self.prepared.sequence, tokens)
+
+    def update(self, update: pb.Update) -> None:
+        if not self.prepared:
+            self._early_updates.append(update)
+            return
+        transcript, updated = self.prepared.transcript, pb.Updated()
+        try:
+            if self._updates >= _MAX_UPDATES:
+                raise failures.invalid("update", f"is limited to {_MAX_UPDATES} a generation")
+            prompt_tokens = self.prepared.sequence.prompt_tokens
+            self._latest = parameters.apply_update(self._latest, update, self._model, prompt_tokens)
+            self._updates += 1
+            updated.parameters.CopyFrom(self._latest)
+        except TokenloomError as error:
+            updated.refusal.CopyFrom(failures.to_proto(error))
+
+        def acknowledge() -> None:
+            if updated.HasField("parameters"):
+                transcript.parameters = updated.parameters
+            updated.position = transcript.tokens
+            self._emit(pb.Event(updated=updated))
+
+        self._change(acknowledge)
+
+    def offer_handoff(self) -> None:
+        assert self.prepared
+        transcript, self.held = self.prepared.transcript, True
+        self._change(lambda: self._emit(pb.Event(handoff=pb.Handoff(position=transcript.tokens))))
+
+    def finish_here(self) -> None:
+        if self.held:
+            self.held = False
+            self._change(lambda: None)
+
+    def cancel(self) -> None:
+        self.fail(failures.cancelled())
+
+    def fail(self, error: TokenloomError) -> None:
+        if not self.ended:
+            level = logging.ERROR if error.code == grpc.StatusCode.INTERNAL else logging.DEBUG
+            log.log(level, "request %s failed: %s", self.request_id, error.reason)
+            self._end(pb.Event(failed=failures.to_proto(error)))
+
+    def take(self, output: Output) -> None:
+        assert self.prepared
+        match output:
+            case Sampled(token_id):
+                transcript = self.prepared.transcript
+                self.credit -= 1
+                delta = pb.Delta(token_ids=[token_id], text=transcript.push(token_id))
+                self._emit(pb.Event(delta=delta))
+                if transcript.finished:
+                    self._finish(transcript.finished)
+            case Queued(cached_tokens):
+                self._accept(cached_tokens)
+            case Changed():
+                self._awaiting_change.popleft()()
+            case Dropped(reason, message):
+                retryable = reason == "out_of_memory"
+                self.fail(TokenloomError(grpc.StatusCode.INTERNAL, reason, message, "", retryable))
+
+    def _change(self, then: Callable[[], None]) -> None:
+        """Sends the latest rules and hold to the engine. `then` runs where they take effect."""
+        assert self.prepared
+        rules = parameters.to_rules(self._latest, self._model, self.start.spec.choice_index)
+        self._awaiting_change.append(then)
+        self._engine.change(self.prepared.sequence, rules, self.held)
+
+    def _accept(self, cached_tokens: int) -> None:
+        assert self.prepared
+        resumed = self.start.HasField("resume")
+        accepted = self.prepared.accepted
+        accepted.cached_tokens = (
+            self.start.resume.accepted.cached_tokens if resumed else cached_tokens
+        )
+        self._emit(pb.Event(accepted=accepted))
+
+    def _finish(self, finished: pb.Finished) -> None:
+        assert self.prepared
+        finished.usage.prompt_tokens = self.prepared.sequence.prompt_tokens
+        finished.usage.completion_tokens = self.prepared.transcript.tokens
+        finished.usage.cached_tokens = self.prepared.accepted.cached_tokens
+        if self.start.HasField("resume"):
+            cut_short = self.prepared.shortened and finished.reason == pb.FINISH_REASON_LENGTH
+            other_numerics = self.start.resume.accepted.numerics_id != self._model.numerics_id
+            finished.inexact = cut_short or other_numerics
+        self._end(pb.Event(finished=finished))
+
+    def _end(self, event: pb.Event) -> None:
+        self.ended = True
+        if self.prepared:
+            self._engine.remove(self.prepared.sequence)
+        self._awaiting_change.clear()
+        self._on_end(self)
+        self._emit(event)

@@ -1,0 +1,126 @@
+"""Checks a request's parameters and fills in the rest."""
+
+import secrets
+from collections.abc import Collection
+
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from tokenloom._rpc.failures import invalid, quoted
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import Model
+from tokenloom_worker.engine.sequence import Rules
+
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1024
+MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+
+NEUTRAL = {
+    "min_tokens": 0,
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "ignore_eos": False,
+    "include_stop_text": False,
+}
+
+_RANGES = {
+    "max_tokens": (1, None),
+    "min_tokens": (0, None),
+    "temperature": (0, 100),
+    "top_k": (-1, None),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_COLLECTIONS = ("logit_bias", "stop", "stop_token_ids")
+
+
+def check(parameters: pb.Parameters, vocab_size: int) -> None:
+    """Raises INVALID_ARGUMENT for the first field that is out of bounds."""
+    check_known_fields(parameters, "parameters")
+    for field, value in parameters.ListFields():
+        low, high = _RANGES.get(field.name, (None, None))
+        if low is not None and not (low <= value and (high is None or value <= high)):  # NaN too
+            bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+            raise invalid(field.name, f"must be {bounds}, not {value}")
+    if parameters.HasField("max_tokens") and parameters.min_tokens > parameters.max_tokens:
+        raise invalid("min_tokens", f"must not exceed max_tokens, which is {parameters.max_tokens}")
+    if len(parameters.stop) > MAX_STOPS:
+        raise invalid("stop", f"may have {MAX_STOPS} entries, not {len(parameters.stop)}")
+    if any(len(stop) > MAX_STOP_CHARS for stop in parameters.stop):
+        raise invalid("stop", f"strings may have {MAX_STOP_CHARS} characters each")
+    for name in ("logit_bias", "stop_token_ids"):
+        if len(ids := getattr(parameters, name)) > MAX_LISTED_TOKENS:
+            raise invalid(name, f"may have {MAX_LISTED_TOKENS} entries, not {len(ids)}")
+        check_token_ids(ids, vocab_size, name)
+    if not all(-100 <= bias <= 100 for bias in parameters.logit_bias.values()):
+        raise invalid("logit_bias", "values must be between -100 and 100")
+
+
+def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        bad = min(ids) if min(ids) < 0 else max(ids)
+        raise invalid(field, f"has the token id {bad}; this model's are 0 to {vocab_size - 1}")
+
+
+def check_known_fields(message: Message, field: str) -> None:
+    if len(unknown := UnknownFieldSet(message)):
+        problem = f"has field number {unknown[0].field_number}, which is newer than this worker"
+        raise invalid(field, problem, "unsupported_parameter")
+
+
+def resolve(given: pb.Parameters, model: Model, prompt_tokens: int) -> pb.Parameters:
+    """Every field as it applies. Resolving the result again changes nothing."""
+    check(given, model.vocab_size)
+    # A seed below 2 ** 53 survives a JavaScript client.
+    resolved = pb.Parameters(seed=secrets.randbits(53), max_tokens=model.context_length)
+    resolved.MergeFrom(model.defaults)
+    resolved.MergeFrom(given)
+    resolved.max_tokens = min(resolved.max_tokens, model.context_length - prompt_tokens)
+    resolved.min_tokens = min(resolved.min_tokens, resolved.max_tokens)
+    resolved.stop[:] = [stop for stop in dict.fromkeys(given.stop) if stop]
+    return resolved
+
+
+def apply_update(
+    current: pb.Parameters, update: pb.Update, model: Model, prompt_tokens: int
+) -> pb.Parameters:
+    check(update.parameters, model.vocab_size)
+    for name in update.clear:
+        if name not in _COLLECTIONS:
+            raise invalid("clear", f"takes {', '.join(_COLLECTIONS)}, not {quoted(name)}")
+    merged = pb.Parameters()
+    merged.CopyFrom(current)
+    for name in _COLLECTIONS:
+        if name in update.clear or getattr(update.parameters, name):
+            merged.ClearField(name)  # type: ignore[arg-type]
+    merged.MergeFrom(update.parameters)
+    if not update.parameters.HasField("min_tokens"):  # a lower budget wins over an earlier minimum
+        merged.min_tokens = min(merged.min_tokens, merged.max_tokens)
+    return resolve(merged, model, prompt_tokens)
+
+
+def to_rules(resolved: pb.Parameters, model: Model, choice_index: int) -> Rules:
+    end_ids = () if resolved.ignore_eos else model.end_token_ids
+    return Rules(
+        max_tokens=resolved.max_tokens,
+        min_tokens=resolved.min_tokens,
+        ending_ids=frozenset((*end_ids, *resolved.stop_token_ids)),
+        seed=resolved.seed,
+        choice_index=choice_index,
+        temperature=resolved.temperature,
+        top_k=resolved.top_k,
+        top_p=resolved.top_p,
+        min_p=resolved.min_p,
+        repetition_penalty=resolved.repetition_penalty,
+        presence_penalty=resolved.presence_penalty,
+        frequency_penalty=resolved.frequency_penalty,
+        logit_bias=dict(resolved.logit_bias),
+    )

@@ -1,0 +1,124 @@
+"""Turns a Start into a validated sequence. It runs on a thread, since tokenizing can be slow."""
+
+from dataclasses import dataclass
+
+import grpc
+
+from tokenloom._rpc.failures import invalid
+from tokenloom.errors import TokenloomError
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom_worker.engine.sequence import Sequence
+from tokenloom_worker.serving import parameters
+from tokenloom_worker.serving.served_model import ServedModel
+from tokenloom_worker.text.transcript import Transcript
+
+_MAX_SALT_CHARS = 1024
+
+
+@dataclass(frozen=True)
+class Prepared:
+    accepted: pb.Accepted
+    sequence: Sequence
+    transcript: Transcript
+    # Resumed under a shorter context than it began with, so it may be cut short.
+    shortened: bool
+
+
+def prepare(start: pb.Start, model: ServedModel) -> Prepared:
+    spec, info, resume = start.spec, model.info, start.resume
+    _check_spec(spec, model)
+    if start.HasField("resume"):
+        _check_resume(resume, model)
+        prompt, given = list(resume.accepted.prompt_token_ids), resume.accepted.parameters
+    else:
+        parameters.check(spec.parameters, info.vocab_size)  # before the slow part
+        prompt, given = _encode(spec, model), spec.parameters
+    _check_prompt(prompt, spec, model)
+
+    resolved = parameters.resolve(given, info, len(prompt))
+    continues = () if spec.HasField("chat") else prompt
+    transcript = Transcript(model.tokenizer, frozenset(info.end_token_ids), resolved, continues)
+    _replay(resume, transcript, model, len(prompt))
+    sequence = Sequence(
+        prompt,
+        parameters.to_rules(transcript.parameters, info, spec.choice_index),
+        credit=start.window,
+        generated=resume.token_ids,
+        priority=spec.priority,
+        cache_salt=spec.cache_salt,
+    )
+    accepted = pb.Accepted(
+        prompt_token_ids=prompt,
+        parameters=resolved,
+        model=info.names[0],
+        model_fingerprint=info.model_fingerprint,
+        numerics_id=info.numerics_id,
+    )
+    promised = (resume.updates[-1] if resume.updates else resume.accepted).parameters.max_tokens
+    return Prepared(accepted, sequence, transcript, transcript.parameters.max_tokens < promised)
+
+
+def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
+    model.check_name(spec.model)
+    parameters.check_known_fields(spec, "spec")
+    parameters.check_known_fields(spec.chat, "chat")
+    for index, message in enumerate(spec.chat.messages):
+        parameters.check_known_fields(message, f"messages[{index}]")
+    if len(spec.cache_salt) > _MAX_SALT_CHARS:
+        raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
+
+
+def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
+    if spec.HasField("prompt_token_ids"):
+        return list(spec.prompt_token_ids.ids)
+    # Megabytes that cannot fit are refused without the seconds that tokenizing them takes.
+    characters = len(spec.prompt) + sum(len(message.content) for message in spec.chat.messages)
+    fewest_tokens = characters // model.tokenizer.longest_token_chars
+    if fewest_tokens >= model.info.context_length:
+        raise _too_long(f"at least {fewest_tokens}", spec, model)
+    return model.encode(spec)
+
+
+def _check_prompt(prompt: list[int], spec: pb.GenerationSpec, model: ServedModel) -> None:
+    if not prompt:
+        raise invalid(_input_field(spec), "must have at least one token")
+    if len(prompt) >= model.info.context_length:
+        raise _too_long(str(len(prompt)), spec, model)
+    parameters.check_token_ids(prompt, model.info.vocab_size, _input_field(spec))
+
+
+def _too_long(tokens: str, spec: pb.GenerationSpec, model: ServedModel) -> TokenloomError:
+    problem = (
+        f"too long: {tokens} tokens, and the model's maximum context length is "
+        f"{model.info.context_length} tokens, the answer included"
+    )
+    return invalid(_input_field(spec), problem, "context_length_exceeded")
+
+
+def _input_field(spec: pb.GenerationSpec) -> str:
+    return "messages" if spec.HasField("chat") else "prompt"
+
+
+def _check_resume(resume: pb.Resume, model: ServedModel) -> None:
+    if resume.accepted.model_fingerprint != model.info.model_fingerprint:
+        message = "resume is for another model_fingerprint: weights, tokenizer or template differ"
+        raise TokenloomError(grpc.StatusCode.FAILED_PRECONDITION, "other_model", message, "resume")
+    parameters.check_token_ids(resume.token_ids, model.info.vocab_size, "resume")
+    positions = [update.position for update in resume.updates]
+    if positions != sorted(positions) or max(positions, default=0) > len(resume.token_ids):
+        raise invalid("resume", "has updates out of order, or beyond its tokens")
+
+
+def _replay(
+    resume: pb.Resume, transcript: Transcript, model: ServedModel, prompt_tokens: int
+) -> None:
+    def push_until(position: int) -> None:
+        for token_id in resume.token_ids[transcript.tokens : position]:
+            if transcript.finished:
+                raise invalid("resume", "has tokens after the end of the answer")
+            transcript.push(token_id)
+
+    for update in resume.updates:
+        push_until(update.position)
+        transcript.parameters = parameters.resolve(update.parameters, model.info, prompt_tokens)
+    push_until(len(resume.token_ids))

@@ -1,0 +1,65 @@
+"""The worker's options. This module stays light, for `--help`."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom._process import ServiceError
+from tokenloom._settings import (
+    MeshServer,
+    grace_option,
+    option,
+    port_option,
+    reader_timeout_option,
+    registry_option,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# What a step may spend on prompts beyond one token for each running generation. More would
+# lengthen the gaps in running streams; fewer would read the weights too often.
+_PREFILL_TOKENS = 96
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(MeshServer):
+    model: str
+    registry: str = registry_option()
+    port: int = port_option(21002, "The gRPC port.", "WORKER")
+    advertise: str | None = option(
+        None, "Where others reach this worker. Default: where it listens.", metavar="HOST:PORT"
+    )
+    name: str | None = option(
+        None,
+        "Names to serve the model under. Default: MODEL and its last path component.",
+        metavar="NAME,...",
+    )
+    threads: int | None = option(None, "Compute threads. Default: one for each core.", min=1)
+    max_model_len: int | None = option(
+        None, "The context length, in tokens. Default: the model's.", min=2
+    )
+    kv_cache_gb: float | None = option(
+        None, "The KV cache's size, in GiB. Default: a quarter of the available memory.", min=0
+    )
+    max_running: int = option(64, "The most generations in a batch.", min=1, max=4096)
+    max_waiting: int = option(512, "The most that wait for a place in it.", min=0)
+    reader_timeout: float = reader_timeout_option()
+    stall_timeout: float = option(
+        120.0, "Seconds after which an unfinished engine step counts as wedged.", min=1
+    )
+    grace_period: float = grace_option()
+    neighbours: int = option(1, "How many workers share this machine.", min=1, hidden=True)
+
+    def names(self) -> list[str]:
+        if self.name:
+            names = [name.strip() for name in self.name.split(",")]
+        else:
+            given = self.model.rstrip("/")
+            names = [given, Path(os.path.abspath(given)).name]  # noqa: PTH100 (a link keeps its name)
+        names = list(dict.fromkeys(filter(None, names)))
+        if not names or not all(name.isprintable() for name in names):
+            raise ServiceError("the model needs a printable name: give one with --name")
+        return names
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_running + _PREFILL_TOKENS

@@ -1,0 +1,56 @@
+"""Turns tokens into text one at a time."""
+
+from collections.abc import Sequence
+
+from tokenloom_worker.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6
+# Bounds the work per token when a model writes nothing but invalid bytes.
+_MAX_PENDING_TOKENS = 64
+_BROKEN = "\ufffd"
+
+
+class Detokenizer:
+    """Decodes each token after a few earlier ones, since SentencePiece's spaces depend on them."""
+
+    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        tail = preceding[-4 * _CONTEXT_TOKENS :]
+        self._restart([id_ for id_ in tail if id_ not in tokenizer.special_ids])
+
+    def push(self, token_id: int) -> str:
+        """The text that this token completes. Control tokens have none."""
+        if token_id in self._tokenizer.special_ids:
+            return ""
+        self._pending.append(token_id)
+        text = self._pending_text()
+        if text.endswith(_BROKEN) and len(self._pending) < _MAX_PENDING_TOKENS:
+            whole = text.rstrip(_BROKEN)[self._released :]
+            self._released += len(whole)
+            return whole
+        return self._release(text)
+
+    def flush(self) -> str:
+        """Whatever is held back, with U+FFFD for an unfinished character."""
+        return self._release(self._pending_text()) if self._pending else ""
+
+    def _pending_text(self) -> str:
+        text = self._tokenizer.decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # Byte fallback voids a whole run of bytes, context included, if its end is invalid.
+        return self._tokenizer.decode(self._pending)
+
+    def _release(self, text: str) -> str:
+        rest = text[self._released :]
+        self._restart(self._context + self._pending)
+        return rest
+
+    def _restart(self, earlier: list[int]) -> None:
+        context = earlier[-_CONTEXT_TOKENS:]
+        # The context must hold whole characters only.
+        while _BROKEN in (text := self._tokenizer.decode(context)):
+            context = context[1:]
+        self._context, self._context_text = context, text
+        self._pending: list[int] = []
+        self._released = 0  # characters of the pending tokens' text
