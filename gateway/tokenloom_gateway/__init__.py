@@ -1,0 +1,1 @@
+"""The gateway: HTTP dialects and the gRPC front door. Not a public API."""

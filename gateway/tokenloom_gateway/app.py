@@ -1,0 +1,46 @@
+"""The HTTP application."""
+
+from fastapi import FastAPI, Request
+from grpc import StatusCode
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+
+from tokenloom import AsyncClient, TokenloomError, __version__
+from tokenloom._rpc.failures import quoted
+from tokenloom._rpc.request_ids import REQUEST_ID_HEADER
+from tokenloom_gateway.choices import WORKER_HEADER
+from tokenloom_gateway.middleware import Admission, Traffic
+from tokenloom_gateway.openai.replies import error_response
+from tokenloom_gateway.openai.routes import openai_routes
+from tokenloom_gateway.operations import operations_routes
+from tokenloom_gateway.settings import GatewaySettings
+
+
+def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic) -> FastAPI:
+    # Routes read their own bodies, so a generated OpenAPI page would be wrong.
+    app = FastAPI(title="tokenloom", version=__version__, openapi_url=None)
+    app.include_router(openai_routes(client, settings.sse_ping_interval))
+    app.include_router(operations_routes(client._mesh, traffic))
+    app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_middleware(Admission, settings.gate(), settings.origins(), traffic, error_response)
+    if settings.origins():  # outermost, since a browser's preflight carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins(),
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_HEADER, WORKER_HEADER, "retry-after"],
+        )
+    return app
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    hint = "" if path.startswith("/v1/") else ". An OpenAI client's base URL must end in /v1"
+    reason = "method_not_allowed" if error.status_code == 405 else "route_not_found"
+    message = f"there is no route {request.method} {quoted(path)}{hint}"
+    response = error_response(TokenloomError(StatusCode.NOT_FOUND, reason, message))
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,79 @@
+"""The mesh's gRPC services on the gateway's own port."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from tokenloom import TokenloomError
+from tokenloom._mesh.mesh import CallHandle, Mesh
+from tokenloom._rpc import failures
+from tokenloom._rpc.failures import Context, reports_failures
+from tokenloom._rpc.generate_service import GenerateService
+from tokenloom._rpc.server import RpcServer
+from tokenloom._rpc.session import Emit
+from tokenloom._rpc.snapshots import SnapshotFeed
+from tokenloom.v1 import (
+    generate_pb2,
+    generate_pb2_grpc,
+    model_pb2,
+    model_pb2_grpc,
+    registry_pb2,
+    registry_pb2_grpc,
+)
+
+
+class FrontDoor(model_pb2_grpc.ModelServiceServicer, registry_pb2_grpc.RegistryServiceServicer):
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._loop = asyncio.get_running_loop()
+        self.generate = GenerateService(self._start)
+        self.feed = SnapshotFeed(self._snapshot)
+        mesh.on_change = lambda: self._loop.call_soon_threadsafe(self.feed.changed)
+
+    async def open_on(self, server: RpcServer) -> None:
+        generate_pb2_grpc.add_GenerateServiceServicer_to_server(self.generate, server.grpc)
+        model_pb2_grpc.add_ModelServiceServicer_to_server(self, server.grpc)
+        registry_pb2_grpc.add_RegistryServiceServicer_to_server(self, server.grpc)
+        protos = [generate_pb2.DESCRIPTOR, model_pb2.DESCRIPTOR, registry_pb2.DESCRIPTOR]
+        await server.start(protos, healthy=False)
+
+    async def ListModels(
+        self, request: model_pb2.ListModelsRequest, context: Context
+    ) -> model_pb2.ListModelsResponse:
+        async with reports_failures(context):
+            return model_pb2.ListModelsResponse(models=await asyncio.to_thread(self._mesh.models))
+
+    async def Describe(
+        self, request: model_pb2.DescribeRequest, context: Context
+    ) -> model_pb2.DescribeResponse:
+        async with reports_failures(context):
+            model = await asyncio.to_thread(self._mesh.describe, request.model)
+            return model_pb2.DescribeResponse(model=model)
+
+    async def Tokenize(
+        self, request: model_pb2.TokenizeRequest, context: Context
+    ) -> model_pb2.TokenizeResponse:
+        async with reports_failures(context):
+            return await asyncio.to_thread(self._mesh.tokenize, request)
+
+    async def Watch(
+        self, request: registry_pb2.WatchRequest, context: Context
+    ) -> AsyncIterator[registry_pb2.WatchResponse]:
+        async for snapshot in self.feed.watch():
+            yield snapshot
+
+    async def Lease(self, request_iterator: object, context: Context) -> None:  # type: ignore[override]
+        message = "this is a gateway: give the worker's --registry a registry's address"
+        error = TokenloomError(grpc.StatusCode.UNIMPLEMENTED, "not_a_registry", message)
+        await failures.abort(context, error)
+
+    def _start(self, start: generate_pb2.Start, emit: Emit) -> CallHandle:
+        return self._mesh.start(start, lambda event: self._loop.call_soon_threadsafe(emit, event))
+
+    def _snapshot(self) -> registry_pb2.WatchResponse:
+        snapshot = self._mesh.snapshot()
+        snapshot.from_gateway = True
+        for worker in snapshot.workers:  # they derive from other callers' prompts
+            worker.load.ClearField("recent_prefixes")
+        return snapshot

@@ -1,0 +1,110 @@
+"""What every HTTP request passes through. Pure ASGI: other kinds of middleware hide disconnects."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from grpc import StatusCode
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tokenloom import TokenloomError
+from tokenloom._rpc import failures
+from tokenloom._rpc.request_ids import REQUEST_ID_HEADER, usable_request_id
+from tokenloom._rpc.security import Gate
+
+log = logging.getLogger(__name__)
+
+# Every other path, present or future, needs an API key.
+PUBLIC_PATHS = frozenset({"/health", "/livez"})
+
+
+@dataclass
+class Traffic:
+    open_requests: int = 0
+    draining: bool = False
+
+
+@dataclass
+class Admission:
+    """Names the request, checks it, reads its body, and cancels it when the client leaves."""
+
+    app: ASGIApp
+    gate: Gate
+    origins: list[str]
+    traffic: Traffic
+    error_response: Callable[[TokenloomError], Response]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = usable_request_id(headers.get(REQUEST_ID_HEADER, ""))
+        scope.setdefault("state", {})["request_id"] = request_id
+        responding = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal responding
+            if message["type"] == "http.response.start":
+                responding = True
+                MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
+            await send(message)
+
+        self.traffic.open_requests += 1
+        try:
+            if scope["path"] not in PUBLIC_PATHS:
+                self._check(headers)
+            if (body := await _read_body(headers, receive)) is not None:
+                await self._run_until_disconnect(scope, body, receive, send_with_id)
+        except Exception as error:
+            if not isinstance(error, TokenloomError):
+                log.exception("request %s failed", request_id)
+                error = failures.internal(error)
+            if not responding:
+                await self.error_response(error)(scope, receive, send_with_id)
+        finally:
+            self.traffic.open_requests -= 1
+
+    def _check(self, headers: Headers) -> None:
+        # Any body is read as JSON, so a page on any site could otherwise post a form to us.
+        origin = headers.get("origin", "").lower()
+        own = origin.partition("://")[2] == headers.get("host", "").lower()
+        if origin and not (own or origin in self.origins or "*" in self.origins):
+            message = f"the origin {failures.quoted(origin)} is not allowed: see --cors-origins"
+            raise TokenloomError(StatusCode.PERMISSION_DENIED, "origin_not_allowed", message)
+        self.gate.check(headers.get("authorization", ""))
+        if self.traffic.draining:
+            raise failures.unavailable("draining", "the gateway is shutting down")
+
+    async def _run_until_disconnect(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        async def replay_body() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def watch() -> None:
+            await receive()  # after the body, only a disconnect can come
+            lifetime.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as lifetime:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self.app(scope, replay_body, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not lifetime.expired():
+                raise
+
+
+async def _read_body(headers: Headers, receive: Receive) -> bytes | None:
+    """None if the client left first."""
+    failures.check_size(int(headers.get("content-length", 0)))
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        failures.check_size(len(body))
+        if not message.get("more_body"):
+            return bytes(body)
+    return None

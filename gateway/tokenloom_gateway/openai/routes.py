@@ -1,0 +1,87 @@
+"""/v1/models, /v1/chat/completions and /v1/completions."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from tokenloom import AsyncClient, AsyncGeneration, TokenloomError
+from tokenloom._rpc.failures import invalid
+from tokenloom_gateway import bodies
+from tokenloom_gateway.choices import Choices
+from tokenloom_gateway.openai.replies import Reply, model_entry
+from tokenloom_gateway.openai.requests import (
+    MAX_CHOICES,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+)
+from tokenloom_gateway.openai.unsupported import refuse_unsupported
+from tokenloom_gateway.sse import EventStream
+
+Body = TypeVar("Body", bound=GenerationBody)
+Starter = Callable[..., Coroutine[Any, Any, AsyncGeneration]]
+
+# Reading a larger body on the event loop would show as a gap in other streams.
+_INLINE_BODY_BYTES = 64 * 1024
+
+
+def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        models = await client.models()
+        entries = {name: model_entry(name, model) for model in models for name in model.names}
+        return JSONResponse({"object": "list", "data": list(entries.values())})
+
+    @router.get("/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        model = await client.describe(name)
+        return JSONResponse(model_entry(name or model.names[0], model))
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await _read(request, ChatBody)
+        messages = [message.model_dump(exclude_none=True) for message in body.messages]
+        return await answer(request, body, client.chat, [messages])
+
+    @router.post("/completions")
+    async def complete(request: Request) -> Response:
+        body = await _read(request, CompletionBody)
+        if len(body.prompt) * body.n > MAX_CHOICES:
+            raise invalid("prompt", f"count times n may be at most {MAX_CHOICES}")
+        return await answer(request, body, client.complete, body.prompt)
+
+    async def answer(
+        request: Request, body: GenerationBody, start: Starter, inputs: Sequence[Any]
+    ) -> Response:
+        options = {**body.options(), "request_id": request.state.request_id}
+        try:
+            choices = await Choices.start(
+                [start(x, choice_index=i, **options) for x in inputs for i in range(body.n)]
+            )
+        except TokenloomError as error:
+            if error.field == "max_tokens" and body.max_completion_tokens is not None:
+                problem = error.message.removeprefix("max_tokens ")
+                raise invalid("max_completion_tokens", problem) from error
+            raise
+        reply = Reply(choices, chat=isinstance(body, ChatBody), model=body.model, n=body.n)
+        if not body.stream:
+            return JSONResponse(await reply.whole(), headers=choices.headers)
+        events = reply.events(bool(body.stream_options.include_usage))
+        return EventStream(events, choices.headers, ping_seconds, on_close=choices.cancel)
+
+    return router
+
+
+async def _read(request: Request, model: type[Body]) -> Body:
+    def parse() -> Body:
+        fields = bodies.read_object(raw)
+        refuse_unsupported(fields, model.model_fields)
+        return bodies.validate(model, fields)
+
+    raw = await request.body()
+    return parse() if len(raw) <= _INLINE_BODY_BYTES else await asyncio.to_thread(parse)

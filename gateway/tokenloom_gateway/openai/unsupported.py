@@ -1,0 +1,67 @@
+"""Refuses the fields that would change an answer and are not honoured. All others pass."""
+
+import difflib
+from collections.abc import Collection
+from typing import Any
+
+from tokenloom._rpc.failures import invalid
+
+# Fields of OpenAI, vLLM, llama.cpp and TGI, each with the values that ask for nothing.
+_HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "repeat_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "skip_special_tokens": (True,),
+    "tool_choice": ("none", "auto"),
+    "typical_p": (1,),
+    "verbosity": ("medium",),
+    "add_special_tokens": (),
+    "do_sample": (),
+    "prompt_logprobs": (),
+}
+# Likewise, where any empty or false value asks for nothing.
+_HARMLESS_WHEN_EMPTY = frozenset(
+    """
+    adapter_id allowed_token_ids audio bad_words chat_template chat_template_kwargs
+    continue_final_message documents dry_multiplier dynatemp_range echo functions grammar
+    guided_choice guided_grammar guided_json guided_regex json_schema logits_processors logprobs
+    lora max_new_tokens mirostat n_predict no_repeat_ngram_size prompt_embeds reasoning
+    stop_sequences structured_outputs suffix system tools top_a top_logprobs top_n_sigma truncate
+    truncate_prompt_tokens use_beam_search watermark web_search_options xtc_probability
+    """.split()  # noqa: SIM905
+)
+_TYPO_SIMILARITY = 0.88
+
+
+def refuse_unsupported(body: dict[str, Any], known: Collection[str]) -> None:
+    for name, value in body.items():
+        if name in known:
+            continue
+        if name in _HARMLESS_VALUES:
+            harmless = value in _HARMLESS_VALUES[name]
+        elif name == "logprobs" and "prompt" in known:  # there, 0 asks for the chosen tokens'
+            harmless = value is False
+        elif name in _HARMLESS_WHEN_EMPTY:
+            harmless = not value
+        else:
+            _refuse_typo(name, known)
+            continue
+        if not harmless:
+            raise invalid(name, "is not supported", "unsupported_parameter")
+
+
+def _refuse_typo(name: str, known: Collection[str]) -> None:
+    """A misspelt field would otherwise pass as an unknown one, and silently do nothing."""
+    if not (name.isprintable() and len(name) < 40):
+        return
+    by_letters = {field.replace("_", ""): field for field in known}
+    letters = "".join(filter(str.isalnum, name.lower()))
+    for close in difflib.get_close_matches(letters, by_letters, 1, _TYPO_SIMILARITY):
+        raise invalid(
+            name, f"is not a field. Did you mean {by_letters[close]}?", "unknown_parameter"
+        )

@@ -1,0 +1,60 @@
+"""The gateway's options. This module stays light, for `--help`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom import TLS
+from tokenloom._process import ServiceError
+from tokenloom._rpc.security import Gate, clean_token
+from tokenloom._settings import (
+    DEFAULT_REPLICA_WAIT,
+    MeshAccess,
+    grace_option,
+    host_option,
+    option,
+    port_option,
+    reader_timeout_option,
+    registry_option,
+    security_option,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(MeshAccess):
+    registry: str = registry_option()
+    host: str = host_option()
+    port: int = port_option(8000, "The HTTP port.", "GATEWAY")
+    grpc_port: int = port_option(50051, "The gRPC port.", "GATEWAY_GRPC")
+    sse_ping_interval: float = option(
+        5.0, "Seconds of silence before a stream gets a comment line. 0 sends none.", min=0
+    )
+    replica_wait: float = option(
+        DEFAULT_REPLICA_WAIT, "Seconds that a stream which lost its worker waits for one.", min=0
+    )
+    reader_timeout: float = reader_timeout_option()
+    grace_period: float = grace_option()
+    api_keys: str | None = security_option(
+        None, "Keys, one of which every caller must send.", secret=True, metavar="KEY,..."
+    )
+    cors_origins: str | None = security_option(
+        None, "Web origins that may call the API, or * for all.", metavar="ORIGIN,..."
+    )
+    tls_cert: Path | None = security_option(None, "Serve HTTP and gRPC over TLS, with this.")
+    tls_key: Path | None = security_option(None, "The key of --tls-cert.")
+    tls_client_ca: Path | None = security_option(
+        None, "Demand a certificate signed by this authority from every caller."
+    )
+
+    def origins(self) -> list[str]:
+        listed = (self.cors_origins or "").split(",")
+        return [origin.strip().rstrip("/").lower() for origin in listed if origin.strip()]
+
+    def gate(self) -> Gate:
+        keys = []
+        if self.api_keys is not None:  # a blank list is a mistake, and must not open the gateway
+            try:
+                keys = [clean_token(key) for key in self.api_keys.strip(", \n").split(",")]
+            except ValueError as error:
+                raise ServiceError(f"--api-keys: {error}") from error
+        tls = TLS(ca=self.tls_client_ca, cert=self.tls_cert, key=self.tls_key)
+        return Gate(keys, "API key", None if tls == TLS() else tls, bool(self.tls_client_ca))

@@ -1,0 +1,3 @@
+from tokenloom_cli.main import app
+
+app(prog_name="tokenloom")

@@ -1,0 +1,87 @@
+"""`tokenloom chat`."""
+
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Unpack
+
+from tokenloom import Client, Options, TokenloomError
+from tokenloom._settings import LOCAL_MESH
+from tokenloom_cli.connection import ConnectionSettings
+from tokenloom_cli.serve import await_listing, start_workers
+from tokenloom_cli.service import configure_logging
+from tokenloom_cli.supervisor import Supervisor
+from tokenloom_worker.settings import DEFAULT_MODEL
+
+# A model's output must not drive the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@contextmanager
+def connect_or_start(model: str | None, settings: ConnectionSettings) -> Iterator[Client]:
+    with settings.connect() as client:
+        if _serves(client, model, insist=settings.registry != LOCAL_MESH):
+            yield client
+            return
+    configure_logging("chat")
+    print(f"No running mesh serves {model or 'a model'}: starting one.", file=sys.stderr)
+    supervisor, done = Supervisor(), threading.Event()
+    tending = threading.Thread(target=supervisor.tend_until, args=(done.is_set,))
+    try:
+        registry, workers = start_workers(supervisor, [model or DEFAULT_MODEL], 1, {})
+        supervisor.tend_until(lambda: workers[0].ports)
+        await_listing(supervisor, registry, workers)
+        tending.start()
+        with Client(registry) as client:
+            yield client
+    finally:
+        done.set()
+        if tending.is_alive():
+            tending.join()
+        supervisor.stop()
+
+
+def converse(client: Client, system: str | None, **options: Unpack[Options]) -> None:
+    """Answers each line of input. In a terminal, Ctrl-C stops the answer and Ctrl-D leaves."""
+    interactive = sys.stdin.isatty()
+    history = [{"role": "system", "content": system}] if system else []
+    for line in _lines(interactive):
+        question, answer = {"role": "user", "content": line}, ""
+        try:
+            with client.chat([*history, question], **options) as generation:
+                for delta in generation:
+                    answer += delta.text
+                    print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
+        except (KeyboardInterrupt, TokenloomError) as error:
+            if not interactive:
+                raise
+            if isinstance(error, TokenloomError):
+                print(f"\nerror: {error}", file=sys.stderr)
+                continue
+        print(flush=True)
+        history += [question, {"role": "assistant", "content": answer}]
+
+
+def _serves(client: Client, model: str | None, insist: bool) -> bool:
+    try:
+        client.describe(model)
+    except TokenloomError as error:
+        if insist or error.reason not in ("no_registry", "no_workers", "model_not_found"):
+            raise
+        return False
+    return True
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+        print("Ctrl-C stops an answer, and Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            if line := input("\n> " if interactive else "").strip():
+                yield line
+    if interactive:
+        print()

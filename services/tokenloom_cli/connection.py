@@ -1,0 +1,24 @@
+"""How `status`, `drain` and `chat` reach a running mesh."""
+
+from dataclasses import dataclass
+
+from tokenloom import Client
+from tokenloom._process import ServiceError
+from tokenloom._settings import LOCAL_MESH, MeshAccess, option, parse_registries, security_option
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConnectionSettings(MeshAccess):
+    registry: str = option(
+        LOCAL_MESH, "Registries, or a gateway's gRPC port.", metavar="HOST:PORT,..."
+    )
+    api_key: str | None = security_option(
+        None, "A gateway's API key, used in place of --mesh-token.", secret=True
+    )
+
+    def connect(self) -> Client:
+        registries = parse_registries(self.registry)
+        try:
+            return Client(registries, token=self.api_key or self.mesh_token, tls=self.mesh_tls)
+        except ValueError as error:
+            raise ServiceError(str(error)) from error

@@ -1,0 +1,146 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is instant."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from tokenloom import TokenloomError, __version__
+from tokenloom._process import ServiceError
+from tokenloom_cli.connection import ConnectionSettings
+from tokenloom_cli.options import build, with_options
+from tokenloom_cli.service import require_torch, run_service
+from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_registry.settings import RegistrySettings
+from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
+
+app = typer.Typer(
+    help="Serve language models over OpenAI's API and gRPC. Start with: tokenloom serve",
+    epilog="Each option can be set as a variable: --max-model-len is TOKENLOOM_MAX_MODEL_LEN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, secrets among them
+)
+
+
+def _model_argument(help: str) -> Any:
+    return typer.Argument(help=help, envvar="TOKENLOOM_MODEL", show_envvar=False)
+
+
+def _option(name: str, help: str, **options: Any) -> Any:
+    variable = f"TOKENLOOM_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", help=help, envvar=variable, show_envvar=False, **options)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tokenloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@with_options(GatewaySettings, WorkerSettings, without={"registry", "advertise", "neighbours"})
+def serve(
+    models: Annotated[
+        list[str] | None, _model_argument(f"Hub ids or folders. Default: {DEFAULT_MODEL}")
+    ] = None,
+    workers: Annotated[int, _option("workers", "Replicas of each model.", min=1)] = 1,
+    **values: Any,
+) -> None:
+    """Run a registry, workers and a gateway, and restart any that crashes."""
+    from tokenloom_cli.serve import serve
+
+    with _reporting_errors():
+        serve(models or [DEFAULT_MODEL], workers, values)
+
+
+@app.command()
+@with_options(RegistrySettings)
+def registry(**values: Any) -> None:
+    """Run a registry, which tracks workers."""
+    from tokenloom_registry.server import serve
+
+    run_service("registry", lambda on_ready: serve(build(RegistrySettings, values), on_ready))
+
+
+@app.command()
+@with_options(WorkerSettings)
+def worker(model: Annotated[str, _model_argument("A hub id or a folder.")], **values: Any) -> None:
+    """Run a worker, which serves one model."""
+    with _reporting_errors():
+        require_torch()
+    from tokenloom_worker.server import serve
+
+    settings = build(WorkerSettings, values, model=model)
+    run_service("worker", lambda on_ready: serve(settings, on_ready))
+
+
+@app.command()
+@with_options(GatewaySettings)
+def gateway(**values: Any) -> None:
+    """Run a gateway, which offers the mesh over HTTP and gRPC."""
+    from tokenloom_gateway.server import serve
+
+    run_service("gateway", lambda on_ready: serve(build(GatewaySettings, values), on_ready))
+
+
+@app.command()
+@with_options(ConnectionSettings)
+def status(
+    json: Annotated[bool, _option("json", "Print JSON, as /mesh/workers does.")] = False,
+    **values: Any,
+) -> None:
+    """Show the workers of a running mesh."""
+    from tokenloom_cli.status import show_status
+
+    with _reporting_errors():
+        show_status(build(ConnectionSettings, values), as_json=json)
+
+
+@app.command()
+@with_options(ConnectionSettings)
+def drain(
+    worker: Annotated[str, typer.Argument(help="A worker's id or HOST:PORT, as status shows.")],
+    **values: Any,
+) -> None:
+    """Make a worker hand its generations over and exit."""
+    from tokenloom_cli.drain import drain
+
+    with _reporting_errors():
+        drain(worker, build(ConnectionSettings, values))
+
+
+@app.command()
+@with_options(ConnectionSettings)
+def chat(
+    model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
+    system: Annotated[str | None, _option("system", "A system message.")] = None,
+    temperature: Annotated[float | None, _option("temperature", "0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, _option("max-tokens", "The longest answer.")] = None,
+    **values: Any,
+) -> None:
+    """Chat with a model on a running mesh, or on one started for the purpose."""
+    from tokenloom_cli.chat import connect_or_start, converse
+
+    settings = build(ConnectionSettings, values)
+    with _reporting_errors(), connect_or_start(model, settings) as client:
+        converse(client, system, model=model, temperature=temperature, max_tokens=max_tokens)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ServiceError, TokenloomError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from error

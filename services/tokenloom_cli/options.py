@@ -1,0 +1,61 @@
+"""Turns settings classes into command-line options and TOKENLOOM_* variables."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+Settings = TypeVar("Settings")
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "SECONDS", Path | None: "FILE"}
+
+
+def with_options(*classes: Any, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Gives a command's `**values` an option for each field. The first class to name one wins."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = {n: p for n, p in signature.parameters.items() if p.kind != p.VAR_KEYWORD}
+        for field in (field for cls in classes for field in _option_fields(cls)):
+            if field.name not in without:
+                parameters.setdefault(field.name, _parameter(field))
+        command.__signature__ = signature.replace(parameters=list(parameters.values()))  # type: ignore[attr-defined]
+        command.__annotations__ = {name: p.annotation for name, p in parameters.items()}
+        return command
+
+    return decorate
+
+
+def build(cls: type[Settings], values: Mapping[str, Any], **overrides: Any) -> Settings:
+    names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    return cls(**{name: value for name, value in values.items() if name in names} | overrides)
+
+
+def as_environment(settings: Any) -> dict[str, str]:
+    """The variables that give a child these settings. Unlike flags, `ps` does not show them."""
+    values = {_variable(field): getattr(settings, field.name) for field in _option_fields(settings)}
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _option_fields(cls: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(cls) if field.metadata]
+
+
+def _variable(field: dataclasses.Field[Any]) -> str:
+    return str(field.metadata.get("envvar", f"TOKENLOOM_{field.name.upper()}"))
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    flag = f"--{field.name.replace('_', '-')}"
+    details = {"metavar": _METAVARS.get(field.type), **field.metadata, "envvar": _variable(field)}
+    option = typer.Option(flag, **details, show_envvar=False)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[field.type, option],
+    )

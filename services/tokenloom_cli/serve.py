@@ -1,0 +1,108 @@
+"""`tokenloom serve`: a whole mesh on this machine."""
+
+import json
+import shlex
+import signal
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenloom import Client
+from tokenloom._process import ServiceError
+from tokenloom._rpc import addresses
+from tokenloom._rpc.snapshots import COALESCE_SECONDS
+from tokenloom_cli.options import build
+from tokenloom_cli.service import configure_logging, require_torch
+from tokenloom_cli.supervisor import Child, Supervisor
+from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_registry.settings import RegistrySettings
+from tokenloom_worker.settings import WorkerSettings
+
+# --host and --port are the gateway's. The rest of the mesh stays on loopback.
+_INTERNAL = {"host": "127.0.0.1", "port": 0}
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def serve(models: Sequence[str], replicas: int, values: Mapping[str, Any]) -> None:
+    configure_logging("serve")
+    supervisor, gateway = Supervisor(), None
+    signal.signal(signal.SIGTERM, _raise_terminated)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
+    try:
+        try:
+            registry, workers = start_workers(supervisor, models, replicas, values)
+            settings = build(GatewaySettings, values, registry=registry)
+            gateway = supervisor.start(["gateway"], settings)
+            supervisor.tend_until(lambda: gateway.ports and all(w.ports for w in workers))
+            await_listing(supervisor, registry, workers)
+            print(_ready_message(gateway, workers), flush=True)
+            supervisor.tend_until(lambda: False)
+        except _Terminated:
+            if gateway:
+                supervisor.drain(gateway)
+    except (KeyboardInterrupt, _Terminated):
+        pass
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        supervisor.stop()
+
+
+def start_workers(
+    supervisor: Supervisor, models: Sequence[str], replicas: int, values: Mapping[str, Any]
+) -> tuple[str, list[Child]]:
+    """Starts a registry and the workers. Returns the registry's address, and the workers."""
+    require_torch()
+    _check_names([build(WorkerSettings, values, model=model) for model in models])
+    registry = supervisor.start(["registry"], build(RegistrySettings, values, **_INTERNAL))
+    supervisor.tend_until(lambda: registry.ports)
+    address = f"127.0.0.1:{registry.ports['port']}"
+    shared = {**_INTERNAL, "registry": address, "neighbours": len(models) * replicas}
+    return address, [
+        supervisor.start(
+            ["worker", "--", model],
+            build(WorkerSettings, values, model=model, **shared),
+            keep_ports=False,
+        )
+        for model in models
+        for _ in range(replicas)
+    ]
+
+
+def await_listing(supervisor: Supervisor, registry: str, workers: Sequence[Child]) -> None:
+    settings = workers[0].settings
+    with Client(registry, token=settings.mesh_token, tls=settings.mesh_tls) as client:
+        supervisor.tend_until(lambda: len(client.workers()) >= len(workers))
+    time.sleep(2 * COALESCE_SECONDS)  # the gateway's own watch may be one snapshot behind
+
+
+def _check_names(models: Sequence[WorkerSettings]) -> None:
+    for name, count in Counter(settings.names()[0] for settings in models).items():
+        if count > 1:
+            raise ServiceError(
+                f"{count} models would be named {name}. --name suits a single MODEL, "
+                "and --workers sets the number of replicas."
+            )
+
+
+def _ready_message(gateway: Child, workers: Sequence[Child]) -> str:
+    settings: GatewaySettings = gateway.settings
+    http = addresses.local_address(settings.host, gateway.ports["port"])
+    url = f"{'https' if settings.tls_cert else 'http'}://{http}/v1"
+    names = list(dict.fromkeys(worker.settings.names()[0] for worker in workers))
+    message = {"role": "user", "content": "Why is the sky blue?"}
+    body = json.dumps({"model": names[0], "messages": [message], "max_tokens": 100})
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_keys else ""
+    grpc = addresses.local_address(settings.host, gateway.ports["grpc_port"])
+    return (
+        f"\ntokenloom is ready at {url} (gRPC at {grpc}), serving {', '.join(names)}\n\n"
+        f"  curl {shlex.quote(f'{url}/chat/completions')}{key} -d {shlex.quote(body)}\n"
+    )
+
+
+def _raise_terminated(*_: object) -> None:
+    raise _Terminated

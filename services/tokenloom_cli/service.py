@@ -1,0 +1,81 @@
+"""Runs a registry, worker or gateway in this process, alone or as a child of `serve`."""
+
+import importlib.util
+import json
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from tokenloom._process import OnReady, ServiceError
+
+# A socket on which a child reports to its supervisor, and learns of its death.
+SUPERVISOR_FD_VARIABLE = "TOKENLOOM_SUPERVISOR_FD"
+_ORPHAN_SECONDS = 3
+
+
+def configure_logging(role: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {role}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("", "_cli", "_gateway", "_registry", "_worker"):
+        logging.getLogger(f"tokenloom{package}").setLevel(logging.INFO)
+
+
+def require_torch() -> None:
+    if not importlib.util.find_spec("torch"):
+        raise ServiceError("a worker needs torch: install tokenloom in place of tokenloom-slim")
+
+
+def run_service(role: str, serve: Callable[[OnReady], Coroutine[Any, Any, None]]) -> NoReturn:
+    import uvloop
+
+    configure_logging(role)
+    supervisor = None
+    if descriptor := os.environ.pop(SUPERVISOR_FD_VARIABLE, None):
+        supervisor = socket.socket(fileno=int(descriptor))
+        threading.Thread(target=_die_with, args=(supervisor,), daemon=True).start()
+
+    def tell(**message: object) -> None:
+        if supervisor:
+            with suppress(OSError):
+                supervisor.sendall(json.dumps(message).encode() + b"\n")
+
+    async def run() -> None:
+        # Until the service takes signals over, Ctrl-C ends it at once, even inside a download.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            await serve(lambda ports: tell(ports=ports))
+        except ServiceError as error:
+            tell(error=str(error))
+            if not supervisor:
+                print(f"error: {error}", file=sys.stderr)
+            _exit(1)
+        except Exception as error:
+            logging.exception("crashed")
+            tell(error=f"{type(error).__name__}: {error}")
+            _exit(1)
+        _exit(0)
+
+    uvloop.run(run())
+    raise AssertionError("unreachable")
+
+
+def _exit(status: int) -> NoReturn:
+    # An orderly exit would free the weights under kernels that may still be running on them.
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def _die_with(supervisor: socket.socket) -> None:
+    with suppress(OSError):
+        supervisor.recv(1)  # nothing is ever sent: this returns when the supervisor is gone
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(_ORPHAN_SECONDS)
+    os._exit(1)

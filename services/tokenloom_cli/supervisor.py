@@ -1,0 +1,125 @@
+"""Starts services as child processes, restarts them, and stops them."""
+
+import dataclasses
+import json
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenloom._process import ServiceError
+from tokenloom_cli.options import as_environment
+from tokenloom_cli.service import SUPERVISOR_FD_VARIABLE
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.05
+_STABLE_SECONDS = 10  # a child that lived this long is restarted at once
+_LONGEST_BACK_OFF_SECONDS = 15
+_KILL_AFTER_SECONDS = 5
+
+
+class Child:
+    def __init__(self, arguments: Sequence[str], settings: Any, keep_ports: bool) -> None:
+        self.name = " ".join(argument for argument in arguments if argument != "--")
+        self.settings = settings
+        self.ports: dict[str, int] = {}  # empty until it has been ready
+        self._arguments = arguments
+        self._keep_ports = keep_ports
+        self._back_off = 0.0
+        self._restart_at: float | None = None
+        self._spawn()
+
+    def tend(self) -> None:
+        """Restarts it if it has ended, or raises the cause if it was never ready."""
+        now = time.monotonic()
+        if self._restart_at is not None:
+            if now >= self._restart_at:
+                self._spawn()
+        elif (status := self.process.poll()) is not None:
+            self._listener.join()
+            cause = self._error or _describe_exit(status)
+            if not self.ports:
+                raise ServiceError(f"{self.name} could not start: {cause}")
+            if now - self._started_at > _STABLE_SECONDS:
+                self._back_off = 0
+            log.warning("restarting %s: %s", self.name, cause)
+            self._restart_at = now + self._back_off
+            self._back_off = min(max(1, 2 * self._back_off), _LONGEST_BACK_OFF_SECONDS)
+
+    def _spawn(self) -> None:
+        if self._keep_ports:
+            self.settings = dataclasses.replace(self.settings, **self.ports)
+        ours, theirs = socket.socketpair()
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")}
+        own = as_environment(self.settings) | {SUPERVISOR_FD_VARIABLE: str(theirs.fileno())}
+        with theirs:
+            self.process = subprocess.Popen(
+                # -P: a file in the current folder must not stand in for a module.
+                [sys.executable, "-P", "-m", "tokenloom_cli", *self._arguments],
+                env=inherited | own,
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only the supervisor, which sets the order
+            )
+        self._started_at, self._restart_at, self._error = time.monotonic(), None, ""
+        self._listener = threading.Thread(target=self._listen, args=(ours,), daemon=True)
+        self._listener.start()
+
+    def _listen(self, channel: socket.socket) -> None:
+        with channel, channel.makefile() as lines:
+            for message in map(json.loads, lines):
+                self.ports = message.get("ports", self.ports)
+                self._error = message.get("error", "")
+
+
+class Supervisor:
+    """Children also watch their socket, so none outlives even a killed supervisor."""
+
+    def __init__(self) -> None:
+        self._children: list[Child] = []
+
+    def start(self, arguments: Sequence[str], settings: Any, keep_ports: bool = True) -> Child:
+        self._children.append(Child(arguments, settings, keep_ports))
+        return self._children[-1]
+
+    def tend_until(self, done: Callable[[], object]) -> None:
+        while not done():
+            for child in self._children:
+                child.tend()
+            time.sleep(POLL_SECONDS)
+
+    def drain(self, child: Child) -> None:
+        """Lets one child finish its work, while the others are kept up for it."""
+        self._children.remove(child)
+        try:
+            child.process.terminate()
+            self.tend_until(lambda: child.process.poll() is not None)
+        finally:
+            self._children.append(child)
+
+    def stop(self) -> None:
+        # Last started, first stopped: nobody then has a lost peer to complain of.
+        deadline = time.monotonic() + _KILL_AFTER_SECONDS
+        for child in reversed(self._children):
+            child.process.send_signal(signal.SIGINT)
+            try:
+                child.process.wait(max(0.5, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed (SIGKILL), perhaps for lack of memory"
+    if status < 0:
+        return f"it was killed by a signal: {signal.strsignal(-status)}"
+    return f"it exited with status {status}"
