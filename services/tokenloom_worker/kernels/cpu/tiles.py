@@ -5,6 +5,7 @@ along the depth is one vector. Every output is one chain of fused multiply-adds 
 The shape of the register tile decides only how many chains run at once, never their bits.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -32,14 +33,13 @@ BFLOAT16, FLOAT16, FLOAT32 = np.uint16, np.int16, np.float32
 TILE_ROWS = 6
 # Vectors that stay in registers beside the operands.
 _ACCUMULATORS = 24 if binding.get_host_cpu_features().get("avx512f") else 6
-# (rows, panels). Few rows take more panels, to have enough independent chains in flight.
-_TILES = [
-    (rows, panels)
-    for rows in range(1, TILE_ROWS + 1)
-    for panels in (1, 2, 4)
-    if rows * panels <= _ACCUMULATORS
-]
 _PREFETCH_BYTES = 1024
+
+
+def _tile_shapes() -> list[tuple[int, int]]:
+    """(rows, panels). Few rows take more panels, to have enough independent chains in flight."""
+    shapes = itertools.product(range(1, TILE_ROWS + 1), (1, 2, 4))
+    return [(rows, panels) for rows, panels in shapes if rows * panels <= _ACCUMULATORS]
 
 
 def _emit_widening_load(builder: Any, pointer: Any, element: Any) -> Any:
@@ -100,12 +100,13 @@ def _emit_tile(builder: Any, rows: int, panels: int, element: Any, args: Any) ->
 
 @intrinsic
 def _tile(_: Any, rows: Any, panels: Any, operands: Any) -> Any:
-    """Runs the unrolled loop for one of _TILES."""
+    """Runs the unrolled loop for one of the tile shapes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[2])
-        for shape in _TILES:
-            same = [builder.icmp_signed("==", a, a.type(n)) for a, n in zip(args, shape)]  # noqa: B905
+        for shape in _tile_shapes():
+            pairs = zip(args[:2], shape, strict=True)
+            same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
             with builder.if_then(builder.and_(*same)):
                 _emit_tile(builder, *shape, operands[2].dtype, values)
 

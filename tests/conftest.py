@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+
+from tests.support.cluster import Cluster
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def mesh():
+    """A registry, one stub worker and a gateway, for tests that break none of them."""
+    with Cluster() as cluster:
+        worker = cluster.worker("--model", "test/stub")
+        gateway = cluster.gateway("--sse-ping-interval", 0.3)
+        yield SimpleNamespace(
+            registry=cluster.addresses,
+            worker=worker,
+            gateway=gateway,
+            client=cluster.client(),
+            openai=gateway.openai(),
+        )
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    from tests.support.checkpoints import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("checkpoints") / "tiny")

@@ -1,0 +1,141 @@
+"""The real worker around a network that follows a script, and starts in a second.
+
+    python -m tests.support.stub_worker [worker options] [--step-seconds S] [--weights W] ...
+
+A prompt that holds `script(...)` steers its own answer. Any other gets logits that are a
+pseudo-random function of all its tokens, and those are read back through the paged cache.
+"""
+
+import json
+import os
+import threading
+import time
+import zlib
+from types import SimpleNamespace
+from typing import Annotated
+
+import jinja2
+import numpy as np
+import typer
+
+from tests.support import vocabulary
+from tests.support.vocabulary import CONTROL, END_OF_TURN, EOS, TOKENS
+from tokenloom.v1 import model_pb2
+from tokenloom_cli.options import build, with_options
+from tokenloom_cli.service import run_service
+from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
+from tokenloom_worker.checkpoint.defaults import default_parameters
+from tokenloom_worker.kernels.cpu.softmax import softmax_numerators
+from tokenloom_worker.server import serve
+from tokenloom_worker.serving.served_model import ServedModel
+from tokenloom_worker.settings import WorkerSettings
+from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.tokenizer import Tokenizer
+
+OPEN, CLOSE = b"<<", b">>"
+
+
+def script(say=None, seconds=0, fault=None, after=0):
+    """A prompt whose answer is the ids `say` then EOS, at `seconds` a step.
+
+    After `after` tokens, `fault` strikes: "oom" (once), "nan", "raise", "hang" or "exit".
+    """
+    steps = {"say": say, "seconds": seconds, "fault": fault, "after": after}
+    return f"<<{json.dumps({k: v for k, v in steps.items() if v}, separators=(',', ':'))}>>"
+
+
+class ScriptedNetwork:
+    def __init__(self, blocks, step_seconds=0.0):
+        self.cache = np.zeros((blocks, BLOCK_TOKENS), np.int32)
+        self.step_seconds = step_seconds
+        self.ran_out_of_memory = False
+
+    def forward(self, chunks):
+        rows, self.seconds = [], self.step_seconds
+        for chunk in chunks:
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                self.cache[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
+            if chunk.wants_logits:
+                history = self.cache[chunk.blocks].ravel()[: chunk.start + len(chunk.token_ids)]
+                rows.append(self.logits(history))
+        if self.seconds:
+            time.sleep(self.seconds)
+        return np.array(rows, np.float32).reshape(-1, len(TOKENS))
+
+    def logits(self, history):
+        logits = np.random.default_rng(zlib.crc32(history.tobytes())).normal(0, 2, len(TOKENS))
+        logits[: len(CONTROL)] = -30
+        raw = (history - len(CONTROL)).astype(np.uint8).tobytes()  # a byte for each token
+        start, end = raw.find(OPEN + b"{"), raw.find(b"}" + CLOSE)
+        if not 0 <= start < end:
+            return logits
+        steps = json.loads(raw[start + len(OPEN) : end + 1])
+        prompt_end = end + 1 + len(CLOSE)
+        if history[prompt_end : prompt_end + 1].tolist() == [END_OF_TURN]:
+            prompt_end += 3 + len("assistant\n")
+        position = len(history) - prompt_end
+        self.seconds = max(self.seconds, steps.get("seconds", 0))
+        if position >= steps.get("after", 0):
+            self.strike(steps.get("fault"), logits)
+        if say := steps.get("say"):
+            logits[say[position] if position < len(say) else EOS] = 60
+        return logits
+
+    def strike(self, fault, logits):
+        if fault == "oom" and not self.ran_out_of_memory:
+            self.ran_out_of_memory = True
+            raise MemoryError
+        if fault == "nan":
+            logits[7] = np.nan
+        if fault == "raise":
+            raise RuntimeError("scripted fault")
+        if fault == "hang":
+            threading.Event().wait()
+        if fault == "exit":
+            time.sleep(0.2)  # so that the tokens before it get out
+            os._exit(9)
+
+
+def load(settings, step_seconds, weights, numerics, blocks):
+    template = jinja2.Template(vocabulary.CHATML, keep_trailing_newline=True)
+    pretrained = SimpleNamespace(
+        backend_tokenizer=vocabulary.sentencepiece_like(),
+        bos_token_id=vocabulary.BOS,
+        get_chat_template=lambda: vocabulary.CHATML,
+        apply_chat_template=lambda turns, **_: template.render(messages=turns, bos_token="<s>"),
+    )
+    tokenizer = Tokenizer(pretrained)
+    info = model_pb2.Model(
+        names=settings.names(),
+        context_length=settings.max_model_len or 4096,
+        vocab_size=len(TOKENS),
+        model_fingerprint=weights or settings.model,
+        numerics_id=numerics,
+        capabilities=model_pb2.Capability.values()[1:],
+        defaults=default_parameters({}, len(TOKENS)),
+        end_token_ids=[EOS, END_OF_TURN],
+    )
+    blocks = blocks or 16 * blocks_for(info.context_length)
+    softmax_numerators(np.zeros(1, np.float32), 0, 1)  # compiles it
+    network = ScriptedNetwork(blocks, step_seconds)
+    return ServedModel(info, tokenizer, ChatFormat(pretrained, tokenizer), network, blocks)
+
+
+@with_options(WorkerSettings)
+def main(
+    model: Annotated[str, typer.Option()] = "stub",
+    step_seconds: Annotated[float, typer.Option()] = 0,
+    weights: Annotated[str, typer.Option()] = "",
+    numerics: Annotated[str, typer.Option()] = "stub",
+    blocks: Annotated[int, typer.Option()] = 0,
+    **values,
+):
+    def load_stub(settings):
+        return load(settings, step_seconds, weights, numerics, blocks)
+
+    settings = build(WorkerSettings, values, model=model)
+    run_service("worker", lambda on_ready: serve(settings, on_ready, load_stub))
+
+
+if __name__ == "__main__":
+    typer.run(main)

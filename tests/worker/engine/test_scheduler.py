@@ -1,0 +1,145 @@
+import zlib
+from array import array
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.scheduler import Scheduler
+from tokenloom_worker.engine.sequence import Rules, Sequence
+
+
+def next_token(history):
+    return zlib.crc32(array("i", history)) % 3
+
+
+class Bench:
+    """A scheduler and a model whose next token depends on all that its cache holds."""
+
+    def __init__(self, blocks=64, max_running=4, step_tokens=40):
+        self.scheduler = Scheduler(BlockPool(blocks), max_running, step_tokens)
+        self.max_running, self.step_tokens = max_running, step_tokens
+        self.cache = {}
+
+    def add(self, prompt, max_tokens=8, credit=1000, **options):
+        sequence = Sequence(prompt, Rules(max_tokens=max_tokens), credit=credit, **options)
+        sequence.cached = self.scheduler.add(sequence)
+        return sequence
+
+    def grant(self, sequence, tokens):
+        sequence.credit += tokens
+        self.scheduler.refresh(sequence)
+
+    def step(self):
+        had_work, plan = self.scheduler.has_work, self.scheduler.schedule()
+        assert bool(plan) == had_work
+        assert len(plan) <= self.max_running
+        assert sum(len(chunk.token_ids) for _, chunk in plan) <= self.step_tokens
+        for sequence, chunk in plan:
+            assert sequence.credit > 0
+            end = chunk.start + len(chunk.token_ids)
+            slots = [(chunk.blocks[n // BLOCK_TOKENS], n % BLOCK_TOKENS) for n in range(end)]
+            self.cache.update(zip(slots[chunk.start :], chunk.token_ids, strict=True))
+            token = next_token([self.cache[slot] for slot in slots]) if chunk.wants_logits else None
+            self.scheduler.record(sequence, len(chunk.token_ids), token)
+        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
+        assert self.scheduler.pool.used == len(held)
+        return {sequence: len(chunk.token_ids) for sequence, chunk in plan}
+
+    def finish(self):
+        assert any(not self.step() for _ in range(20_000))
+
+
+ADD = st.tuples(
+    st.just("add"),
+    st.builds(
+        lambda n, tail: [1] * n + tail, st.integers(1, 40), st.lists(st.integers(0, 1), max_size=20)
+    ),
+    st.integers(1, 35),
+    st.integers(0, 40),
+    st.integers(-1, 1),
+)
+OTHER = st.tuples(st.sampled_from(["step", "step", "cancel", "grant"]), st.integers(0, 20))
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(ADD | OTHER, max_size=40), st.integers(6, 14), st.integers(1, 5), st.integers(6, 50)
+)
+def test_nothing_leaks_and_every_sequence_gets_its_own_tokens(actions, blocks, running, budget):
+    bench, sequences = Bench(blocks, running, budget), []
+    for name, *arguments in actions:
+        if name == "add":
+            prompt, max_tokens, credit, priority = arguments
+            sequences.append(bench.add(prompt, max_tokens, credit, priority=priority))
+        elif name == "step":
+            for _ in range(arguments[0]):
+                bench.step()
+        elif sequences and name == "cancel":
+            bench.scheduler.remove(sequences.pop(arguments[0] % len(sequences)))
+        elif sequences:
+            bench.grant(sequences[arguments[0] % len(sequences)], arguments[0])
+    for sequence in sequences:
+        bench.grant(sequence, 100)
+    bench.finish()
+
+    assert bench.scheduler.pool.used == 0 and not bench.scheduler.paused
+    for sequence in sequences:
+        expected = list(sequence.token_ids[: sequence.prompt_tokens])
+        for _ in range(sequence.rules.max_tokens):
+            expected.append(next_token(expected))
+        assert list(sequence.token_ids) == expected
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 4), st.integers(5, 30))
+def test_an_endless_queue_of_small_requests_starves_no_big_one(prompt, small, running, budget):
+    bench = Bench(blocks=6, max_running=running, step_tokens=budget)
+    for n in range(4):
+        bench.add([n] * small, max_tokens=small)
+    big = bench.add([9] * prompt, max_tokens=6 * BLOCK_TOKENS - prompt)
+
+    for n in range(400):
+        bench.add([n] * small, max_tokens=small)
+        bench.step()
+
+    assert big.generated == big.rules.max_tokens
+
+
+def test_a_long_prompt_is_chunked_around_running_streams():
+    bench = Bench()
+    stream = bench.add([1], max_tokens=20)
+    bench.step()
+    long = bench.add([2] * 100)
+
+    assert [bench.step() for _ in range(3)] == [{stream: 1, long: n} for n in (39, 39, 22)]
+
+
+def test_a_sequence_without_credit_holds_no_blocks_and_wakes_from_the_cache():
+    bench = Bench()
+    sequence = bench.add([1] * 33, credit=2)
+    bench.finish()
+    assert (sequence.generated, bench.scheduler.pool.used) == (2, 0)
+
+    bench.grant(sequence, 1)
+
+    assert bench.step() == {sequence: 3}
+
+
+def test_a_lower_priority_number_takes_the_place_of_a_higher_one():
+    bench = Bench(max_running=1)
+    background = bench.add([1], priority=5)
+    bench.step()
+    same, urgent = bench.add([2], priority=5), bench.add([3], max_tokens=1, priority=0)
+
+    assert [list(bench.step()) for _ in range(2)] == [[urgent], [background]]
+    assert same.generated == 0
+
+
+def test_only_equal_salts_share_blocks():
+    bench = Bench()
+    bench.add([1] * 40, cache_salt="a")
+    bench.finish()
+
+    assert [bench.add([1] * 40, cache_salt=salt).cached for salt in ("a", "b", "")] == [32, 0, 0]
