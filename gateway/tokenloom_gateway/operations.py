@@ -11,12 +11,14 @@ from tokenloom_gateway.middleware import Traffic
 def operations_routes(mesh: Mesh, traffic: Traffic) -> APIRouter:
     router = APIRouter()
 
-    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.get("/health")
+    @router.head("/health")
     async def health() -> Response:
         status = "draining" if traffic.draining else "ok" if mesh.can_serve() else "no_workers"
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
-    @router.api_route("/livez", methods=["GET", "HEAD"])
+    @router.get("/livez")
+    @router.head("/livez")
     async def livez() -> Response:
         return JSONResponse({"status": "ok"})
 

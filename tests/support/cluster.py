@@ -88,7 +88,7 @@ class Service:
 
     def close(self):
         self.kill()
-        print(f"--- {' '.join(self.process.args[2:])}\n{self.log[-5000:]}")  # shown on failure
+        print(f"--- {' '.join(self.process.args[1:])}\n{self.log[-5000:]}")  # shown on failure
         self._log.close()
 
 
@@ -115,12 +115,12 @@ class Gateway(Service):
         url, body = self.url + path, body | {"stream": True}
         return httpx2.stream("POST", url, json=body, trust_env=False, timeout=60, **options)
 
-    def openai(self, api_key="none"):
+    def openai(self, api_key="none", strict=True):
         return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=api_key,
             max_retries=0,
-            _strict_response_validation=True,
+            _strict_response_validation=strict,
         )
 
     def workers(self, **options):

@@ -28,7 +28,8 @@ class Inbox:
         self._wake = wake
         self._wake_wanted = False
         self._events: deque[pb.Event] = deque()
-        self._error: TokenloomError | None = None
+        # Not the exception: its traceback would keep the reader alive, through its finalizer.
+        self._failed: pb.Failed | None = None
         self._granted_up_to = 0
         self._ended = False
         self._updates: deque[Future[int]] = deque()
@@ -38,8 +39,8 @@ class Inbox:
 
     def take(self) -> pb.Event | None:
         """The next event. After None, `wake` is called when there is one. Raises a failure."""
-        if self._error:
-            raise self._error
+        if self._failed:
+            raise failures.from_proto(self._failed)
         self._wake_wanted = True  # before looking, or an event could slip in between
         if not self._events:
             return None
@@ -53,8 +54,8 @@ class Inbox:
             case "finished":
                 self.finished = event.finished
             case "failed":
-                self._error = failures.from_proto(event.failed)
-                raise self._error
+                self._failed = event.failed
+                raise failures.from_proto(event.failed)
         return event
 
     def update(self, update: pb.Update) -> Future[int]:

@@ -1,0 +1,30 @@
+"""The chaos test's long form: a real model, while workers and registries keep dying."""
+
+import argparse
+import sys
+
+from benchmarks.mesh import REAL_WORKER, quiet_cluster
+from tests.support.chaos import Chaos, make_requests
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    flags = ["--name", "chaos", "--threads", 1, "--kv-cache-gb", 0.5]
+    with quiet_cluster() as cluster:
+        chaos = Chaos(cluster, lambda: cluster.worker(*flags, command=REAL_WORKER))
+        requests = make_requests(args.streams, 32, args.seed)
+        outcome = chaos.run(requests, streams=36, seed=args.seed, pause_seconds=8)
+    print(f"faults: {dict(outcome.faults)}; at least {outcome.moved} generations moved")
+    print(
+        f"{args.streams} streams: {len(outcome.failed)} failed, {len(outcome.different)} different"
+    )
+    for detail in [*outcome.failed, *outcome.different][:10]:
+        print(repr(detail))
+    sys.exit(bool(outcome.different))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+from tokenloom._mesh.directory import Directory
+from tokenloom._rpc.failures import unavailable
+from tokenloom.v1.registry_pb2 import WatchResponse, Worker
+
+LOST = unavailable("unreachable", "gone")
+
+
+def snapshot(warming=False, from_gateway=False, **report_numbers):
+    workers = [
+        Worker(id=id_, address=f"{id_}:1", report_number=n) for id_, n in report_numbers.items()
+    ]
+    return WatchResponse(workers=workers, warming=warming, from_gateway=from_gateway)
+
+
+def view(directory):
+    return {id_: route.worker.report_number for id_, route in directory.routes.items()}
+
+
+def test_the_highest_report_wins():
+    directory = Directory()
+    directory.take_snapshot("r1", snapshot(a=5, b=1))
+    directory.take_snapshot("r2", snapshot(a=4, b=2, c=1))
+
+    assert view(directory) == {"a": 5, "b": 2, "c": 1}
+
+
+def test_a_warming_snapshot_only_adds():
+    directory = Directory()
+    directory.take_snapshot("r", snapshot(a=1))
+    directory.lose("r", LOST)
+
+    directory.take_snapshot("r", snapshot(warming=True, b=1))
+    assert view(directory) == {"a": 1, "b": 1}
+    directory.take_snapshot("r", snapshot(b=1))
+    assert view(directory) == {"b": 1}
+
+
+def test_a_dead_registry_counts_until_another_is_warm():
+    directory = Directory()
+    directory.take_snapshot("r1", snapshot(a=1))
+    directory.lose("r1", LOST)
+
+    directory.take_snapshot("r2", snapshot(warming=True))
+    assert view(directory) == {"a": 1}
+    directory.take_snapshot("r2", snapshot())
+    assert view(directory) == {}
+
+
+def test_a_worker_is_dialled_directly_unless_only_a_gateway_knows_it():
+    directory = Directory()
+    directory.take_snapshot("gateway:1", snapshot(from_gateway=True, a=9, b=1))
+    directory.take_snapshot("registry:1", snapshot(a=1))
+
+    assert [route.address for route in directory.routes.values()] == ["a:1", "gateway:1"]

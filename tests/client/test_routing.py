@@ -1,0 +1,73 @@
+from collections import Counter
+
+from tests.support.cluster import eventually, idle
+from tokenloom._mesh.prefixes import prefixes_of
+from tokenloom._mesh.routing import Route, choose
+from tokenloom.v1.generate_pb2 import GenerationSpec
+from tokenloom.v1.registry_pb2 import Worker
+
+SYSTEM = "You answer questions about the harbour. " * 20
+
+
+def routes():
+    return [Route(Worker(id=name)) for name in "abcd"]
+
+
+def chat(*texts, **fields):
+    roles = ["user", "assistant"] * len(texts)
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return prefixes_of(GenerationSpec(chat={"messages": messages}, **fields))
+
+
+def test_short_prompts_take_turns():
+    known = routes()
+
+    assert [choose(known, chat("Hi")).worker.id for _ in range(8)] == list("abcdabcd")
+
+
+def test_clients_that_know_nothing_agree_on_a_prefix_and_spread_different_ones():
+    shared = {choose(routes()[::step], chat(SYSTEM + str(step))).worker.id for step in (1, -1)}
+    spread = Counter(choose(routes(), chat(f"{n} {SYSTEM}")).worker.id for n in range(400))
+
+    assert len(shared) == 1
+    assert min(spread[name] for name in "abcd") > 70
+
+
+def test_the_next_turn_follows_even_a_short_first_one():
+    known = routes()
+    first = [choose(known, chat(f"Hi {n}")) for n in range(4)]
+
+    assert [choose(known, chat(f"Hi {n}", "Hello! " * 20, "More")) for n in (3, 1)] == first[::-2]
+
+
+def test_a_cached_prefix_is_worth_a_little_more_load_but_not_much():
+    known = routes()
+    home = choose(known, chat(SYSTEM + "one"))
+
+    home.own_calls = 2
+    assert choose(known, chat(SYSTEM + "two")) is home
+    assert choose(known, chat(SYSTEM + "two", cache_salt="other")) is not home
+    home.own_calls = 12
+    assert choose(known, chat(SYSTEM + "three")) is not home
+
+
+def test_a_conversation_finds_its_cache_through_another_client(cluster):
+    cluster.workers(3)
+    first, second = cluster.client(), cluster.client()
+    eventually(lambda: len(first.workers()) == len(second.workers()) == 3)
+    openings = [
+        [{"role": "user", "content": f"Tell me about harbour number {n}."}] for n in range(6)
+    ]
+    homes = [first.chat(opening, max_tokens=1).accepted.worker_id for opening in openings]
+    eventually(lambda: sum(len(w.load.recent_prefixes) for w in second.workers()) == 6)
+    eventually(lambda: idle(second))
+
+    more = [
+        {"role": "assistant", "content": "It is deep. " * 9},
+        {"role": "user", "content": "And?"},
+    ]
+    accepted = [second.chat(opening + more, max_tokens=1).accepted for opening in openings]
+
+    assert len(set(homes)) == 3
+    assert [entry.worker_id for entry in accepted] == homes
+    assert all(entry.cached_tokens >= 32 for entry in accepted)

@@ -1,0 +1,136 @@
+"""Bad input gets a 4xx that names the field, before any 200, and harms no other stream."""
+
+import json
+
+import pytest
+
+from tests.support.stub_worker import script
+
+HI = [{"role": "user", "content": "Hi"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/cat.png"}}
+
+
+def user(content, **more):
+    return {"messages": [{"role": "user", "content": content, **more}]}
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+# The fields, the one at fault, and some of the message.
+CASES = [
+    ({"messages": None}, "messages", "required"),
+    ({"messages": []}, "messages", "not 0"),
+    ({"messages": HI * 4097}, "messages", "4096"),
+    ({"messages": "Hi"}, "messages", "list"),
+    ({"messages": ["Hi"]}, "messages[0]", "role and content"),
+    ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role", "wizard"),
+    (user(None), "messages[0].content", "string"),
+    (user([IMAGE]), "messages[0].content", "image_url"),
+    (user([{"type": "text"}]), "messages[0].content", "parts"),
+    (user("ok \ud83e"), "messages[0].content", "surrogate '\\ud83e'"),
+    (user("Hi", tool_calls=[{}]), "messages[0]", "tool_calls"),
+    (user("x" * 5000), "messages", "5020 tokens, and the model's maximum context length is 4096"),
+    (user("x" * 5 * 2**20), "messages", "4096"),
+    ({"temperature": -1}, "temperature", "-1"),
+    ({"temperature": float("nan")}, "temperature", "nan"),
+    ({"temperature": "hot"}, "temperature", "number"),
+    ({"temperature": True}, "temperature", "number"),
+    ({"temprature": 0}, "temprature", "temperature?"),
+    ({"maxTokens": 5}, "maxTokens", "max_tokens?"),
+    ({"top_p": 1.5}, "top_p", "between 0 and 1"),
+    ({"top_k": -(10**30)}, "top_k", "range"),
+    ({"min_p": 2}, "min_p", "between"),
+    ({"repetition_penalty": 0}, "repetition_penalty", "between"),
+    ({"presence_penalty": 3}, "presence_penalty", "between"),
+    ({"frequency_penalty": float("inf")}, "frequency_penalty", "between"),
+    ({"max_tokens": 0}, "max_tokens", "at least 1"),
+    ({"max_tokens": 1.5}, "max_tokens", "integer"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 1"),
+    ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "max_tokens"),
+    ({"logit_bias": {"271": 1}}, "logit_bias", "271"),
+    ({"logit_bias": {"1": 1e9}}, "logit_bias", "100"),
+    ({"logit_bias": {"go": 1}}, "logit_bias.go", "integer"),
+    ({"stop_token_ids": [5000]}, "stop_token_ids", "5000"),
+    ({"stop": ["x"] * 65}, "stop", "64"),
+    ({"stop": "x" * 1025}, "stop", "1024"),
+    ({"stop": [1]}, "stop[0]", "string"),
+    ({"n": 100000}, "n", "128"),
+    ({"timeout": 0}, "timeout", "above 0"),
+    ({"priority": 2**40}, "priority", "range"),
+    ({"metadata": nested(200)}, "metadata", "128"),
+    ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    ({"logprobs": True}, "logprobs", "not supported"),
+    ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "not supported"),
+    ({"prompt": [-1]}, "prompt", "-1"),
+    ({"prompt": [2**40]}, "prompt", "range"),
+    ({"prompt": []}, "prompt", "at least one"),
+    ({"prompt": 7}, "prompt", "string"),
+    ({"prompt": ["fine", [271]]}, "prompt", "271"),
+    ({"prompt": ["a"] * 65, "n": 2}, "prompt", "128"),
+    ({"prompt": "a", "echo": True}, "echo", "not supported"),
+    ({"prompt": "a", "logprobs": 0}, "logprobs", "not supported"),
+]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def neighbour(mesh):
+    """A stream that is live from the first test to the last, and must come out unharmed."""
+    options = {"seed": 7, "max_tokens": 1000}
+    expected = mesh.client.complete(script(), **options).result()
+    generation = mesh.client.complete(script(), **options)
+    yield
+    assert generation.result().token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("fields", "param", "words"), CASES, ids=[case[1] for case in CASES])
+def test_refused_by_name(mesh, stream, fields, param, words):
+    path, body = (
+        ("/v1/completions", {}) if "prompt" in fields else ("/v1/chat/completions", user("Hi"))
+    )
+
+    response = mesh.gateway.post(path, content=json.dumps(body | fields | {"stream": stream}))
+
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert error["param"] == param
+    assert error["message"].startswith(param) and words in error["message"]
+
+
+@pytest.mark.parametrize(
+    "body", ["", "{", "[]", "{'a': 1}", "[" * 100_000, b"\xff\xff\xff", "9" * 9999], ids=len
+)
+def test_a_body_that_is_no_json_object(mesh, body):
+    response = mesh.gateway.post("/v1/completions", content=body)
+
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "body")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_oversized_body_is_413_and_not_busy(mesh, chunked):
+    body = json.dumps({"prompt": "x" * 9 * 2**20}).encode()
+
+    response = mesh.gateway.post("/v1/completions", content=iter([body]) if chunked else body)
+
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")
+    assert "retry-after" not in response.headers
+
+
+def test_unknown_models_and_routes(mesh):
+    model = mesh.gateway.post("/v1/completions", {"model": "nope", "prompt": "Hi"})
+    route, method = mesh.gateway.post("/chat/completions", {}), mesh.gateway.get("/v1/completions")
+
+    assert (model.status_code, model.json()["error"]["code"]) == (404, "model_not_found")
+    assert route.status_code == 404 and "/v1" in route.json()["error"]["message"]
+    assert (method.status_code, method.headers["allow"]) == (405, "POST")
+
+
+def test_a_foreign_origin_is_refused(mesh):
+    def status(origin):
+        headers = {"origin": origin}
+        return mesh.gateway.post("/v1/completions", {"prompt": "Hi"}, headers=headers).status_code
+
+    assert [status(o) for o in ("https://example.com", "null", mesh.gateway.url)] == [403, 403, 200]

@@ -1,0 +1,146 @@
+import queue
+import signal
+import socket
+import time
+
+import grpc
+import pytest
+
+from tests.support.cluster import STUB_WORKER, eventually, free_port, listing
+from tests.support.streams import channel_to
+from tokenloom.v1 import registry_pb2 as pb
+from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
+
+
+class Lease:
+    def __init__(self, registry, **worker):
+        self.worker, self.reports = pb.Worker(**worker), queue.SimpleQueue()
+        self.call = registry.Lease(iter(self.reports.get, None))
+        self.call.add_done_callback(lambda _: self.reports.put(None))
+        self.report()
+
+    def report(self, running=0):
+        self.worker.load.running = running
+        self.worker.report_number += 1
+        self.reports.put(pb.LeaseRequest(worker=self.worker))
+
+
+@pytest.fixture
+def registry(cluster):
+    return RegistryServiceStub(cluster.enter_context(channel_to(cluster.addresses)))
+
+
+def test_watchers_see_joins_loads_and_departures(registry):
+    snapshots = registry.Watch(pb.WatchRequest(), timeout=30)
+    assert next(snapshots) == pb.WatchResponse(warming=True)
+    closing, silent = (Lease(registry, id=name, address=f"{name}.test:1") for name in "ab")
+    for running in range(501):
+        closing.report(running)
+
+    seen = [next(snapshots)]
+    while sorted(worker.load.running for worker in seen[-1].workers) != [0, 500]:
+        seen.append(next(snapshots))
+    assert len(seen) < 100  # coalesced
+
+    silent.report()
+    closing.call.cancel()
+    assert [w.id for w in next(s for s in snapshots if len(s.workers) < 2).workers] == ["b"]
+    assert not next(s for s in snapshots if not s.workers).warming
+    with pytest.raises(grpc.RpcError, match="no report"):
+        list(silent.call)
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:9", "[::]:9", "host", "http://host:9", ""])
+def test_an_address_that_nobody_can_dial_is_refused(registry, address):
+    with pytest.raises(grpc.RpcError, match="cannot be dialled"):
+        next(Lease(registry, id="a", address=address).call)
+
+
+def test_a_missing_host_is_taken_from_the_connection(registry):
+    assert next(Lease(registry, id="a", address=":9").call).address == "127.0.0.1:9"
+
+
+def test_two_workers_claiming_one_address_are_told_so(cluster):
+    (first,) = cluster.workers(1)
+    second, client = cluster.worker("--advertise", first.address), cluster.client()
+
+    second.logged(f"both claim {first.address}")
+    (holder,) = client.workers()
+    assert holder.id in first.log
+    first.kill()
+    second.logged("registered with .* as")  # which is how a restarted worker gets its address back
+
+
+def test_a_worker_refuses_a_wildcard_and_a_port_in_use(cluster):
+    (first,) = cluster.workers(1)
+    wildcard = cluster.worker("--advertise", "0.0.0.0:9")
+    clash = cluster.start([*STUB_WORKER, "--port", first.port, "--model", "other"])
+
+    assert (wildcard.wait(), clash.wait()) == (1, 1)
+    assert "wildcard" in wildcard.log
+    assert clash.log.startswith(f"error: cannot listen on {first.address}: port in use")
+
+
+def test_services_start_in_any_order_and_outlive_the_registry(cluster):
+    port = free_port()
+    cluster.registries = [f"localhost:{port}"]
+    cluster.worker().logged("will keep trying.*UNAVAILABLE")
+    gateway = cluster.gateway(healthy=False)
+    assert gateway.post("/v1/completions", {"prompt": "Hi"}).status_code == 503
+    registry = cluster.registry(port=port)
+    eventually(lambda: gateway.get("/health").status_code == 200)
+    generation = cluster.client(gateway.grpc_address).complete("Hi", max_tokens=300)
+
+    def keeps_serving(seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            assert gateway.post("/v1/completions", {"prompt": "Hi"}).status_code == 200
+
+    registry.signal(signal.SIGTERM)
+    keeps_serving(1)
+    registry = cluster.registry(port=port)
+    keeps_serving(5)  # until the new registry is warm
+
+    assert "joined" in registry.log
+    assert len(generation.result().token_ids) == 300
+
+
+def test_several_registries_need_no_leader(cluster):
+    registries = [cluster.registry(), cluster.registry()]
+    (first,), client = cluster.workers(1), cluster.client()
+    eventually(lambda: all("joined" in registry.log for registry in registries))
+    assert len(client.workers()) == 1
+
+    registries[0].kill()
+    second = cluster.worker()
+    first.kill()
+    eventually(lambda: [worker["address"] for worker in listing(client)] == [second.address])
+    registries[1].kill()
+
+    assert len(client.complete("Hi", max_tokens=300).result().token_ids) == 300
+
+
+def test_a_name_means_every_registry_that_it_resolves_to(cluster, monkeypatch):
+    first = cluster.registry()
+    cluster.workers(1, "--model", "one")
+    second = f"127.0.0.2:{first.port}"
+    cluster.registry("--host", "127.0.0.2", port=first.port)
+    cluster.registries = [second]
+    cluster.workers(1, "--model", "two")
+    hosts, resolve = ["127.0.0.1"], socket.getaddrinfo
+
+    def fake_dns(name, *arguments, **options):
+        names = hosts if name == "registries.test" else [name]
+        return [entry for host in names for entry in resolve(host, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", fake_dns)
+    client = cluster.client(f"registries.test:{first.port}")
+
+    def served():
+        return [model.names[0] for model in client.models()]
+
+    eventually(lambda: served() == ["one"])
+    hosts.append("127.0.0.2")
+    eventually(lambda: served() == ["one", "two"])
+    del hosts[0]
+    eventually(lambda: served() == ["two"])
