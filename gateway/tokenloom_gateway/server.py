@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tokenloom import AsyncClient
 from tokenloom._mesh.mesh import Mesh
@@ -34,6 +35,14 @@ class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Shutdown has them
+
+
+class _HttpProtocol(HttpToolsProtocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        # After a reset uvicorn leaves this timer running, and it holds the last request's memory.
+        if self.timeout_keep_alive_task:
+            self.timeout_keep_alive_task.cancel()
+        super().connection_lost(exc)
 
 
 async def serve(settings: GatewaySettings, on_ready: OnReady) -> None:
@@ -97,6 +106,7 @@ def _listen_http(settings: GatewaySettings) -> socket.socket:
 def _http_config(app: FastAPI, settings: GatewaySettings) -> uvicorn.Config:
     return uvicorn.Config(
         app,
+        http=_HttpProtocol,
         lifespan="off",
         ws="none",
         log_config=None,

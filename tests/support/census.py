@@ -16,7 +16,8 @@ PER_REQUEST = {"Call", "Inbox", "Generation", "Sequence", "Session", "_Live"}
 
 
 def report(*_):
-    gc.collect()
+    for _ in range(2):  # finalizers that the first pass runs let go of more
+        gc.collect()
     kinds = [type(item) for item in gc.get_objects()]
     census = {
         "tasks": len(asyncio.all_tasks()),
