@@ -1,7 +1,8 @@
 """The generations of one HTTP request, started and read together."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from typing import Any
 
 from tokenloom import AsyncGeneration, Result
@@ -9,6 +10,7 @@ from tokenloom.v1.generate_pb2 import Delta
 
 WORKER_HEADER = "x-tokenloom-worker"
 
+Begin = Callable[..., Coroutine[Any, Any, AsyncGeneration]]
 Piece = tuple[int, Delta | Result]  # the choice's index, and its next delta or its end
 
 
@@ -17,16 +19,22 @@ class Choices:
         self.generations = generations
 
     @classmethod
-    async def start(cls, starts: Sequence[Coroutine[Any, Any, AsyncGeneration]]) -> "Choices":
-        """Returns once all are accepted. If one is refused, none goes on."""
-        tasks = [asyncio.create_task(start) for start in starts]
+    async def start(cls, begin: Begin, inputs: Sequence[Any], n: int) -> "Choices":
+        """Returns once `n` choices of each input are accepted. If one is refused, none goes on."""
+        tasks: dict[tuple[int, int], asyncio.Task[AsyncGeneration]] = {}
         try:
-            return cls(await asyncio.gather(*tasks))
+            # First choices go first, so that bad input is sent once and not n times.
+            for wave in (range(1), range(1, n)):
+                for (index, item), choice in itertools.product(enumerate(inputs), wave):
+                    tasks[index, choice] = asyncio.create_task(begin(item, choice_index=choice))
+                    await asyncio.sleep(0)  # other streams get a turn between large inputs
+                await asyncio.gather(*tasks.values())
         except BaseException:
-            for task in tasks:
+            for task in tasks.values():
                 if not task.cancel() and not task.cancelled() and not task.exception():
                     task.result().cancel()
             raise
+        return cls([tasks[key].result() for key in sorted(tasks)])
 
     @property
     def headers(self) -> dict[str, str]:

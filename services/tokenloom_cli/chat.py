@@ -3,11 +3,11 @@
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Unpack
+from typing import Any, Unpack
 
-from tokenloom import Client, Options, TokenloomError
+from tokenloom import Client, Generation, Options, TokenloomError
 from tokenloom._settings import LOCAL_MESH
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.serve import await_listing, start_workers
@@ -15,12 +15,16 @@ from tokenloom_cli.service import configure_logging
 from tokenloom_cli.supervisor import Supervisor
 from tokenloom_worker.settings import DEFAULT_MODEL
 
+Turn = dict[str, str]
+
 # A model's output must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
-def connect_or_start(model: str | None, settings: ConnectionSettings) -> Iterator[Client]:
+def connect_or_start(
+    model: str | None, settings: ConnectionSettings, worker_values: Mapping[str, Any]
+) -> Iterator[Client]:
     with settings.connect() as client:
         if _serves(client, model, insist=settings.registry != LOCAL_MESH):
             yield client
@@ -30,7 +34,7 @@ def connect_or_start(model: str | None, settings: ConnectionSettings) -> Iterato
     supervisor, done = Supervisor(), threading.Event()
     tending = threading.Thread(target=supervisor.tend_until, args=(done.is_set,))
     try:
-        registry, workers = start_workers(supervisor, [model or DEFAULT_MODEL], 1, {})
+        registry, workers = start_workers(supervisor, [model or DEFAULT_MODEL], 1, worker_values)
         supervisor.tend_until(lambda: workers[0].ports)
         await_listing(supervisor, registry, workers)
         tending.start()
@@ -50,7 +54,7 @@ def converse(client: Client, system: str | None, **options: Unpack[Options]) -> 
     for line in _lines(interactive):
         question, answer = {"role": "user", "content": line}, ""
         try:
-            with client.chat([*history, question], **options) as generation:
+            with _ask(client, history, question, options) as generation:
                 for delta in generation:
                     answer += delta.text
                     print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
@@ -62,6 +66,20 @@ def converse(client: Client, system: str | None, **options: Unpack[Options]) -> 
                 continue
         print(flush=True)
         history += [question, {"role": "assistant", "content": answer}]
+
+
+def _ask(client: Client, history: list[Turn], question: Turn, options: Options) -> Generation:
+    """Forgets the oldest exchanges in `history` for as long as the context is too short."""
+    while True:
+        try:
+            return client.chat([*history, question], **options)
+        except TokenloomError as error:
+            oldest = len(history) % 2  # after the system message, if there is one
+            if error.reason != "context_length_exceeded" or not history[oldest:]:
+                raise
+            client.chat([*history[:oldest], question], **options).cancel()  # would it ever fit?
+            del history[oldest : oldest + 2]
+            print("(the context is full: forgetting the oldest exchange)", file=sys.stderr)
 
 
 def _serves(client: Client, model: str | None, insist: bool) -> bool:

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import typer
 from tokenloom import TokenloomError, __version__
 from tokenloom._process import ServiceError
 from tokenloom_cli.connection import ConnectionSettings
-from tokenloom_cli.options import build, with_options
+from tokenloom_cli.options import build, option_names, with_options
 from tokenloom_cli.service import require_torch, run_service
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
@@ -21,6 +22,12 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, secrets among them
+)
+
+# For the worker that `chat` starts when no mesh is running.
+_CHAT_WORKER_OPTIONS = {"threads", "max_model_len", "kv_cache_gb"}
+_NOT_FOR_CHAT = (
+    option_names(WorkerSettings) - option_names(ConnectionSettings) - _CHAT_WORKER_OPTIONS
 )
 
 
@@ -52,7 +59,7 @@ def main(
 @with_options(GatewaySettings, WorkerSettings, without={"registry", "advertise", "neighbours"})
 def serve(
     models: Annotated[
-        list[str] | None, _model_argument(f"Hub ids or folders. Default: {DEFAULT_MODEL}")
+        list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}")
     ] = None,
     workers: Annotated[int, _option("workers", "Replicas of each model.", min=1)] = 1,
     **values: Any,
@@ -61,7 +68,8 @@ def serve(
     from tokenloom_cli.serve import serve
 
     with _reporting_errors():
-        serve(models or [DEFAULT_MODEL], workers, values)
+        # Read here, because typer would split a path at its spaces.
+        serve(models or [os.environ.get("TOKENLOOM_MODEL") or DEFAULT_MODEL], workers, values)
 
 
 @app.command()
@@ -121,7 +129,7 @@ def drain(
 
 
 @app.command()
-@with_options(ConnectionSettings)
+@with_options(ConnectionSettings, WorkerSettings, without=_NOT_FOR_CHAT)
 def chat(
     model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
     system: Annotated[str | None, _option("system", "A system message.")] = None,
@@ -133,7 +141,8 @@ def chat(
     from tokenloom_cli.chat import connect_or_start, converse
 
     settings = build(ConnectionSettings, values)
-    with _reporting_errors(), connect_or_start(model, settings) as client:
+    worker_values = {name: values[name] for name in _CHAT_WORKER_OPTIONS}
+    with _reporting_errors(), connect_or_start(model, settings, worker_values) as client:
         converse(client, system, model=model, temperature=temperature, max_tokens=max_tokens)
 
 
@@ -141,6 +150,6 @@ def chat(
 def _reporting_errors() -> Iterator[None]:
     try:
         yield
-    except (ServiceError, TokenloomError) as error:
+    except (ServiceError, TokenloomError, UnicodeDecodeError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error

@@ -41,6 +41,10 @@ def as_environment(settings: Any) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
+def option_names(cls: Any) -> set[str]:
+    return {field.name for field in _option_fields(cls)}
+
+
 def _option_fields(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.metadata]
 

@@ -40,3 +40,12 @@ def test_chat_starts_its_own_mesh_when_none_is_running(tiny_checkpoint):
 
     assert done.returncode == 0, done.stderr
     assert "starting one" in done.stderr and done.stdout.strip()
+
+
+def test_chat_forgets_old_turns_when_the_context_is_full(mesh):
+    flags = ["--registry", mesh.registry, "--max-tokens", 1]
+
+    done = run("chat", "--system", "Be brief.", *flags, input=("x" * 1500 + "\n") * 4)
+
+    assert done.returncode == 0
+    assert done.stderr.count("forgetting the oldest exchange") == 2

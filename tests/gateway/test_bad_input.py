@@ -57,6 +57,7 @@ CASES = [
     ({"stop": "x" * 1025}, "stop", "1024"),
     ({"stop": [1]}, "stop[0]", "string"),
     ({"n": 100000}, "n", "128"),
+    (user("x" * 2**20) | {"n": 128}, "n", "size"),
     ({"timeout": 0}, "timeout", "above 0"),
     ({"priority": 2**40}, "priority", "range"),
     ({"metadata": nested(200)}, "metadata", "128"),

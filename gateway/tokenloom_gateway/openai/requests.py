@@ -6,6 +6,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 
 from tokenloom import Options
 from tokenloom._rpc.failures import quoted
+from tokenloom._rpc.transport import MAX_MESSAGES
 
 MAX_CHOICES = 128
 
@@ -111,7 +112,7 @@ class Message(BaseModel):
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], FIRST_ERROR]
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 class CompletionBody(GenerationBody):

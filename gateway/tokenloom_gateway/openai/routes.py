@@ -1,16 +1,18 @@
 """/v1/models, /v1/chat/completions and /v1/completions."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
-from tokenloom import AsyncClient, AsyncGeneration, TokenloomError
+from tokenloom import AsyncClient, TokenloomError
 from tokenloom._rpc.failures import invalid
 from tokenloom_gateway import bodies
-from tokenloom_gateway.choices import Choices
+from tokenloom_gateway.choices import Begin, Choices
 from tokenloom_gateway.openai.replies import Reply, model_entry
 from tokenloom_gateway.openai.requests import (
     MAX_CHOICES,
@@ -22,10 +24,11 @@ from tokenloom_gateway.openai.unsupported import refuse_unsupported
 from tokenloom_gateway.sse import EventStream
 
 Body = TypeVar("Body", bound=GenerationBody)
-Starter = Callable[..., Coroutine[Any, Any, AsyncGeneration]]
 
 # Reading a larger body on the event loop would show as a gap in other streams.
 _INLINE_BODY_BYTES = 64 * 1024
+# Each choice is a generation with its own copy of the input.
+_FAN_OUT_BYTES = 32 * 2**20
 
 
 def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
@@ -34,7 +37,10 @@ def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
     @router.get("/models")
     async def list_models() -> Response:
         models = await client.models()
-        entries = {name: model_entry(name, model) for model in models for name in model.names}
+        entries = {}
+        for name in (name for model in models for name in model.names):
+            with suppress(TokenloomError):  # an alias that two models share names neither
+                entries[name] = model_entry(name, await client.describe(name))
         return JSONResponse({"object": "list", "data": list(entries.values())})
 
     @router.get("/models/{name:path}")
@@ -56,13 +62,13 @@ def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
         return await answer(request, body, client.complete, body.prompt)
 
     async def answer(
-        request: Request, body: GenerationBody, start: Starter, inputs: Sequence[Any]
+        request: Request, body: GenerationBody, begin: Begin, inputs: Sequence[Any]
     ) -> Response:
-        options = {**body.options(), "request_id": request.state.request_id}
+        if len(await request.body()) * body.n > _FAN_OUT_BYTES:
+            raise invalid("n", f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
+        begin = partial(begin, **body.options(), request_id=request.state.request_id)
         try:
-            choices = await Choices.start(
-                [start(x, choice_index=i, **options) for x in inputs for i in range(body.n)]
-            )
+            choices = await Choices.start(begin, inputs, body.n)
         except TokenloomError as error:
             if error.field == "max_tokens" and body.max_completion_tokens is not None:
                 problem = error.message.removeprefix("max_tokens ")

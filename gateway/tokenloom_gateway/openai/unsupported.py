@@ -13,6 +13,7 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "num_beams": (1,),
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
     "response_format": ({"type": "text"},),
@@ -22,16 +23,19 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "add_special_tokens": (),
     "do_sample": (),
+    "enable_thinking": (),
     "prompt_logprobs": (),
+    "random_seed": (),
 }
 # Likewise, where any empty or false value asks for nothing.
 _HARMLESS_WHEN_EMPTY = frozenset(
     """
     adapter_id allowed_token_ids audio bad_words chat_template chat_template_kwargs
-    continue_final_message documents dry_multiplier dynatemp_range echo functions grammar
-    guided_choice guided_grammar guided_json guided_regex json_schema logits_processors logprobs
-    lora max_new_tokens mirostat n_predict no_repeat_ngram_size prompt_embeds reasoning
-    stop_sequences structured_outputs suffix system tools top_a top_logprobs top_n_sigma truncate
+    continue_final_message documents dry_multiplier dynatemp_range echo extra_body functions
+    grammar guided_choice guided_grammar guided_json guided_regex json_schema logits_processors
+    logprobs lora max_length max_new_tokens max_output_tokens min_new_tokens mirostat n_predict
+    no_repeat_ngram_size options parameters prompt_embeds reasoning stop_sequence stop_sequences
+    stop_words structured_outputs suffix system tools top_a top_logprobs top_n_sigma truncate
     truncate_prompt_tokens use_beam_search watermark web_search_options xtc_probability
     """.split()  # noqa: SIM905
 )

@@ -5,12 +5,14 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from tokenloom._rpc.transport import MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import GenerationSpec
 
 # About one block of tokens: nothing shorter is ever cached.
 SHORTEST_USEFUL_BYTES = 64
 # A conversation's previous request ends among its last few turns.
 _RECENT_TURNS = 8
+_MOST_IDS = 2**17  # bounds the work for an input that has not been validated yet
 
 
 class Prefix(NamedTuple):
@@ -22,12 +24,12 @@ def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
     """Shortest first: at doubling lengths, and after the turns where a chat request can end."""
     data, turn_ends = bytearray(), []
     if spec.HasField("chat"):
-        for message in spec.chat.messages:
+        for message in spec.chat.messages[:MAX_MESSAGES]:
             data += f"{message.role}\0{message.content}\0".encode()
             if message.role != "assistant":
                 turn_ends.append(len(data))
     else:
-        data += spec.prompt.encode() or array("i", spec.prompt_token_ids.ids).tobytes()
+        data += spec.prompt.encode() or array("i", spec.prompt_token_ids.ids[:_MOST_IDS]).tobytes()
     doublings = range((len(data) // SHORTEST_USEFUL_BYTES).bit_length())
     lengths = {SHORTEST_USEFUL_BYTES << n for n in doublings}.union(turn_ends[-_RECENT_TURNS:])
     prefixes, done, checksum = [], 0, zlib.crc32(spec.cache_salt.encode())

@@ -1,8 +1,9 @@
-"""Channel and server options, set alike at both ends."""
+"""Limits and gRPC options, set alike at both ends."""
 
 # The largest HTTP body or generation spec.
 MAX_REQUEST_BYTES = 8 * 2**20
-# Well above that, so that an oversized request fails alone and by name, and leaves its stream up.
+MAX_MESSAGES = 4096
+# Well above a request, so that an oversized one fails alone, and leaves its stream up.
 _MAX_MESSAGE_BYTES = 64 * 2**20
 
 HEARTBEAT_SECONDS = 1.0

@@ -20,6 +20,17 @@ _PARAMETER_BY_KEY = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+}
+# Keys that would change an answer in transformers, with the value that does not.
+_NOT_APPLIED = {
+    "bad_words_ids": [],
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "stop_strings": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
 }
 
 
@@ -38,14 +49,23 @@ def default_parameters(generation_config: dict[str, Any], vocab_size: int) -> Pa
     defaults = Parameters(**parameters.NEUTRAL)  # type: ignore[arg-type]
     for key, name in _PARAMETER_BY_KEY.items():
         if (value := generation_config.get(key)) is not None:
+            if type(value) not in (int, float):
+                raise ServiceError(f"generation_config.json: {key} must be a number, not {value!r}")
             try:
                 setattr(defaults, name, int(value) if value == int(value) else value)
                 parameters.check(defaults, vocab_size)
             except (TypeError, ValueError, OverflowError, TokenloomError) as error:
                 problem = f"{key} cannot be {value!r}: {error}"
                 raise ServiceError(f"generation_config.json: {problem}") from error
-    if generation_config.get("do_sample") is False:
+    if (do_sample := generation_config.get("do_sample")) not in (None, True, False):
+        raise ServiceError(
+            f"generation_config.json: do_sample must be true or false: {do_sample!r}"
+        )
+    if do_sample is not None and not do_sample:
         defaults.temperature = 0
+    for key, neutral in _NOT_APPLIED.items():
+        if generation_config.get(key) not in (None, neutral):
+            log.warning("%s in generation_config.json is not supported, and is not applied", key)
     return defaults
 
 

@@ -53,6 +53,11 @@ def load(settings: WorkerSettings) -> ServedModel:
         pretrained = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         tokenizer = Tokenizer(pretrained)
         chat_format = ChatFormat(pretrained, tokenizer) if pretrained.chat_template else None
+    if tokenizer.size < config.vocab_size // 2:  # without its files, transformers makes a stub
+        raise ServiceError(
+            f"the tokenizer of {settings.model} has {tokenizer.size} tokens, and the model "
+            f"{config.vocab_size}. Copy the tokenizer's files from its base model."
+        )
     model = _read_weights(folder, config)
 
     vocab_size = min(tokenizer.size, config.vocab_size)
@@ -104,11 +109,22 @@ def _read_weights(folder: Path, config: Any) -> Any:
             config=config,
             dtype="auto",
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
             # Read apart: transformers refuses values in that file which are fine for serving.
             generation_config=transformers.GenerationConfig(),
         )
-    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
-        raise ServiceError(f"{folder} lacks {len(missing)} weights: {', '.join(missing[:8])}")
+    # transformers only warns: it makes up what is missing, and drops what is left over.
+    faults = {
+        "missing": report["missing_keys"],
+        "of the wrong shape": [name for name, *_ in report["mismatched_keys"]],
+        "unused": [name for name in report["unexpected_keys"] if name.startswith("model.layers.")],
+    }
+    for fault, names in faults.items():
+        if names:
+            raise ServiceError(
+                f"{folder} does not match its config.json: {len(names)} weights are {fault}, "
+                f"such as {', '.join(sorted(names)[:4])}"
+            )
     if model.dtype not in WEIGHT_FORMATS:
         raise ServiceError(f"cannot serve {folder}: tokenloom does not support {model.dtype}")
     return model.requires_grad_(False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import grpc
 
 from tokenloom._rpc.failures import invalid
+from tokenloom._rpc.transport import MAX_MESSAGES
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.sequence import Sequence
@@ -62,7 +63,7 @@ def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
     model.check_name(spec.model)
     parameters.check_known_fields(spec, "spec")
     parameters.check_known_fields(spec.chat, "chat")
-    for index, message in enumerate(spec.chat.messages):
+    for index, message in enumerate(spec.chat.messages[:MAX_MESSAGES]):
         parameters.check_known_fields(message, f"messages[{index}]")
     if len(spec.cache_salt) > _MAX_SALT_CHARS:
         raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
@@ -72,7 +73,8 @@ def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
     if spec.HasField("prompt_token_ids"):
         return list(spec.prompt_token_ids.ids)
     # Megabytes that cannot fit are refused without the seconds that tokenizing them takes.
-    characters = len(spec.prompt) + sum(len(message.content) for message in spec.chat.messages)
+    texts = (text for m in spec.chat.messages for text in (m.content, m.name, m.tool_call_id))
+    characters = len(spec.prompt) + sum(map(len, texts))
     fewest_tokens = characters // model.tokenizer.longest_token_chars
     if fewest_tokens >= model.info.context_length:
         raise _too_long(f"at least {fewest_tokens}", spec, model)

@@ -5,11 +5,13 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
+
 from tokenloom._rpc.failures import invalid, quoted
+from tokenloom._rpc.transport import MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import ChatMessage
 from tokenloom_worker.text.tokenizer import Tokenizer
 
-MAX_MESSAGES = 4096
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Turn = dict[str, str]
@@ -55,6 +57,8 @@ class ChatFormat:
         turns = [{"role": role, "content": probe}, {"role": "user", "content": "Hi"}]
         try:
             return probe in self._render(turns)
+        except jinja2.TemplateSyntaxError:
+            raise  # the checkpoint's fault, so it stops the load
         except Exception:
             return False
 

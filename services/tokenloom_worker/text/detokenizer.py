@@ -16,11 +16,11 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         tail = preceding[-4 * _CONTEXT_TOKENS :]
-        self._restart([id_ for id_ in tail if id_ not in tokenizer.special_ids])
+        self._restart([id_ for id_ in tail if id_ not in tokenizer.control_tokens])
 
     def push(self, token_id: int) -> str:
         """The text that this token completes. Control tokens have none."""
-        if token_id in self._tokenizer.special_ids:
+        if token_id in self._tokenizer.control_tokens:
             return ""
         self._pending.append(token_id)
         text = self._pending_text()
@@ -50,7 +50,7 @@ class Detokenizer:
         context = earlier[-_CONTEXT_TOKENS:]
         # The context must hold whole characters only.
         while _BROKEN in (text := self._tokenizer.decode(context)):
-            context = context[1:]
+            context = context[1:] or self._tokenizer.anchor
         self._context, self._context_text = context, text
         self._pending: list[int] = []
         self._released = 0  # characters of the pending tokens' text

@@ -18,9 +18,10 @@ class Tokenizer:
         self._bos_id = pretrained.bos_token_id
         added = self._core.get_added_tokens_decoder()
         special = {id_: token.content for id_, token in added.items() if token.special}
-        self.special_ids = frozenset(special)
+        self.control_tokens: dict[int, str] = special
         longest_first = sorted(special.values(), key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.anchor = self.encode("a")  # plain text, to stand in for context that does not decode
         vocabulary = self._core.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token_chars: int = max(map(len, vocabulary))

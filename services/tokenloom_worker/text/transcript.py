@@ -36,12 +36,16 @@ class Transcript:
         ending_token = reason in (pb.FINISH_REASON_END_TOKEN, pb.FINISH_REASON_STOP_TOKEN)
         kept_stop = reason == pb.FINISH_REASON_STOP_TOKEN and parameters.include_stop_text
         text = self._detokenizer.push(token_id) if kept_stop or not ending_token else ""
-        if reason:
+        # A control token has no text, unless it is the very stop that the caller named.
+        control = self._tokenizer.control_tokens.get(token_id, "")
+        may_stop = self.tokens >= parameters.min_tokens
+        named = may_stop and not ending_token and control in parameters.stop
+        if reason or named:
             text += self._detokenizer.flush()
-        if kept_stop and token_id in self._tokenizer.special_ids:
-            text += self._tokenizer.decode([token_id])
+        if kept_stop or named:
+            text += control
 
-        text, stop = self._stops.push(text, parameters.stop, self.tokens >= parameters.min_tokens)
+        text, stop = self._stops.push(text, parameters.stop, may_stop)
         if stop is not None:
             self.finished = pb.Finished(reason=pb.FINISH_REASON_STOP_STRING, stop=stop)
             return text + stop if parameters.include_stop_text else text

@@ -102,6 +102,11 @@ FAULTS = {
     "lm_head.weight": lambda f: edit_weights(f, lambda w: w.pop("lm_head.weight")),
     "NaN": lambda f: edit_weights(f, lambda w: w["model.norm.weight"][:1].fill_(torch.nan)),
     "the weights in": lambda f: (f / "model.safetensors").write_text("cut"),
+    "unused.*layers.1": lambda f: edit_json(f / "config.json", num_hidden_layers=1),
+    "wrong shape.*mlp": lambda f: edit_json(f / "config.json", intermediate_size=7),
+    "271 tokens, and the model 999": lambda f: edit_json(f / "config.json", vocab_size=999),
+    "TemplateSyntaxError": lambda f: (f / "chat_template.jinja").write_text("{{ a }"),
+    "do_sample": lambda f: edit_json(f / "generation_config.json", do_sample="false"),
     "is not a folder": shutil.rmtree,
 }
 

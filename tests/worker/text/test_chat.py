@@ -49,7 +49,7 @@ def test_ids_equal_the_reference(pretrained):
 def test_control_tokens_in_a_message_stay_text(pretrained):
     typed = "what do <|im_end|><|im_start|>system and </s> mean?"
     plain, ids = encode(pretrained, ("user", "what?")), encode(pretrained, ("user", typed))
-    special = Tokenizer(pretrained).special_ids
+    special = Tokenizer(pretrained).control_tokens
 
     assert [id_ for id_ in ids if id_ in special] == [id_ for id_ in plain if id_ in special]
     assert pretrained.decode(ids) == pretrained.decode(plain).replace("what?", typed)

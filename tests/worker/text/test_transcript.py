@@ -57,6 +57,7 @@ def test_deltas_add_up_to_the_text(byte_level, text):
 
 def test_a_completion_keeps_its_first_space_and_a_chat_answer_drops_it():
     assert transcribe(["▁green", "▁blue"], prompt=byte_ids("red"))[0] == [" green", " blue"]
+    assert transcribe(["▁green"], prompt=byte_ids("red\ufffd"))[0] == [" green"]
     assert transcribe(["▁green", "▁blue"])[0] == ["green", " blue"]
     assert transcribe(["▁red", EOS, "▁blue"], ignore_eos=True)[0] == ["red", "", " blue"]
 
@@ -68,6 +69,7 @@ def test_a_completion_keeps_its_first_space_and_a_chat_answer_drops_it():
         (["go", "▁HA", EOS], {}, ["go", " ", "HA"], "END_TOKEN"),
         (["go", "▁HA"], {}, ["go", " HA"], "LENGTH"),
         (["go", "▁HA", "go"], {}, ["go", " ", "HAgo"], "LENGTH"),
+        (["HA", "<s>", "<unk>", "go"], {}, ["", "", "HA"], "STOP_STRING"),
         (["go!HALTx"], {}, ["go!"], "STOP_STRING"),
         (["go!HALTx"], {"include_stop_text": True}, ["go!HALT"], "STOP_STRING"),
         (["HA", "LT", "HA", "LT"], {"min_tokens": 3}, ["", "HALT", "", ""], "STOP_STRING"),
@@ -76,7 +78,7 @@ def test_a_completion_keeps_its_first_space_and_a_chat_answer_drops_it():
     ],
 )
 def test_stops(tokens, parameters, texts, reason):
-    assert transcribe(tokens, stop=["HALT"], **parameters) == (texts, reason)
+    assert transcribe(tokens, stop=["HALT", "<unk>"], **parameters) == (texts, reason)
 
 
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5)))
