@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Every other path, present or future, needs an API key.
 PUBLIC_PATHS = frozenset({"/health", "/livez"})
+_PLAIN_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?")
 
 
 @dataclass
@@ -68,7 +70,11 @@ class Admission:
     def _check(self, headers: Headers) -> None:
         # Any body is read as JSON, so a page on any site could otherwise post a form to us.
         origin = headers.get("origin", "").lower()
-        own = origin.partition("://")[2] == headers.get("host", "").lower()
+        host = headers.get("host", "").lower()
+        # Without keys a DNS name proves nothing, since its owner can point it at this machine.
+        own = origin.partition("://")[2] == host and (
+            self.gate.tokens or _PLAIN_HOST.fullmatch(host)
+        )
         if origin and not (own or origin in self.origins or "*" in self.origins):
             message = f"the origin {failures.quoted(origin)} is not allowed: see --cors-origins"
             raise TokenloomError(StatusCode.PERMISSION_DENIED, "origin_not_allowed", message)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tokenloom._rpc.deadlines import set_timeout
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.options import Options, Parameters
 from tokenloom.v1 import generate_pb2 as pb
@@ -13,7 +14,6 @@ Messages = str | Sequence[Mapping[str, str]]
 Prompt = str | Sequence[int]
 
 _INT32_MAX = 2**31 - 1
-_LONGEST_TIMEOUT_SECONDS = 365 * 86400
 
 
 def chat_start(messages: Messages, options: Options) -> pb.Start:
@@ -58,7 +58,7 @@ def _start(options: Options) -> pb.Start:
     if (timeout := options.get("timeout")) is not None:
         if not timeout > 0:
             raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
-        start.timeout.FromNanoseconds(int(min(timeout, _LONGEST_TIMEOUT_SECONDS) * 1e9))
+        set_timeout(start, timeout)
     return start
 
 

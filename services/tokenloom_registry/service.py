@@ -18,6 +18,7 @@ from tokenloom.v1.registry_pb2_grpc import RegistryServiceServicer
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 4
+_TICK_SECONDS = 0.25
 
 
 @dataclass(eq=False)
@@ -28,9 +29,11 @@ class _Lease:
 class RegistryService(RegistryServiceServicer):
     def __init__(self) -> None:
         self._by_address: dict[str, _Lease] = {}
+        self._loop = asyncio.get_running_loop()
         self._warming = True
+        self._awake_since = self._ticked_at = self._loop.time()
         self.feed = SnapshotFeed(self._snapshot)
-        asyncio.get_running_loop().call_later(LEASE_SECONDS, self._finish_warming)
+        self._tick()
 
     async def Lease(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.LeaseRequest], context: Context
@@ -92,11 +95,21 @@ class RegistryService(RegistryServiceServicer):
 
     def _snapshot(self) -> pb.WatchResponse:
         workers = [lease.worker for lease in self._by_address.values()]
-        return pb.WatchResponse(workers=workers, warming=self._warming)
+        return pb.WatchResponse(workers=workers, warming=self._warming or self._was_paused())
 
-    def _finish_warming(self) -> None:
-        self._warming = False
-        self.feed.changed()
+    def _was_paused(self) -> bool:
+        return self._loop.time() - self._ticked_at > LEASE_SECONDS / 2
+
+    def _tick(self) -> None:
+        # Leases lapse while this process is paused, so after a pause it warms up again.
+        if self._was_paused():
+            self._awake_since = self._loop.time()
+        self._ticked_at = self._loop.time()
+        warming = self._ticked_at - self._awake_since < LEASE_SECONDS
+        if warming != self._warming:
+            self._warming = warming
+            self.feed.changed()
+        self._loop.call_later(_TICK_SECONDS, self._tick)
 
 
 async def _next_report(reports: AsyncIterator[pb.LeaseRequest]) -> pb.Worker | None:

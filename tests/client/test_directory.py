@@ -13,7 +13,7 @@ def snapshot(warming=False, from_gateway=False, **report_numbers):
 
 
 def view(directory):
-    return {id_: route.worker.report_number for id_, route in directory.routes.items()}
+    return {route.worker.id: route.worker.report_number for route in directory.routes}
 
 
 def test_the_highest_report_wins():
@@ -51,4 +51,7 @@ def test_a_worker_is_dialled_directly_unless_only_a_gateway_knows_it():
     directory.take_snapshot("gateway:1", snapshot(from_gateway=True, a=9, b=1))
     directory.take_snapshot("registry:1", snapshot(a=1))
 
-    assert [route.address for route in directory.routes.values()] == ["a:1", "gateway:1"]
+    assert sorted((route.worker.id, route.address) for route in directory.routes) == [
+        ("a", "a:1"),
+        ("b", "gateway:1"),
+    ]

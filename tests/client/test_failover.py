@@ -1,12 +1,13 @@
 """A stream that has started finishes, with the same tokens, whichever worker dies."""
 
 import signal
+import time
 from itertools import islice
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.cluster import eventually, listing, run
+from tests.support.cluster import eventually, free_port, listing, run
 from tests.support.streams import RawStream, channel_to, spec, tokens_of
 from tests.support.stub_worker import script
 from tests.support.vocabulary import ID
@@ -206,6 +207,56 @@ def test_a_leaving_gateway_finishes_its_streams_and_refuses_new_ones(cluster):
     assert text.count('"go"') == 30 and text.endswith("[DONE]\n\n")
     assert len(generation.result().token_ids) == 200
     assert gateway.wait() == 0
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGINT, signal.SIGSTOP], ids=repr)
+def test_with_two_gateways_a_python_caller_outlives_either(cluster, fault):
+    cluster.worker()
+    first = cluster.gateway()
+    port = free_port()
+    client = cluster.client([first.grpc_address, f"127.0.0.1:{port}"])
+    generation = client.complete("Hi", **OPTIONS)
+    cluster.gateway("--grpc-port", port)
+    eventually(lambda: len(client._mesh._directory.routes) == 2)
+
+    first.signal(fault)
+
+    assert generation.result() == client.complete("Hi", **OPTIONS).result()
+    assert len(client.workers()) == 1
+
+
+def test_a_stream_is_not_handed_to_a_replica_that_is_listed_but_dead(cluster):
+    registry = cluster.registry()
+    (leaving,), client = started(cluster, 1, replica_wait=0)
+    generation = client.complete("Hi", **OPTIONS)
+    (dead,) = cluster.workers(1)
+    eventually(lambda: len(client.workers()) == 2)
+    registry.kill()
+    dead.kill()
+
+    leaving.signal(signal.SIGTERM)
+    leaving.logged("leaving")
+    time.sleep(0.5)  # for the offer to arrive
+
+    assert generation.result().usage.completion_tokens == 400
+    assert leaving.wait() == 0
+
+
+def test_a_replica_that_was_full_once_can_still_take_over(cluster):
+    _, client = started(cluster, 1, "--max-running", 1, "--max-waiting", 0)
+    generation = client.complete("Hi", **OPTIONS)
+    (other,) = cluster.workers(1, "--max-running", 1, "--grace-period", 300)
+    eventually(lambda: len(client.workers()) == 2)
+    busy = [client.complete("Hi", **OPTIONS) for _ in range(3)]  # the last tries the full one first
+    generation.result()
+
+    for extra in busy[:-1]:
+        extra.cancel()
+
+    other.signal(signal.SIGTERM)
+
+    assert other.wait() == 0
+    assert busy[-1].result() == generation.result()
 
 
 def test_a_crashed_engine_fails_its_calls_and_ends_the_worker(cluster):

@@ -81,6 +81,21 @@ def test_generations_share_a_stream_and_fail_alone(stream):
     assert not any(stream.events.values())
 
 
+def test_any_timeout_is_usable(stream):
+    stream.start(1, spec(max_tokens=1), timeout={"seconds": 2**63 - 1})
+    stream.start(2, spec(script(seconds=0.05)), timeout={"seconds": -(2**63)})
+
+    assert stream.until(1)[-1].HasField("finished")
+    assert stream.until(2)[-1].failed.code == pb.CODE_DEADLINE_EXCEEDED
+
+
+def test_the_gateway_forwards_no_start_that_could_break_a_shared_stream(mesh):
+    with RawStream(mesh.gateway.grpc_address) as stream:
+        stream.start(1, spec(), request_id="x" * 9 * 2**20)
+
+        assert stream.next(1).failed.reason == "request_too_large"
+
+
 def test_wrappers_fail_with_real_statuses(channel, mesh):
     stub = GenerateServiceStub(channel)
     with pytest.raises(grpc.RpcError) as invalid:

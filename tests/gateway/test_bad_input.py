@@ -130,8 +130,9 @@ def test_unknown_models_and_routes(mesh):
 
 
 def test_a_foreign_origin_is_refused(mesh):
-    def status(origin):
-        headers = {"origin": origin}
+    def status(origin, **headers):
+        headers["origin"] = origin
         return mesh.gateway.post("/v1/completions", {"prompt": "Hi"}, headers=headers).status_code
 
     assert [status(o) for o in ("https://example.com", "null", mesh.gateway.url)] == [403, 403, 200]
+    assert status("http://rebound.example", host="rebound.example") == 403

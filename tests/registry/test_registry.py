@@ -100,6 +100,10 @@ def test_services_start_in_any_order_and_outlive_the_registry(cluster):
     keeps_serving(1)
     registry = cluster.registry(port=port)
     keeps_serving(5)  # until the new registry is warm
+    registry.signal(signal.SIGSTOP)
+    keeps_serving(5)  # until its leases have lapsed
+    registry.signal(signal.SIGCONT)
+    keeps_serving(1)
 
     assert "joined" in registry.log
     assert len(generation.result().token_ids) == 300

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from tokenloom._mesh.prefixes import prefixes_of
 from tokenloom._mesh.routing import Route
+from tokenloom._rpc.deadlines import deadline_of, set_timeout
+from tokenloom._rpc.transport import credit_cost
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, Model
@@ -21,8 +23,7 @@ class Call:
         self.start = start
         self.emit = emit
         self.prefixes = prefixes_of(start.spec)
-        has_timeout = start.HasField("timeout")
-        self.deadline = now + start.timeout.ToNanoseconds() / 1e9 if has_timeout else None
+        self.deadline = deadline_of(start, now)
         self.credit = start.window
         self.history = pb.Resume()
         self.history.CopyFrom(start.resume)
@@ -70,7 +71,7 @@ class Call:
         start.CopyFrom(self.start)
         start.window = max(0, min(self.credit, 2**32 - 1))
         if self.deadline is not None:
-            start.timeout.FromNanoseconds(int(max(0, self.deadline - now) * 1e9))
+            set_timeout(start, self.deadline - now)
         if self.started:
             start.resume.CopyFrom(self.history)
         return start
@@ -79,10 +80,11 @@ class Call:
         """Records an event from the current worker, and passes it on unless it is a repeat."""
         if kind == "delta":
             self.history.token_ids.extend(event.delta.token_ids)
-            self.credit -= len(event.delta.token_ids)
+            self.credit -= credit_cost(event)
             self.progressed, self.fruitless_tries = True, 0
         elif kind == "accepted":
             assert self.route
+            self.refused_by, self.last_error = set(), None
             event.accepted.worker_address = event.accepted.worker_address or self.route.address
             if not self.started:
                 self.history.accepted.CopyFrom(event.accepted)

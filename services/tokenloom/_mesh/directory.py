@@ -1,5 +1,6 @@
 """Merges the registries' snapshots into one view of the workers."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tokenloom._mesh.routing import Route
@@ -21,11 +22,15 @@ class _Source:
 
 class Directory:
     def __init__(self) -> None:
-        self.routes: dict[str, Route] = {}  # by worker id
         self.settled = False  # some registry has given a complete list
+        self._routes: dict[tuple[str, str], Route] = {}  # by worker id and gateway
         self._sources: dict[str, _Source] = {}
         self._errors: dict[str, TokenloomError] = {}
         self._names_seen: dict[str, None] = {}
+
+    @property
+    def routes(self) -> Collection[Route]:
+        return self._routes.values()
 
     @property
     def heard(self) -> bool:
@@ -65,7 +70,7 @@ class Directory:
 
     def models(self) -> list[Model]:
         by_name: dict[str, Model] = {}
-        for route in self.routes.values():
+        for route in self.routes:
             for model in route.worker.models:
                 if model.names[0] not in by_name:
                     by_name[model.names[0]] = Model()
@@ -78,7 +83,7 @@ class Directory:
         """The workers that serve a model, at least one. An empty name means the only model."""
         found = {
             route: model
-            for route in self.routes.values()
+            for route in self.routes
             for model in route.worker.models
             if not name or name in model.names
         }
@@ -105,18 +110,22 @@ class Directory:
         # A lost registry's last word stands until another has the whole picture.
         if any(source.warm for source in self._sources.values()):
             self._sources = {a: source for a, source in self._sources.items() if source.connected}
-        best: dict[str, tuple[tuple[bool, bool, int], Worker, str]] = {}
+        newest: dict[tuple[str, str], Worker] = {}
         for address, source in self._sources.items():
-            gateway = address if source.is_gateway else ""
             for worker in source.workers.values():
-                rank = (not gateway, source.connected or not gateway, worker.report_number)
-                if worker.id not in best or rank > best[worker.id][0]:
-                    best[worker.id] = rank, worker, gateway
-        self.routes = {id_: self._route(worker, via) for id_, (_, worker, via) in best.items()}
+                key = (worker.id, address if source.is_gateway else "")
+                if key not in newest or worker.report_number > newest[key].report_number:
+                    newest[key] = worker
+        # Each gateway is a way to a worker, unless there is a direct one.
+        self._routes = {
+            (id_, gateway): self._route(worker, gateway)
+            for (id_, gateway), worker in newest.items()
+            if not gateway or (id_, "") not in newest
+        }
 
     def _route(self, worker: Worker, gateway: str) -> Route:
-        route = self.routes.get(worker.id)
-        if route is None or route.gateway != gateway:
+        route = self._routes.get((worker.id, gateway))
+        if route is None:
             route = Route(Worker(), gateway)
             self._names_seen.update((name, None) for m in worker.models for name in m.names)
             while len(self._names_seen) > _REMEMBERED_NAMES:

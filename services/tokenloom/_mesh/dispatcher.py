@@ -39,6 +39,7 @@ class Dispatcher:
         self._ids = itertools.count(1)
         self._live: set[Call] = set()
         self._parked: dict[Call, None] = {}  # live but on no worker, oldest first
+        self._offered: set[Call] = set()  # their worker awaits the answer to a Handoff
 
     @property
     def settling(self) -> bool:
@@ -46,7 +47,9 @@ class Dispatcher:
         return not self._directory.settled and time.monotonic() < self._created_at + patience
 
     def usable(self, route: Route) -> bool:
-        return route.worker.state == WORKER_STATE_READY and self._links.usable(route)
+        return (
+            route.worker.state == WORKER_STATE_READY and route.endpoint not in self._links.set_aside
+        )
 
     def why_unusable(self, routes: list[Route]) -> TokenloomError:
         for route in routes:
@@ -79,8 +82,8 @@ class Dispatcher:
             self.fail(call, error)
 
     def take_response(self, link: Link, response: pb.GenerateResponse) -> None:
-        self._links.hear(link)
-        link.going_away |= response.HasField("go_away")
+        first_word = not link.heard
+        self._links.hear(link, response)
         for event in response.events:
             if (call := link.calls.get(event.id)) is None:
                 continue
@@ -90,9 +93,12 @@ class Dispatcher:
             elif kind == "failed":
                 self._take_failure(call, link, event)
             elif kind == "handoff":
-                self._answer_handoff(call, link)
+                self._offered.add(call)
+                self._answer_handoff(call)
             elif kind:
                 call.deliver(event, kind)
+        for call in list(self._offered) if first_word else ():
+            self._answer_handoff(call)
 
     def lose(self, link: Link, error: TokenloomError) -> None:
         self._links.drop(link, error)
@@ -103,7 +109,7 @@ class Dispatcher:
             self._move(call, error, crashed=link.heard and not link.going_away)
 
     def tick(self) -> None:
-        for link in self._links.tick(self._directory.routes.values()):
+        for link in self._links.tick(self._directory.routes):
             message = f"{link.address}: no heartbeat for {SILENCE_SECONDS:g} s"
             self.lose(link, failures.unavailable("unreachable", message))
         now = time.monotonic()
@@ -121,29 +127,34 @@ class Dispatcher:
         error = failures.from_proto(event.failed)
         assert call.route
         if call.route.gateway:  # which has tried its replicas already
-            movable = error.reason == "draining"
+            movable = error.reason in ("draining", "shut_down")
         else:
-            movable = error.code == grpc.StatusCode.UNAVAILABLE or error.reason == "overloaded"
+            # During an upgrade, another replica may know a field that this one does not.
+            elsewhere = error.reason in ("overloaded", "unsupported_parameter")
+            movable = elsewhere or error.code == grpc.StatusCode.UNAVAILABLE
         if movable:
             call.refused_by.add(link.endpoint)
             self._move(call, error, crashed=error.reason in ("engine_stalled", "engine_crashed"))
         else:
             self._end(call, event)
 
-    def _answer_handoff(self, call: Call, link: Link) -> None:
-        call.refused_by.add(link.endpoint)
+    def _answer_handoff(self, call: Call) -> None:
+        assert call.link
         try:
-            replica = self._choose(call)
+            replica = self._choose(call)  # never this worker, which has sent GoAway
         except TokenloomError:
             replica = None
+        if replica and not self._links.to(replica).heard:
+            return  # a listing can be stale: the offer stands until some replica has answered
+        self._offered.remove(call)
         decision = (
             pb.HANDOFF_DECISION_RESUME_ELSEWHERE if replica else pb.HANDOFF_DECISION_FINISH_HERE
         )
-        link.send(
-            pb.GenerateRequest(id=call.id, handoff_answer=pb.HandoffAnswer(decision=decision))
-        )
+        answer = pb.HandoffAnswer(decision=decision)
+        call.link.send(pb.GenerateRequest(id=call.id, handoff_answer=answer))
         if replica:
             self._detach(call)
+            call.waiting_since = time.monotonic()
             self._attach(call, replica)
 
     def _move(self, call: Call, error: TokenloomError, crashed: bool) -> None:
@@ -192,7 +203,7 @@ class Dispatcher:
         return routing.choose(routes, call.prefixes)
 
     def _wait_or_fail(self, call: Call, error: TokenloomError) -> None:
-        if call.interrupted and (call.started or error.reason != "overloaded"):
+        if call.interrupted and (call.started or error.code == grpc.StatusCode.UNAVAILABLE):
             if time.monotonic() - call.waiting_since < self._replica_wait:
                 self._parked[call] = None
                 return
@@ -223,6 +234,7 @@ class Dispatcher:
             del call.link.calls[call.id]
             call.route.own_calls -= 1
         call.link = call.route = None
+        self._offered.discard(call)
 
     def _end(self, call: Call, event: pb.Event) -> None:
         self._detach(call)

@@ -10,6 +10,7 @@ import grpc
 
 from tokenloom._mesh.mesh import Mesh
 from tokenloom._rpc import failures
+from tokenloom._rpc.transport import credit_cost
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 
@@ -30,7 +31,7 @@ class Inbox:
         self._events: deque[pb.Event] = deque()
         # Not the exception: its traceback would keep the reader alive, through its finalizer.
         self._failed: pb.Failed | None = None
-        self._granted_up_to = 0
+        self._taken_since_grant = 0
         self._ended = False
         self._updates: deque[Future[int]] = deque()
         self._update_lock = threading.Lock()
@@ -48,7 +49,7 @@ class Inbox:
         event = self._events.popleft()
         match event.WhichOneof("kind"):
             case "delta":
-                self._keep(event.delta)
+                self._keep(event)
             case "accepted":
                 self.accepted = event.accepted
             case "finished":
@@ -73,12 +74,13 @@ class Inbox:
         if not self._ended:
             self._call.cancel()
 
-    def _keep(self, delta: pb.Delta) -> None:
-        self.texts.append(delta.text)
-        self.token_ids += delta.token_ids
-        if (taken := len(self.token_ids) - self._granted_up_to) >= _WINDOW_TOKENS // 2:
-            self._granted_up_to += taken
-            self._call.grant(taken)
+    def _keep(self, event: pb.Event) -> None:
+        self.texts.append(event.delta.text)
+        self.token_ids += event.delta.token_ids
+        self._taken_since_grant += credit_cost(event)
+        if self._taken_since_grant >= _WINDOW_TOKENS // 2:
+            self._call.grant(self._taken_since_grant)
+            self._taken_since_grant = 0
 
     def _put(self, event: pb.Event) -> None:
         kind = event.WhichOneof("kind")

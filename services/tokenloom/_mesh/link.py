@@ -30,7 +30,7 @@ class Link:
         self.calls: dict[int, Call] = {}
         self.heard = False
         self.silent_ticks = 0
-        self.going_away = False
+        self.going_away = False  # it takes no new generation, and ends after its last
         self._requests: SimpleQueue[pb.GenerateRequest | None] = SimpleQueue()
         self._stream = GenerateServiceStub(channel).Generate(iter(self._requests.get, None))
         threading.Thread(target=self._read, args=(on_response, on_lost), daemon=True).start()

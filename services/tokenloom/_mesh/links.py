@@ -6,6 +6,7 @@ import grpc
 
 from tokenloom._mesh.link import Link
 from tokenloom._mesh.routing import Route
+from tokenloom._rpc import failures
 from tokenloom._rpc.transport import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
 from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import GenerateResponse
@@ -17,7 +18,10 @@ _PROBE_TICKS = 5
 
 
 class Links:
-    """A server whose link broke gets no generation until a new link hears from it."""
+    """A server that was lost or is leaving gets no generation until a new link hears from it.
+
+    Behind a load balancer, that link may well reach another process.
+    """
 
     def __init__(
         self,
@@ -27,33 +31,34 @@ class Links:
     ) -> None:
         self._open_channel = open_channel
         self._callbacks = on_response, on_lost
-        self._open: dict[str, Link] = {}  # by endpoint
+        self._open: set[Link] = set()
+        self._current: dict[str, Link] = {}  # by endpoint: those that are not going away
         self._ticks = 0
         self.set_aside: dict[str, TokenloomError] = {}
 
-    def usable(self, route: Route) -> bool:
-        link = self._open.get(route.endpoint)
-        return route.endpoint not in self.set_aside and not (link and link.going_away)
-
     def to(self, route: Route) -> Link:
-        if route.endpoint not in self._open:
+        if route.endpoint not in self._current:
             channel = self._open_channel(route.address)
             link = Link(route.endpoint, route.address, channel, *self._callbacks)
-            self._open[route.endpoint] = link
-        return self._open[route.endpoint]
+            self._current[route.endpoint] = link
+            self._open.add(link)
+        return self._current[route.endpoint]
 
     def is_open(self, link: Link) -> bool:
-        return self._open.get(link.endpoint) is link
+        return link in self._open
 
-    def hear(self, link: Link) -> None:
+    def hear(self, link: Link, response: GenerateResponse) -> None:
         link.heard, link.silent_ticks = True, 0
-        self.set_aside.pop(link.endpoint, None)
+        if response.HasField("go_away"):
+            self._retire(link, failures.unavailable("draining", response.go_away.reason))
+            link.going_away = True
+        elif not link.going_away:
+            self.set_aside.pop(link.endpoint, None)
 
     def drop(self, link: Link, error: TokenloomError | None = None) -> None:
-        del self._open[link.endpoint]
+        self._retire(link, error)
+        self._open.remove(link)
         link.close()
-        if error:
-            self.set_aside[link.endpoint] = error
 
     def tick(self, listed: Collection[Route]) -> list[Link]:
         """Probes and tidies up. Returns the links that have been silent for too long."""
@@ -63,13 +68,19 @@ class Links:
             self.set_aside = {e: error for e, error in self.set_aside.items() if e in routes}
             for endpoint in self.set_aside:
                 self.to(routes[endpoint])
-            for link in list(self._open.values()):
+            for link in list(self._open):
                 if not link.calls and link.endpoint not in routes:
                     self.drop(link)
-        for link in self._open.values():
+        for link in self._open:
             link.silent_ticks += 1
-        return [k for k in self._open.values() if k.silent_ticks * TICK_SECONDS > SILENCE_SECONDS]
+        return [k for k in self._open if k.silent_ticks * TICK_SECONDS > SILENCE_SECONDS]
 
     def close(self) -> None:
-        for link in list(self._open.values()):
+        for link in list(self._open):
             self.drop(link)
+
+    def _retire(self, link: Link, error: TokenloomError | None) -> None:
+        if self._current.get(link.endpoint) is link:
+            del self._current[link.endpoint]
+            if error:
+                self.set_aside[link.endpoint] = error

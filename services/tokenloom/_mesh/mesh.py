@@ -4,6 +4,7 @@ It runs on threads and plain gRPC, so one implementation serves Client, AsyncCli
 of event loops, and the gateway. One lock guards all of its state.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ from tokenloom.v1.model_pb2_grpc import ModelServiceStub
 from tokenloom.v1.registry_pb2 import WatchRequest, WatchResponse, Worker
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
+log = logging.getLogger("tokenloom")
+
 _TOKENIZE_SECONDS = 60
 
 
@@ -45,7 +48,8 @@ class Mesh:
 
     def start(self, start: pb.Start, emit: Callable[[pb.Event], object]) -> "CallHandle":
         """Begins a generation whose window is set. `emit` runs on any thread, and must not wait."""
-        failures.check_size(start.spec.ByteSize())
+        spec_bytes = start.spec.ByteSize()
+        failures.check_size(max(spec_bytes, start.ByteSize() - spec_bytes))
         call = Call(start, emit, time.monotonic())
         with self._lock:
             self._check_open()
@@ -55,17 +59,17 @@ class Mesh:
     def snapshot(self) -> WatchResponse:
         """The workers that are reached directly, as they stand. Never waits."""
         with self._lock:
-            workers = [r.worker for r in self._directory.routes.values() if not r.gateway]
+            workers = [r.worker for r in self._directory.routes if not r.gateway]
             return WatchResponse(workers=workers, warming=not self._directory.settled)
 
     def can_serve(self) -> bool:
         with self._lock:
-            return any(map(self._dispatcher.usable, self._directory.routes.values()))
+            return any(map(self._dispatcher.usable, self._directory.routes))
 
     def workers(self) -> list[Worker]:
         with self._lock:
             self._await_directory(lambda: bool(self._directory.routes))
-            return [route.worker for route in self._directory.routes.values()]
+            return list({r.worker.id: r.worker for r in self._directory.routes}.values())
 
     def models(self) -> list[Model]:
         with self._lock:
@@ -146,15 +150,20 @@ class Mesh:
 
     def _keep_house(self) -> None:
         while not self._closed:
-            next_tick = time.monotonic() + TICK_SECONDS
-            with suppress(Empty):
-                while (remaining := next_tick - time.monotonic()) > 0:
-                    call = self._cancelled.get(timeout=remaining)
-                    with self._lock:
-                        self._dispatcher.fail(call, failures.cancelled())
+            self._take_cancellations(until=time.monotonic() + TICK_SECONDS)
             with self._lock:
-                if not self._closed:
-                    self._dispatcher.tick()
+                try:
+                    if not self._closed:
+                        self._dispatcher.tick()
+                except Exception:  # without this thread, every stream could hang
+                    log.exception("housekeeping failed")
+
+    def _take_cancellations(self, until: float) -> None:
+        with suppress(Empty):
+            while (remaining := until - time.monotonic()) > 0:
+                call = self._cancelled.get(timeout=remaining)
+                with self._lock:
+                    self._dispatcher.fail(call, failures.cancelled())
 
 
 @dataclass(frozen=True)

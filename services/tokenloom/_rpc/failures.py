@@ -27,6 +27,11 @@ def unavailable(reason: str, message: str) -> TokenloomError:
     return TokenloomError(grpc.StatusCode.UNAVAILABLE, reason, message, retryable=True)
 
 
+def overloaded(limit: str) -> TokenloomError:
+    message = f"the model is overloaded: {limit}"
+    return TokenloomError(grpc.StatusCode.RESOURCE_EXHAUSTED, "overloaded", message, retryable=True)
+
+
 def cancelled() -> TokenloomError:
     return TokenloomError(grpc.StatusCode.CANCELLED, "cancelled", "the generation was cancelled")
 

@@ -3,6 +3,7 @@
 import random
 import socket
 import threading
+import time
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -83,6 +84,7 @@ class RegistryCalls:
     def _dial(self, address: str, dialer: _Dialer) -> None:
         delay = _FIRST_RETRY_SECONDS
         while True:
+            dialled_at = time.monotonic()
             with self._security.open_channel(address, dialer.name) as channel:
                 with self._lock:
                     if dialer.stop.is_set():
@@ -98,5 +100,7 @@ class RegistryCalls:
                         raise
             if not self._closed.is_set():
                 self._on_lost(address, error)
+            if time.monotonic() - dialled_at > _LAST_RETRY_SECONDS:
+                delay = _FIRST_RETRY_SECONDS
             dialer.stop.wait(delay * random.uniform(0.5, 1))
             delay = min(2 * delay, _LAST_RETRY_SECONDS)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from tokenloom._rpc import failures
-from tokenloom._rpc.transport import HEARTBEAT_SECONDS
+from tokenloom._rpc.transport import HEARTBEAT_SECONDS, credit_cost
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 
@@ -165,7 +165,7 @@ class Session:
         for event in written.events:
             live = self._live.get(event.id)
             if live and live.automatic and live.handle:
-                live.written_since_grant += len(event.delta.token_ids)
+                live.written_since_grant += credit_cost(event)
                 if live.written_since_grant >= _AUTOMATIC_WINDOW // 2:
                     live.handle.grant(live.written_since_grant)
                     live.written_since_grant = 0

@@ -1,5 +1,7 @@
 """Limits and gRPC options, set alike at both ends."""
 
+from tokenloom.v1.generate_pb2 import Event
+
 # The largest HTTP body or generation spec.
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
@@ -33,3 +35,7 @@ CHANNEL_OPTIONS = (
     # Callers redial with a new channel, which must not inherit the old one's back-off.
     ("grpc.use_local_subchannel_pool", 1),
 )
+
+
+def credit_cost(event: Event) -> int:
+    return max(1, len(event.delta.token_ids)) if event.HasField("delta") else 0

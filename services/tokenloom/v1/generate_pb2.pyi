@@ -487,8 +487,8 @@ class Start(_message.Message):
     request_id: _builtins.str
     """Names the generation in logs."""
     window: _builtins.int
-    """How many tokens may be sent before a Grant. A generation without credit leaves the batch.
-    Unset: only the transport's back-pressure pauses it.
+    """How many tokens may be sent before a Grant; a Delta without token ids counts as one. A
+    generation without credit leaves the batch. Unset: only the transport's back-pressure pauses it.
     """
     @_builtins.property
     def spec(self) -> Global___GenerationSpec: ...
@@ -803,7 +803,9 @@ class Accepted(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def parameters(self) -> Global___Parameters:
-        """Every parameter as it applies, with defaults filled in and the seed chosen."""
+        """Every parameter as it applies, with defaults filled in and the seed chosen. Fields numbered
+        above 15 stay unset while they are neutral, so that an older replica can still resume.
+        """
 
     def __init__(
         self,

@@ -18,8 +18,8 @@ from tokenloom_worker.serving.prepare import Prepared
 
 log = logging.getLogger(__name__)
 
-# Each is kept for a resume, so their number bounds a Start's size.
-_MAX_UPDATES = 256
+# Every update is kept for a resume, and that must fit in one message.
+_MAX_UPDATE_BYTES = 2**20
 
 
 class Generation:
@@ -42,7 +42,7 @@ class Generation:
         self._engine = engine
         self._on_end = on_end
         self._early_updates: list[pb.Update] = []
-        self._updates = len(start.resume.updates)
+        self._update_bytes = sum(update.ByteSize() for update in start.resume.updates)
         self._awaiting_change: deque[Callable[[], None]] = deque()
 
     def begin(self, prepared: Prepared) -> None:
@@ -68,11 +68,13 @@ class Generation:
             return
         transcript, updated = self.prepared.transcript, pb.Updated()
         try:
-            if self._updates >= _MAX_UPDATES:
-                raise failures.invalid("update", f"is limited to {_MAX_UPDATES} a generation")
+            if self._update_bytes >= _MAX_UPDATE_BYTES:
+                raise failures.invalid(
+                    "update", f"is one too many: {_MAX_UPDATE_BYTES} bytes in all"
+                )
             prompt_tokens = self.prepared.sequence.prompt_tokens
             self._latest = parameters.apply_update(self._latest, update, self._model, prompt_tokens)
-            self._updates += 1
+            self._update_bytes += self._latest.ByteSize()
             updated.parameters.CopyFrom(self._latest)
         except TokenloomError as error:
             updated.refusal.CopyFrom(failures.to_proto(error))

@@ -1,10 +1,10 @@
 """Checks a request's parameters and fills in the rest."""
 
+import copy
 import secrets
 from collections.abc import Collection
 
 from google.protobuf.message import Message
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.v1 import generate_pb2 as pb
@@ -71,9 +71,10 @@ def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
 
 
 def check_known_fields(message: Message, field: str) -> None:
-    if len(unknown := UnknownFieldSet(message)):
-        problem = f"has field number {unknown[0].field_number}, which is newer than this worker"
-        raise invalid(field, problem, "unsupported_parameter")
+    known = copy.deepcopy(message)
+    known.DiscardUnknownFields()
+    if known.ByteSize() != message.ByteSize():
+        raise invalid(field, "has a field that is newer than this worker", "unsupported_parameter")
 
 
 def resolve(given: pb.Parameters, model: Model, prompt_tokens: int) -> pb.Parameters:
@@ -92,6 +93,7 @@ def resolve(given: pb.Parameters, model: Model, prompt_tokens: int) -> pb.Parame
 def apply_update(
     current: pb.Parameters, update: pb.Update, model: Model, prompt_tokens: int
 ) -> pb.Parameters:
+    check_known_fields(update, "update")
     check(update.parameters, model.vocab_size)
     for name in update.clear:
         if name not in _COLLECTIONS:

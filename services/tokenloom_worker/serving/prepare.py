@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import grpc
 
 from tokenloom._rpc.failures import invalid
-from tokenloom._rpc.transport import MAX_MESSAGES
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.sequence import Sequence
@@ -62,9 +61,6 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
 def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
     model.check_name(spec.model)
     parameters.check_known_fields(spec, "spec")
-    parameters.check_known_fields(spec.chat, "chat")
-    for index, message in enumerate(spec.chat.messages[:MAX_MESSAGES]):
-        parameters.check_known_fields(message, f"messages[{index}]")
     if len(spec.cache_salt) > _MAX_SALT_CHARS:
         raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
 

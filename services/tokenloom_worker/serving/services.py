@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom._rpc import failures
 from tokenloom._rpc.failures import Context, reports_failures
@@ -9,7 +10,10 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
+from tokenloom_worker.serving.parameters import check_known_fields
 from tokenloom_worker.serving.worker import Worker
+
+_TOKENIZE_SLOTS = 128
 
 
 class WorkerServices(ModelServiceServicer, WorkerServiceServicer):
@@ -17,6 +21,9 @@ class WorkerServices(ModelServiceServicer, WorkerServiceServicer):
         self._worker = worker
         self._model = worker.model
         self._drain = drain
+        # Its input need not fit the context, so it must not queue with generations and resumes.
+        self._tokenize_thread = ThreadPoolExecutor(1, "tokenize")
+        self._tokenize_slots = asyncio.Semaphore(_TOKENIZE_SLOTS)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
@@ -32,9 +39,14 @@ class WorkerServices(ModelServiceServicer, WorkerServiceServicer):
         async with reports_failures(context):
             self._model.check_name(request.model)
             failures.check_size(request.ByteSize())
-            loop, threads = asyncio.get_running_loop(), self._worker.text_threads
-            token_ids = await loop.run_in_executor(threads, self._model.encode, request)
-            return pb.TokenizeResponse(token_ids=token_ids)
+            check_known_fields(request, "request")
+            if self._tokenize_slots.locked():
+                raise failures.overloaded(
+                    f"a worker takes {_TOKENIZE_SLOTS} Tokenize calls at a time"
+                )
+            async with self._tokenize_slots:
+                encoding = self._tokenize_thread.submit(self._model.encode, request)
+                return pb.TokenizeResponse(token_ids=await asyncio.wrap_future(encoding))
 
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
         self._drain()

@@ -11,6 +11,7 @@ import grpc
 
 from tokenloom._mesh.prefixes import RecentPrefixes, prefixes_of
 from tokenloom._rpc import failures
+from tokenloom._rpc.deadlines import deadline_of
 from tokenloom._rpc.session import Emit
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
@@ -47,7 +48,7 @@ class Worker:
         self.model = model
         self.draining = False
         self.fatal_error = ""
-        self.text_threads = ThreadPoolExecutor(4, "text")
+        self._text_threads = ThreadPoolExecutor(4, "text")
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._live: dict[Generation, _Timers] = {}
@@ -91,10 +92,8 @@ class Worker:
     def start(self, start: pb.Start, emit: Emit) -> Generation:
         self._admit(start)
         generation = Generation(start, emit, self.model.info, self._engine, self._forget)
-        timeout = start.timeout.ToNanoseconds() / 1e9
-        deadline = self._loop.time() + timeout if start.HasField("timeout") else None
-        self._live[generation] = _Timers(deadline)
-        preparing = self._loop.run_in_executor(self.text_threads, self._prepare, generation)
+        self._live[generation] = _Timers(deadline_of(start, self._loop.time()))
+        preparing = self._loop.run_in_executor(self._text_threads, self._prepare, generation)
         preparing.add_done_callback(partial(self._begin, generation))
         return generation
 
@@ -121,7 +120,7 @@ class Worker:
     def close(self) -> None:
         self._fail_all(failures.unavailable("shut_down", "the worker has shut down"))
         self._engine.stop()
-        self.text_threads.shutdown(wait=False, cancel_futures=True)
+        self._text_threads.shutdown(wait=False, cancel_futures=True)
 
     @property
     def _step_seconds(self) -> float:
@@ -133,9 +132,7 @@ class Worker:
         limit = self._settings.max_running + self._settings.max_waiting
         # A stream that has started must finish, so a resume may go past the limit, but not far.
         if len(self._live) >= (2 * limit if start.HasField("resume") else limit):
-            message = f"the model is overloaded: a worker takes {limit} generations at a time"
-            code = grpc.StatusCode.RESOURCE_EXHAUSTED
-            raise TokenloomError(code, "overloaded", message, retryable=True)
+            raise failures.overloaded(f"a worker takes {limit} generations at a time")
 
     def _prepare(self, generation: Generation) -> Prepared | None:
         return None if generation.ended else prepare(generation.start, self.model)
