@@ -84,5 +84,3 @@ class Graph(Protocol[Matrix, Rows]):
 
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         """Runs one step. Returns [chunks that want logits, vocabulary], valid until the next."""
-
-    def close(self) -> None: ...

@@ -47,13 +47,10 @@ class Executor:
             inbox.put(job)
         self._run(*job, self._scratch.ctypes.data)
 
-    def close(self) -> None:
-        for inbox in self._inboxes:
-            inbox.put(None)
-
     def _help(self, inbox: SimpleQueue[Any]) -> None:
         scratch = aligned_zeros(len(self._scratch))
-        while job := inbox.get():
+        while True:
+            job = inbox.get()
             self._run(*job, scratch.ctypes.data)
 
 

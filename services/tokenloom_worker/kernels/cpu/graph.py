@@ -127,9 +127,6 @@ class CpuGraph:
         self._executor.run(self._program, self._heads, step)
         return self._logits.values[: len(step.output_rows), : self._logits.width]
 
-    def close(self) -> None:
-        self._executor.close()
-
     def _lay_out(self, chunks: Sequence[Chunk]) -> Step:
         columns: tuple[list[int], ...] = tuple([] for _ in Step._fields)
         token_ids, positions, tables, blocks, spans, output_rows = columns
