@@ -10,7 +10,7 @@ import typer
 from tokenloom import TokenloomError, __version__
 from tokenloom._process import ServiceError
 from tokenloom_cli.connection import ConnectionSettings
-from tokenloom_cli.options import build, option_names, with_options
+from tokenloom_cli.options import build, flag, option_names, with_options
 from tokenloom_cli.service import require_torch, run_service
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
@@ -35,11 +35,6 @@ def _model_argument(help: str) -> Any:
     return typer.Argument(help=help, envvar="TOKENLOOM_MODEL", show_envvar=False)
 
 
-def _option(name: str, help: str, **options: Any) -> Any:
-    variable = f"TOKENLOOM_{name.upper().replace('-', '_')}"
-    return typer.Option(f"--{name}", help=help, envvar=variable, show_envvar=False, **options)
-
-
 def _print_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"tokenloom {__version__}")
@@ -61,7 +56,7 @@ def serve(
     models: Annotated[
         list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}")
     ] = None,
-    workers: Annotated[int, _option("workers", "Replicas of each model.", min=1)] = 1,
+    workers: Annotated[int, flag("workers", help="Replicas of each model.", min=1)] = 1,
     **values: Any,
 ) -> None:
     """Run a registry, workers and a gateway, and restart any that crashes."""
@@ -105,7 +100,7 @@ def gateway(**values: Any) -> None:
 @app.command()
 @with_options(ConnectionSettings)
 def status(
-    json: Annotated[bool, _option("json", "Print JSON, as /mesh/workers does.")] = False,
+    json: Annotated[bool, flag("json", help="Print JSON, as /mesh/workers does.")] = False,
     **values: Any,
 ) -> None:
     """Show the workers of a running mesh."""
@@ -132,9 +127,9 @@ def drain(
 @with_options(ConnectionSettings, WorkerSettings, without=_NOT_FOR_CHAT)
 def chat(
     model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
-    system: Annotated[str | None, _option("system", "A system message.")] = None,
-    temperature: Annotated[float | None, _option("temperature", "0 is greedy.")] = None,
-    max_tokens: Annotated[int | None, _option("max-tokens", "The longest answer.")] = None,
+    system: Annotated[str | None, flag("system", help="A system message.")] = None,
+    temperature: Annotated[float | None, flag("temperature", help="0 is greedy.")] = None,
+    max_tokens: Annotated[int | None, flag("max_tokens", help="The longest answer.")] = None,
     **values: Any,
 ) -> None:
     """Chat with a model on a running mesh, or on one started for the purpose."""

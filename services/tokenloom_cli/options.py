@@ -30,6 +30,12 @@ def with_options(*classes: Any, without: Collection[str] = ()) -> Callable[[Comm
     return decorate
 
 
+def flag(name: str, **details: Any) -> Any:
+    """The option for a parameter called `name`, with its variable."""
+    details["envvar"] = _variable(name, details)
+    return typer.Option(f"--{name.replace('_', '-')}", **details, show_envvar=False)
+
+
 def build(cls: type[Settings], values: Mapping[str, Any], **overrides: Any) -> Settings:
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     return cls(**{name: value for name, value in values.items() if name in names} | overrides)
@@ -37,7 +43,8 @@ def build(cls: type[Settings], values: Mapping[str, Any], **overrides: Any) -> S
 
 def as_environment(settings: Any) -> dict[str, str]:
     """The variables that give a child these settings. Unlike flags, `ps` does not show them."""
-    values = {_variable(field): getattr(settings, field.name) for field in _option_fields(settings)}
+    fields = _option_fields(settings)
+    values = {_variable(f.name, f.metadata): getattr(settings, f.name) for f in fields}
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
@@ -49,14 +56,12 @@ def _option_fields(cls: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(cls) if field.metadata]
 
 
-def _variable(field: dataclasses.Field[Any]) -> str:
-    return str(field.metadata.get("envvar", f"TOKENLOOM_{field.name.upper()}"))
+def _variable(name: str, details: Mapping[str, Any]) -> str:
+    return str(details.get("envvar", f"TOKENLOOM_{name.upper()}"))
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    flag = f"--{field.name.replace('_', '-')}"
-    details = {"metavar": _METAVARS.get(field.type), **field.metadata, "envvar": _variable(field)}
-    option = typer.Option(flag, **details, show_envvar=False)
+    option = flag(field.name, **{"metavar": _METAVARS.get(field.type), **field.metadata})
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

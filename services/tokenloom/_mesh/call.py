@@ -49,6 +49,11 @@ class Call:
     def started(self) -> bool:
         return self.history.HasField("accepted")
 
+    @property
+    def model(self) -> str:
+        """The name asked for or, if none was, that of the model which accepted it."""
+        return self.start.spec.model or self.history.accepted.model
+
     def suitable(self, replicas: dict[Route, Model]) -> list[Route]:
         """Those that can take it; of those, the ones that give the same tokens if any do."""
         if not self.started:
@@ -69,6 +74,7 @@ class Call:
     def next_start(self, now: float) -> pb.Start:
         start = pb.Start()
         start.CopyFrom(self.start)
+        start.spec.model = self.model
         start.window = max(0, min(self.credit, 2**32 - 1))
         if self.deadline is not None:
             set_timeout(start, self.deadline - now)

@@ -126,10 +126,11 @@ class Directory:
     def _route(self, worker: Worker, gateway: str) -> Route:
         route = self._routes.get((worker.id, gateway))
         if route is None:
-            route = Route(Worker(), gateway)
+            route = Route(worker, gateway)
+            route.take_report(worker)
             self._names_seen.update((name, None) for m in worker.models for name in m.names)
             while len(self._names_seen) > _REMEMBERED_NAMES:
                 del self._names_seen[next(iter(self._names_seen))]
-        if not route.worker.id or route.worker.report_number != worker.report_number:
+        elif route.worker.report_number != worker.report_number:
             route.take_report(worker)
         return route

@@ -189,8 +189,7 @@ class Dispatcher:
             self._attach(call, route)
 
     def _choose(self, call: Call) -> Route:
-        name = call.start.spec.model or call.history.accepted.model
-        replicas = self._directory.replicas(name)
+        replicas = self._directory.replicas(call.model)
         routes = call.suitable(
             {
                 route: model
@@ -223,9 +222,7 @@ class Dispatcher:
         call.link, call.route, call.id, call.progressed = link, route, next(self._ids), False
         link.calls[call.id] = call
         route.own_calls += 1
-        start = call.next_start(time.monotonic())
-        start.spec.model = start.spec.model or call.history.accepted.model
-        link.send(pb.GenerateRequest(id=call.id, start=start))
+        link.send(pb.GenerateRequest(id=call.id, start=call.next_start(time.monotonic())))
         for update in call.unanswered_updates:
             link.send(pb.GenerateRequest(id=call.id, update=update))
 
