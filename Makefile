@@ -10,7 +10,7 @@ run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

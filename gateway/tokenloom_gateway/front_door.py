@@ -14,6 +14,8 @@ from tokenloom._rpc.server import RpcServer
 from tokenloom._rpc.session import Emit
 from tokenloom._rpc.snapshots import SnapshotFeed
 from tokenloom.v1 import (
+    embed_pb2,
+    embed_pb2_grpc,
     generate_pb2,
     generate_pb2_grpc,
     model_pb2,
@@ -23,7 +25,11 @@ from tokenloom.v1 import (
 )
 
 
-class FrontDoor(model_pb2_grpc.ModelServiceServicer, registry_pb2_grpc.RegistryServiceServicer):
+class FrontDoor(
+    embed_pb2_grpc.EmbedServiceServicer,
+    model_pb2_grpc.ModelServiceServicer,
+    registry_pb2_grpc.RegistryServiceServicer,
+):
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._loop = asyncio.get_running_loop()
@@ -35,8 +41,9 @@ class FrontDoor(model_pb2_grpc.ModelServiceServicer, registry_pb2_grpc.RegistryS
         generate_pb2_grpc.add_GenerateServiceServicer_to_server(self.generate, server.grpc)
         model_pb2_grpc.add_ModelServiceServicer_to_server(self, server.grpc)
         registry_pb2_grpc.add_RegistryServiceServicer_to_server(self, server.grpc)
-        protos = [generate_pb2.DESCRIPTOR, model_pb2.DESCRIPTOR, registry_pb2.DESCRIPTOR]
-        await server.start(protos, healthy=False)
+        embed_pb2_grpc.add_EmbedServiceServicer_to_server(self, server.grpc)
+        protos = (embed_pb2, generate_pb2, model_pb2, registry_pb2)
+        await server.start([proto.DESCRIPTOR for proto in protos], healthy=False)
 
     async def ListModels(
         self, request: model_pb2.ListModelsRequest, context: Context
@@ -55,7 +62,13 @@ class FrontDoor(model_pb2_grpc.ModelServiceServicer, registry_pb2_grpc.RegistryS
         self, request: model_pb2.TokenizeRequest, context: Context
     ) -> model_pb2.TokenizeResponse:
         async with reports_failures(context):
-            return await asyncio.to_thread(self._mesh.tokenize, request)
+            return await self._mesh.awaiting(self._mesh.tokenize, request)
+
+    async def Embed(
+        self, request: embed_pb2.EmbedRequest, context: Context
+    ) -> embed_pb2.EmbedResponse:
+        async with reports_failures(context):
+            return await self._mesh.awaiting(self._mesh.embed, request)
 
     async def Watch(
         self, request: registry_pb2.WatchRequest, context: Context

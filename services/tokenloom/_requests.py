@@ -8,6 +8,7 @@ from tokenloom._rpc.deadlines import set_timeout
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.options import Options, Parameters
 from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.embed_pb2 import EmbedRequest
 from tokenloom.v1.model_pb2 import TokenizeRequest
 
 Messages = str | Sequence[Mapping[str, str]]
@@ -37,6 +38,20 @@ def tokenize_request(text: Messages, model: str | None) -> TokenizeRequest:
         return TokenizeRequest(model=model or "", chat=_chat(text))
     with _field("prompt"):
         return TokenizeRequest(model=model or "", prompt=text)
+
+
+def embed_request(
+    inputs: Sequence[Prompt], model: str | None, dimensions: int | None, truncate: bool
+) -> EmbedRequest:
+    with _field("dimensions"):
+        request = EmbedRequest(model=model or "", dimensions=dimensions, truncate=truncate)
+    with _field("input"):
+        for item in [inputs] if isinstance(inputs, str) else inputs:
+            if isinstance(item, str):
+                request.inputs.add(text=item)
+            else:
+                request.inputs.add(token_ids=pb.TokenIds(ids=item))
+    return request
 
 
 def update(values: Parameters) -> pb.Update:

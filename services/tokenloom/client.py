@@ -55,7 +55,20 @@ class Client(_Client):
 
     def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
         """The ids that `complete` starts from for a string, or `chat` for a list of messages."""
-        return list(self._mesh.tokenize(_requests.tokenize_request(text, model)).token_ids)
+        request = _requests.tokenize_request(text, model)
+        return list(self._mesh.tokenize(request).result().token_ids)
+
+    def embed(
+        self,
+        inputs: Sequence[Prompt],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[list[float]]:
+        """A vector for each text or list of token ids. One string counts as a list of one."""
+        request = _requests.embed_request(inputs, model, dimensions, truncate)
+        return [list(vector.values) for vector in self._mesh.embed(request).result().embeddings]
 
     def models(self) -> list[Model]:
         return self._mesh.models()
@@ -90,7 +103,19 @@ class AsyncClient(_Client):
 
     async def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
         request = _requests.tokenize_request(text, model)
-        return list((await asyncio.to_thread(self._mesh.tokenize, request)).token_ids)
+        return list((await self._mesh.awaiting(self._mesh.tokenize, request)).token_ids)
+
+    async def embed(
+        self,
+        inputs: Sequence[Prompt],
+        *,
+        model: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> list[list[float]]:
+        request = _requests.embed_request(inputs, model, dimensions, truncate)
+        response = await self._mesh.awaiting(self._mesh.embed, request)
+        return [list(vector.values) for vector in response.embeddings]
 
     async def models(self) -> list[Model]:
         return await asyncio.to_thread(self._mesh.models)

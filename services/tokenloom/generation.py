@@ -22,7 +22,7 @@ class Result:
     Attributes:
         finish_reason: "end_token", "stop_token", "stop_string" or "length".
         stop: The stop string that matched, or "".
-        inexact: Workers with different numerics each wrote a part.
+        inexact: It was resumed where equal bits are not promised, so it may have changed.
     """
 
     text: str

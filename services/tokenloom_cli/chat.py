@@ -1,5 +1,6 @@
 """`tokenloom chat`."""
 
+import os
 import re
 import sys
 import threading
@@ -8,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Unpack
 
 from tokenloom import Client, Generation, Options, TokenloomError
+from tokenloom._process import ServiceError
 from tokenloom._settings import LOCAL_MESH
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.serve import await_listing, start_workers
@@ -27,6 +29,7 @@ def connect_or_start(
 ) -> Iterator[Client]:
     with settings.connect() as client:
         if _serves(client, model, insist=settings.registry != LOCAL_MESH):
+            _refuse_loading_options(worker_values)
             yield client
             return
     configure_logging("chat")
@@ -90,6 +93,14 @@ def _serves(client: Client, model: str | None, insist: bool) -> bool:
             raise
         return False
     return True
+
+
+def _refuse_loading_options(worker_values: Mapping[str, Any]) -> None:
+    for name in ("revision", "base_model", "dtype", "chat_template"):
+        given = worker_values[name] not in (None, "auto")
+        if given and f"TOKENLOOM_{name.upper()}" not in os.environ:  # which the mesh may share
+            option = f"--{name.replace('_', '-')}"
+            raise ServiceError(f"a running mesh serves this model: give {option} to its workers")
 
 
 def _lines(interactive: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""How `status`, `drain` and `chat` reach a running mesh."""
+"""How `status`, `drain`, `chat` and `doctor` reach a running mesh."""
 
 from dataclasses import dataclass
 

@@ -24,11 +24,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, secrets among them
 )
 
-# For the worker that `chat` starts when no mesh is running.
-_CHAT_WORKER_OPTIONS = {"threads", "max_model_len", "kv_cache_gb"}
-_NOT_FOR_CHAT = (
-    option_names(WorkerSettings) - option_names(ConnectionSettings) - _CHAT_WORKER_OPTIONS
-)
+# For `doctor`, and for the worker that `chat` starts when no mesh is running.
+_MODEL_OPTIONS = {
+    *("revision", "base_model", "dtype", "chat_template", "trust_remote_code"),
+    *("threads", "max_model_len", "kv_cache_gb"),
+}
+_SERVICE_OPTIONS = option_names(WorkerSettings) - option_names(ConnectionSettings) - _MODEL_OPTIONS
 
 
 def _model_argument(help: str) -> Any:
@@ -124,7 +125,7 @@ def drain(
 
 
 @app.command()
-@with_options(ConnectionSettings, WorkerSettings, without=_NOT_FOR_CHAT)
+@with_options(ConnectionSettings, WorkerSettings, without=_SERVICE_OPTIONS)
 def chat(
     model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
     system: Annotated[str | None, flag("system", help="A system message.")] = None,
@@ -136,9 +137,25 @@ def chat(
     from tokenloom_cli.chat import connect_or_start, converse
 
     settings = build(ConnectionSettings, values)
-    worker_values = {name: values[name] for name in _CHAT_WORKER_OPTIONS}
+    worker_values = {name: values[name] for name in _MODEL_OPTIONS}
     with _reporting_errors(), connect_or_start(model, settings, worker_values) as client:
         converse(client, system, model=model, temperature=temperature, max_tokens=max_tokens)
+
+
+@app.command()
+@with_options(ConnectionSettings, WorkerSettings, without=_SERVICE_OPTIONS)
+def doctor(
+    model: Annotated[str | None, _model_argument("A hub id or a folder.")] = None,
+    json: Annotated[bool, flag("json", help="Print the report as JSON.")] = False,
+    **values: Any,
+) -> None:
+    """Find out why a model, or without one a running mesh, does not serve correctly."""
+    from tokenloom_cli.doctor import diagnose
+
+    worker = build(WorkerSettings, values, model=model) if model else None
+    with _reporting_errors():
+        healthy = diagnose(worker, build(ConnectionSettings, values), as_json=json)
+    raise typer.Exit(0 if healthy else 1)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom._process import OnReady, ServiceError, Shutdown
 from tokenloom._rpc import addresses
@@ -11,6 +12,8 @@ from tokenloom._rpc.server import RpcServer
 from tokenloom._settings import parse_registries
 from tokenloom._version import __version__
 from tokenloom.v1 import (
+    embed_pb2,
+    embed_pb2_grpc,
     generate_pb2,
     generate_pb2_grpc,
     model_pb2,
@@ -32,7 +35,10 @@ def load_checkpoint(settings: WorkerSettings) -> ServedModel:
     # Importing torch takes seconds, so it comes after the checks that can fail at once.
     from tokenloom_worker.checkpoint.load import load
 
-    return load(settings)
+    # Each thread that computes gets a team of OpenMP threads, which lasts as long as it does.
+    # With a second team beside the engine's, OpenMP thinks the cores too few, and stops spinning.
+    with ThreadPoolExecutor(1, "load") as short_lived:
+        return short_lived.submit(load, settings).result()
 
 
 async def serve(
@@ -51,7 +57,8 @@ async def serve(
     generate_pb2_grpc.add_GenerateServiceServicer_to_server(generate, server.grpc)
     model_pb2_grpc.add_ModelServiceServicer_to_server(services, server.grpc)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(services, server.grpc)
-    await server.start([generate_pb2.DESCRIPTOR, model_pb2.DESCRIPTOR, worker_pb2.DESCRIPTOR])
+    embed_pb2_grpc.add_EmbedServiceServicer_to_server(services, server.grpc)
+    await server.start([p.DESCRIPTOR for p in (embed_pb2, generate_pb2, model_pb2, worker_pb2)])
     listing = registry_pb2.Worker(
         id=worker.id,
         address=address,
@@ -70,7 +77,9 @@ async def serve(
         log.info("leaving, with %d generations to hand over or finish", worker.generations)
         worker.draining = True
         generate.go_away("the worker is shutting down")
-        await shutdown.wait_until(lambda: generate.idle, settings.grace_period)
+        await shutdown.wait_until(
+            lambda: generate.idle and not worker.embedder.calls, settings.grace_period
+        )
         ticking.cancel()
     leases.close()
     worker.close()

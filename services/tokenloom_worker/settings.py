@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from tokenloom._process import ServiceError
 from tokenloom._settings import (
@@ -13,6 +14,7 @@ from tokenloom._settings import (
     reader_timeout_option,
     registry_option,
 )
+from tokenloom_worker.text.formats import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # What a step may spend on prompts beyond one token for each running generation. More would
@@ -33,6 +35,19 @@ class WorkerSettings(MeshServer):
         "Names to serve the model under. Default: MODEL and its last path component.",
         metavar="NAME,...",
     )
+    revision: str | None = option(None, "A hub model's branch, tag or commit.")
+    base_model: str | None = option(
+        None, "An adapter's base, in place of the one that it names.", metavar="MODEL"
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "The precision of the weights. auto keeps the one that they are stored in."
+    )
+    chat_template: str | None = option(
+        None,
+        f"A Jinja file, or one of {', '.join(BUILT_IN)}. Default: the checkpoint's.",
+        metavar="FILE|NAME",
+    )
+    trust_remote_code: bool = option(False, "Run Python code that comes with the checkpoint.")
     threads: int | None = option(None, "Compute threads. Default: one for each core.", min=1)
     max_model_len: int | None = option(
         None, "The context length, in tokens. Default: the model's.", min=2

@@ -14,7 +14,7 @@ import tokenloom
 from tests.support.cluster import STUB_WORKER, TOKENLOOM, Cluster, eventually, free_port
 from tests.support.streams import channel_to
 from tokenloom import TLS, TokenloomError
-from tokenloom.v1 import generate_pb2, model_pb2, registry_pb2, worker_pb2
+from tokenloom.v1 import embed_pb2, generate_pb2, model_pb2, registry_pb2, worker_pb2
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 from tokenloom_gateway.app import create_app
 from tokenloom_gateway.middleware import Traffic
@@ -23,7 +23,7 @@ from tokenloom_gateway.settings import GatewaySettings
 TOKEN, KEY, ORIGIN = "mesh-secret-1", "key-secret-2", "https://app.example"
 METHODS = [
     f"/{service.full_name}/{method.name}"
-    for module in (generate_pb2, model_pb2, registry_pb2, worker_pb2)
+    for module in (embed_pb2, generate_pb2, model_pb2, registry_pb2, worker_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 ] + ["/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"]

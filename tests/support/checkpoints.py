@@ -1,13 +1,22 @@
 """Tiny random checkpoints, and the tuned decoder on its own."""
 
 import copy
+import io
+import json
+import random
 
+import sentencepiece
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support import vocabulary
+from tokenloom_worker.checkpoint.load import load
+from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.models import decoder
+from tokenloom_worker.models.trial import run_alone
+from tokenloom_worker.settings import WorkerSettings
 
 
 def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
@@ -36,6 +45,55 @@ def save_checkpoint(folder, model=None, tokenizer=None):
     (model or tiny_model()).save_pretrained(folder)
     (tokenizer or vocabulary.pretrained()).save_pretrained(folder)
     return folder
+
+
+def save_vicuna(folder):
+    """Vicuna-7B's files: float16 .bin shards, tokenizer.model alone, no pad token, no template."""
+    folder.mkdir()
+    words = ["A", "chat", "between", "a", "curious", "user", "and", "the", "USER:", "ASSISTANT:"]
+    lines = (" ".join(random.Random(line).choices(words, k=9)) for line in range(200))
+    spm = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=lines,
+        model_writer=spm,
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(spm.getvalue())
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": None}
+    options = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_eos_token": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens | options))
+    model = tiny_model(dtype=torch.float16, vocab_size=320, max_position_embeddings=512)
+    model.config.save_pretrained(folder)
+    weights = model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(5)}
+    shards = {name: f"pytorch_model-0000{1 + i % 2}-of-00002.bin" for i, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        torch.save({n: w for n, w in weights.items() if shards[n] == shard}, folder / shard)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
+    return model
+
+
+def edit_json(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def edit_weights(folder, edit, name="model.safetensors"):
+    weights = {k: v.clone() for k, v in load_file(folder / name).items()}
+    edit(weights)
+    save_file(weights, folder / name, {"format": "pt"})
+
+
+def served(folder, **settings):
+    return load(WorkerSettings(model=str(folder), **settings))
+
+
+def logits_after(model, ids):
+    """Of a served model, with no engine."""
+    return next(run_alone(model.network, Sequence(ids, Rules(max_tokens=1), credit=1)))
 
 
 def tuned(model, threads=2, blocks=64, step_tokens=256, context=256):

@@ -29,7 +29,7 @@ from tokenloom_worker.kernels.cpu.softmax import softmax_numerators
 from tokenloom_worker.server import serve
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.settings import WorkerSettings
-from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.chat import ChatFormat, JinjaTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 OPEN, CLOSE = b"<<", b">>"
@@ -45,13 +45,14 @@ def script(say=None, seconds=0, fault=None, after=0):
 
 
 class ScriptedNetwork:
-    def __init__(self, blocks, step_seconds=0.0):
+    def __init__(self, blocks, step_seconds=0.0, width=16):
+        self.width = width
         self.cache = np.zeros((blocks, BLOCK_TOKENS), np.int32)
         self.step_seconds = step_seconds
         self.ran_out_of_memory = False
 
     def forward(self, chunks):
-        rows, self.seconds = [], self.step_seconds
+        rows, self.seconds, self.chunks = [], self.step_seconds, chunks
         for chunk in chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self.cache[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
@@ -61,6 +62,10 @@ class ScriptedNetwork:
         if self.seconds:
             time.sleep(self.seconds)
         return np.array(rows, np.float32).reshape(-1, len(TOKENS))
+
+    def final_states(self):
+        ids = [id_ for chunk in self.chunks if chunk.wants_states for id_ in chunk.token_ids]
+        return np.sin(np.outer(ids, np.arange(1, self.width + 1)), dtype=np.float32)
 
     def logits(self, history):
         logits = np.random.default_rng(zlib.crc32(history.tobytes())).normal(0, 2, len(TOKENS))
@@ -96,11 +101,15 @@ class ScriptedNetwork:
             os._exit(9)
 
 
-def load(settings, step_seconds, weights, numerics, blocks):
+def load(settings, step_seconds, weights, numerics, blocks, width):
     template = jinja2.Template(vocabulary.CHATML, keep_trailing_newline=True)
     pretrained = SimpleNamespace(
-        backend_tokenizer=vocabulary.sentencepiece_like(),
+        backend_tokenizer=(core := vocabulary.sentencepiece_like()),
+        added_tokens_decoder=core.get_added_tokens_decoder(),
+        get_vocab=core.get_vocab,
         bos_token_id=vocabulary.BOS,
+        unk_token_id=0,
+        all_special_tokens=[],
         get_chat_template=lambda: vocabulary.CHATML,
         apply_chat_template=lambda turns, **_: template.render(messages=turns, bos_token="<s>"),
     )
@@ -114,11 +123,19 @@ def load(settings, step_seconds, weights, numerics, blocks):
         capabilities=model_pb2.Capability.values()[1:],
         defaults=default_parameters({}, len(TOKENS)),
         end_token_ids=[EOS, END_OF_TURN],
+        embedding_dimensions=width,
     )
     blocks = blocks or 16 * blocks_for(info.context_length)
     softmax_numerators(np.zeros(1, np.float32), 0, 1)  # compiles it
-    network = ScriptedNetwork(blocks, step_seconds)
-    return ServedModel(info, tokenizer, ChatFormat(pretrained, tokenizer), network, blocks)
+    network = ScriptedNetwork(blocks, step_seconds, width)
+    chat_format = ChatFormat(JinjaTemplate(pretrained), tokenizer)
+    return ServedModel(
+        info=info,
+        tokenizer=tokenizer,
+        chat_format=chat_format,
+        network=network,
+        cache_blocks=blocks,
+    )
 
 
 @with_options(WorkerSettings)
@@ -128,10 +145,11 @@ def main(
     weights: Annotated[str, typer.Option()] = "",
     numerics: Annotated[str, typer.Option()] = "stub",
     blocks: Annotated[int, typer.Option()] = 0,
+    width: Annotated[int, typer.Option()] = 16,
     **values,
 ):
     def load_stub(settings):
-        return load(settings, step_seconds, weights, numerics, blocks)
+        return load(settings, step_seconds, weights, numerics, blocks, width)
 
     settings = build(WorkerSettings, values, model=model)
     run_service("worker", lambda on_ready: serve(settings, on_ready, load_stub))

@@ -1,14 +1,18 @@
 """The JSON that the OpenAI routes send."""
 
+import base64
+import struct
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from starlette.responses import JSONResponse
+from pydantic_core import to_json
+from starlette.responses import JSONResponse, Response
 
 from tokenloom import Result, TokenloomError
+from tokenloom.v1.embed_pb2 import EmbedResponse
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_gateway import sse
 from tokenloom_gateway.choices import Choices
@@ -39,6 +43,19 @@ def model_entry(name: str, model: Model) -> Json:
         "root": model.names[0],
         "max_model_len": model.context_length,
     }
+
+
+def embeddings_response(response: EmbedResponse, model: str | None, packed: bool) -> Response:
+    def entry(index: int, values: Sequence[float]) -> bytes:
+        raw = struct.pack(f"<{len(values)}f", *values) if packed else b""
+        vector = base64.b64encode(raw).decode() if packed else list(values)
+        return to_json({"object": "embedding", "index": index, "embedding": vector})
+
+    # Entry by entry: one call for megabytes of floats would hold the GIL against live streams.
+    data = b",".join(entry(i, vector.values) for i, vector in enumerate(response.embeddings))
+    usage = {"prompt_tokens": response.prompt_tokens, "total_tokens": response.prompt_tokens}
+    head = to_json({"object": "list", "model": model or response.model, "usage": usage})
+    return Response(b'%s,"data":[%s]}' % (head[:-1], data), media_type="application/json")
 
 
 class Reply:

@@ -1,12 +1,12 @@
 """The bodies that the OpenAI routes take."""
 
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from tokenloom import Options
 from tokenloom._rpc.failures import quoted
-from tokenloom._rpc.transport import MAX_MESSAGES
+from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_MESSAGES
 
 MAX_CHOICES = 128
 
@@ -118,3 +118,13 @@ class ChatBody(GenerationBody):
 class CompletionBody(GenerationBody):
     prompt: Annotated[list[str | list[int]], BeforeValidator(_as_prompts)]
     max_tokens: Integer | None = 16  # OpenAI's default on this route
+
+
+class EmbeddingBody(BaseModel):
+    model: str | None = None
+    input: Annotated[
+        list[str | list[int]], Field(max_length=MAX_EMBED_INPUTS), BeforeValidator(_as_prompts)
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Integer | None = None
+    truncate: bool = False

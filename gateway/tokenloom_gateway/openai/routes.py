@@ -1,4 +1,4 @@
-"""/v1/models, /v1/chat/completions and /v1/completions."""
+"""/v1/models, /v1/chat/completions, /v1/completions and /v1/embeddings."""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,23 +7,26 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request
+from pydantic import BaseModel
 from starlette.responses import JSONResponse, Response
 
 from tokenloom import AsyncClient, TokenloomError
+from tokenloom._requests import embed_request
 from tokenloom._rpc.failures import invalid
 from tokenloom_gateway import bodies
 from tokenloom_gateway.choices import Begin, Choices
-from tokenloom_gateway.openai.replies import Reply, model_entry
+from tokenloom_gateway.openai.replies import Reply, embeddings_response, model_entry
 from tokenloom_gateway.openai.requests import (
     MAX_CHOICES,
     ChatBody,
     CompletionBody,
+    EmbeddingBody,
     GenerationBody,
 )
 from tokenloom_gateway.openai.unsupported import refuse_unsupported
 from tokenloom_gateway.sse import EventStream
 
-Body = TypeVar("Body", bound=GenerationBody)
+Body = TypeVar("Body", bound=BaseModel)
 
 # Reading a larger body on the event loop would show as a gap in other streams.
 _INLINE_BODY_BYTES = 64 * 1024
@@ -60,6 +63,16 @@ def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise invalid("prompt", f"count times n may be at most {MAX_CHOICES}")
         return await answer(request, body, client.complete, body.prompt)
+
+    @router.post("/embeddings")
+    async def embed(request: Request) -> Response:
+        body = await _read(request, EmbeddingBody)
+        wanted = embed_request(body.input, body.model, body.dimensions, body.truncate)
+        response = await client._mesh.awaiting(client._mesh.embed, wanted)
+        packed = body.encoding_format == "base64"
+        write = partial(embeddings_response, response, body.model, packed)
+        small = response.ByteSize() <= _INLINE_BODY_BYTES
+        return write() if small else await asyncio.to_thread(write)
 
     async def answer(
         request: Request, body: GenerationBody, begin: Begin, inputs: Sequence[Any]

@@ -24,7 +24,9 @@ _HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "add_special_tokens": (),
     "do_sample": (),
     "enable_thinking": (),
+    "normalize": (),
     "prompt_logprobs": (),
+    "prompt_name": (),
     "random_seed": (),
 }
 # Likewise, where any empty or false value asks for nothing.
@@ -33,6 +35,7 @@ _HARMLESS_WHEN_EMPTY = frozenset(
     adapter_id allowed_token_ids audio bad_words chat_template chat_template_kwargs
     continue_final_message documents dry_multiplier dynatemp_range echo extra_body functions
     grammar guided_choice guided_grammar guided_json guided_regex json_schema logits_processors
+    input_type instruction
     logprobs lora max_length max_new_tokens max_output_tokens min_new_tokens mirostat n_predict
     no_repeat_ngram_size options parameters prompt_embeds reasoning stop_sequence stop_sequences
     stop_words structured_outputs suffix system tools top_a top_logprobs top_n_sigma truncate

@@ -4,13 +4,16 @@ It runs on threads and plain gRPC, so one implementation serves Client, AsyncCli
 of event loops, and the gateway. One lock guards all of its state.
 """
 
+import asyncio
 import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
 import grpc
 
@@ -19,11 +22,15 @@ from tokenloom._mesh.directory import Directory
 from tokenloom._mesh.dispatcher import Dispatcher
 from tokenloom._mesh.link import Link
 from tokenloom._mesh.links import TICK_SECONDS, Links
+from tokenloom._mesh.routing import Route
+from tokenloom._mesh.unary import UnaryCall
 from tokenloom._rpc import failures
 from tokenloom._rpc.registries import RegistryCalls
 from tokenloom._rpc.security import Security
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
 from tokenloom.v1.model_pb2 import Model, TokenizeRequest, TokenizeResponse
 from tokenloom.v1.model_pb2_grpc import ModelServiceStub
 from tokenloom.v1.registry_pb2 import WatchRequest, WatchResponse, Worker
@@ -31,7 +38,8 @@ from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
 log = logging.getLogger("tokenloom")
 
-_TOKENIZE_SECONDS = 60
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
 
 
 class Mesh:
@@ -66,6 +74,11 @@ class Mesh:
         with self._lock:
             return any(map(self._dispatcher.usable, self._directory.routes))
 
+    def await_settled(self) -> None:
+        """Waits until the list of workers is complete."""
+        with self._lock:
+            self._await_directory(lambda: False)
+
     def workers(self) -> list[Worker]:
         with self._lock:
             self._await_directory(lambda: bool(self._directory.routes))
@@ -81,27 +94,17 @@ class Mesh:
             self._await_directory(lambda: self._knows(name))
             return next(iter(self._directory.replicas(name).values()))
 
-    def tokenize(self, request: TokenizeRequest) -> TokenizeResponse:
-        failures.check_size(request.ByteSize())
-        with self._lock:
-            self._await_directory(lambda: self._knows(request.model))
-            replicas = sorted(self._directory.replicas(request.model), key=lambda r: r.load)
-            error = self._dispatcher.why_unusable(replicas)
-        for route in replicas:
-            with self._lock:
-                if not self._dispatcher.usable(route):
-                    continue
-                stub = ModelServiceStub(self._links.to(route).channel)
-                reply = stub.Tokenize.future(request, timeout=_TOKENIZE_SECONDS)
-            try:
-                return reply.result()
-            except grpc.RpcError as failure:
-                error = failures.from_rpc(failure, route.address)
-            except grpc.FutureCancelledError:
-                continue
-            if not error.retryable:
-                break
-        raise error
+    def tokenize(self, request: TokenizeRequest) -> Future[TokenizeResponse]:
+        return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize)
+
+    def embed(self, request: EmbedRequest) -> Future[EmbedResponse]:
+        return self._call(request, lambda channel: EmbedServiceStub(channel).Embed)
+
+    async def awaiting(self, method: Callable[[Request], Future[Reply]], request: Request) -> Reply:
+        """`tokenize` or `embed`, on an event loop. They block only while the directory settles."""
+        settled = self._directory.settled
+        call = method(request) if settled else await asyncio.to_thread(method, request)
+        return await asyncio.wrap_future(call)
 
     def close(self, error: TokenloomError | None = None) -> None:
         """Fails live generations with `error`, or as cancelled."""
@@ -110,6 +113,26 @@ class Mesh:
             self._closed = True
             self._dispatcher.fail_all(error or failures.cancelled())
             self._links.close()
+
+    def _call(self, request: Any, method_on: Callable[[grpc.Channel], Any]) -> Future[Any]:
+        """It shares a link's channel, so missed heartbeats end it and move it on too."""
+
+        def begin(route: Route) -> Any:
+            with self._lock:
+                if self._closed or not self._dispatcher.usable(route):
+                    return None
+                route.own_calls += 1
+                return method_on(self._links.to(route).channel).future(request)
+
+        def end(route: Route) -> None:
+            with self._lock:
+                route.own_calls -= 1
+
+        failures.check_size(request.ByteSize())
+        with self._lock:
+            self._await_directory(lambda: self._knows(request.model))
+            replicas = sorted(self._directory.replicas(request.model), key=lambda r: r.load)
+            return UnaryCall(replicas, begin, end, self._dispatcher.why_unusable(replicas))
 
     def _check_open(self) -> None:
         if self._closed:

@@ -50,7 +50,7 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
     FINISH_REASON_END_TOKEN: _FinishReason.ValueType  # 1
-    """One of the model's own end tokens."""
+    """One of the model's own end tokens, or the text that ends a turn in its chat format."""
     FINISH_REASON_STOP_TOKEN: _FinishReason.ValueType  # 2
     """One of stop_token_ids."""
     FINISH_REASON_STOP_STRING: _FinishReason.ValueType  # 3
@@ -62,7 +62,7 @@ class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
 FINISH_REASON_END_TOKEN: FinishReason.ValueType  # 1
-"""One of the model's own end tokens."""
+"""One of the model's own end tokens, or the text that ends a turn in its chat format."""
 FINISH_REASON_STOP_TOKEN: FinishReason.ValueType  # 2
 """One of stop_token_ids."""
 FINISH_REASON_STOP_STRING: FinishReason.ValueType  # 3
@@ -928,7 +928,9 @@ class Finished(_message.Message):
     stop: _builtins.str
     """The stop string that matched, with FINISH_REASON_STOP_STRING."""
     inexact: _builtins.bool
-    """Workers with different numerics each wrote a part, so an undisturbed run may have differed."""
+    """It was resumed on a worker with other numerics, or without CAPABILITY_BATCH_INVARIANT, so an
+    undisturbed run may have differed.
+    """
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     def __init__(

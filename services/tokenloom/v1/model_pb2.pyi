@@ -31,7 +31,7 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     CAPABILITY_COMPLETION: _Capability.ValueType  # 1
     """Continues a prompt."""
     CAPABILITY_CHAT: _Capability.ValueType  # 2
-    """Has a chat template."""
+    """Answers a conversation."""
     CAPABILITY_TOKENIZE: _Capability.ValueType  # 3
     """Answers Tokenize, and takes token ids as input."""
     CAPABILITY_BATCH_INVARIANT: _Capability.ValueType  # 4
@@ -40,6 +40,8 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """Honours Start.resume."""
     CAPABILITY_UPDATE: _Capability.ValueType  # 6
     """Honours Update."""
+    CAPABILITY_EMBED: _Capability.ValueType  # 7
+    """Answers Embed."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that a served model can do. What it cannot do is refused by name."""
@@ -48,7 +50,7 @@ CAPABILITY_UNSPECIFIED: Capability.ValueType  # 0
 CAPABILITY_COMPLETION: Capability.ValueType  # 1
 """Continues a prompt."""
 CAPABILITY_CHAT: Capability.ValueType  # 2
-"""Has a chat template."""
+"""Answers a conversation."""
 CAPABILITY_TOKENIZE: Capability.ValueType  # 3
 """Answers Tokenize, and takes token ids as input."""
 CAPABILITY_BATCH_INVARIANT: Capability.ValueType  # 4
@@ -57,6 +59,8 @@ CAPABILITY_RESUME: Capability.ValueType  # 5
 """Honours Start.resume."""
 CAPABILITY_UPDATE: Capability.ValueType  # 6
 """Honours Update."""
+CAPABILITY_EMBED: Capability.ValueType  # 7
+"""Answers Embed."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
@@ -76,6 +80,7 @@ class Model(_message.Message):
     DEFAULTS_FIELD_NUMBER: _builtins.int
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     LOAD_TIME_FIELD_NUMBER: _builtins.int
+    EMBEDDING_DIMENSIONS_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
     vocab_size: _builtins.int
@@ -88,6 +93,8 @@ class Model(_message.Message):
     """A digest of weights, config, tokenizer and chat template. Equal for true replicas."""
     numerics_id: _builtins.str
     """A digest of all else that decides the bits of a logit: kernels, device kind and dtype."""
+    embedding_dimensions: _builtins.int
+    """The length of its embeddings."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every name that it answers to, the main one first."""
@@ -118,10 +125,11 @@ class Model(_message.Message):
         defaults: _generate_pb2.Parameters | None = ...,
         end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         load_time: _timestamp_pb2.Timestamp | None = ...,
+        embedding_dimensions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "load_time", b"load_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "defaults", b"defaults", "dtype", b"dtype", "end_token_ids", b"end_token_ids", "load_time", b"load_time", "model_fingerprint", b"model_fingerprint", "names", b"names", "numerics_id", b"numerics_id", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "defaults", b"defaults", "dtype", b"dtype", "embedding_dimensions", b"embedding_dimensions", "end_token_ids", b"end_token_ids", "load_time", b"load_time", "model_fingerprint", b"model_fingerprint", "names", b"names", "numerics_id", b"numerics_id", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,35 +2,33 @@
 
 import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint
+from tokenloom_worker.checkpoint.faults import read_json
 
-# The settings that change a logit and that no weight's shape reveals. The whole config would not
-# do: it differs between transformers releases, and a rolling upgrade must break no stream.
-_CONFIG_KEYS = (
-    "model_type",
-    "num_attention_heads",
-    "rms_norm_eps",
-    "rope_parameters",
-    "sliding_window",
-    "layer_types",
+# Configs are taken as they are stored: transformers' view of them differs between its releases,
+# and a rolling upgrade must break no stream. These keys say only where and how one was saved.
+_INCIDENTAL_KEYS = frozenset(
+    """
+    _name_or_path base_model_name_or_path dtype peft_version revision torch_dtype
+    transformers_version use_cache
+    """.split()  # noqa: SIM905
 )
 
 
-def fingerprint(model: Any, tokenizer: Any, end_ids: list[int], threads: int) -> str:
-    weights = dict(sorted(model.state_dict().items()))
-    with ThreadPoolExecutor(threads) as pool:
-        digests = dict(zip(weights, pool.map(_digest, weights.values()), strict=True))
-    config = {key: getattr(model.config, key, None) for key in _CONFIG_KEYS}
-    parts = [digests, config, tokenizer.get_vocab(), tokenizer.chat_template, end_ids]
+def fingerprint(checkpoint: Checkpoint) -> str:
+    source, text = checkpoint.source, checkpoint.text
+    configs = [source.folder / "config.json"]
+    configs += [source.adapter / "adapter_config.json"] if source.adapter else []
+    parts: list[Any] = [
+        {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
+        for path in configs
+    ]
+    template = text.chat_format and text.chat_format.template.source
+    parts += [checkpoint.digests, text.pretrained.get_vocab(), template, checkpoint.end_ids]
     return short_digest(json.dumps(parts, sort_keys=True))
 
 
 def short_digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()

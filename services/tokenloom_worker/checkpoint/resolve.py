@@ -1,46 +1,119 @@
-"""Finds a checkpoint's folder, downloading it if it is on the hub."""
+"""Finds a checkpoint's folders, downloading them if they are on the hub."""
 
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
-from tokenloom._process import ServiceError
+from tokenloom._findings import SETUP, Fault
+from tokenloom_worker.checkpoint.faults import one_line, read_json
+from tokenloom_worker.settings import WorkerSettings
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt"]
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Repositories often hold the same weights in several formats. Only the first found is fetched.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
-def resolve(model: str) -> Path:
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or model.startswith((".", "/", "~")):
-            raise ServiceError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
-        folder = _download(model)
-    if not (folder / "config.json").is_file():
-        raise ServiceError(f"{model} has no config.json, so it is not a transformers checkpoint")
-    return folder
+@dataclass(frozen=True)
+class Source:
+    folder: Path  # the full weights
+    adapter: Path | None = None
+    base_name: str = ""  # the adapter's base, as it was named
+
+    def first_with(self, *names: str) -> Path:
+        """The adapter's folder if it has one of these files, or else that of the weights."""
+        if self.adapter and any((self.adapter / name).exists() for name in names):
+            return self.adapter
+        return self.folder
 
 
-def _download(repo_id: str) -> Path:
+def resolve(settings: WorkerSettings) -> Source:
+    model = settings.model
+    if settings.revision and Path(model).expanduser().is_dir():
+        raise _not_found(f"--revision is for hub models, and {model} is a folder", "Leave it out.")
+    folder = _locate(model, settings.revision, settings)
+    if _is_adapter(folder):
+        return _with_base(folder, settings)
+    if settings.base_model:
+        raise _not_found(f"--base-model is for adapters, and {model} is not one", "Leave it out.")
+    return Source(_with_config(folder, model))
+
+
+def _is_adapter(folder: Path) -> bool:
+    # A merge may leave adapter_config.json behind, beside the full weights.
+    merged = _has(folder, _WEIGHT_FILES) and not _has(folder, _ADAPTER_FILES)
+    return (folder / "adapter_config.json").is_file() and not merged
+
+
+def _with_base(adapter: Path, settings: WorkerSettings) -> Source:
+    config = read_json(adapter / "adapter_config.json")
+    base = settings.base_model or str(config.get("base_model_name_or_path") or "")
+    remedy = "Name its base model's folder or hub id with --base-model."
+    if not base:
+        raise _not_found(f"{settings.model} is an adapter that names no base model", remedy)
     try:
-        for weights in _WEIGHT_FILES:
-            patterns = [*_SMALL_FILES, weights]
-            folder = Path(
-                snapshot_download(repo_id, allow_patterns=patterns, ignore_patterns="*/*")
-            )
-            if any(folder.glob(weights)):
-                break
-    except GatedRepoError as error:
-        remedy = f"Accept its terms at https://huggingface.co/{repo_id}, and set HF_TOKEN."
-        raise ServiceError(f"{repo_id} is gated. {remedy}") from error
-    except (RepositoryNotFoundError, HFValidationError) as error:
+        revision = None if settings.base_model else config.get("revision")
+        return Source(_with_config(_locate(base, revision, settings), base), adapter, base)
+    except Fault as fault:
+        raise _not_found(f"{settings.model} is an adapter for {base}: {fault}", remedy) from fault
+
+
+def _with_config(folder: Path, name: str) -> Path:
+    if (folder / "config.json").is_file():
+        return folder
+    remedy = "Give the folder that save_pretrained wrote."
+    if inner := sorted(str(path.parent) for path in folder.glob("*/*config.json")):
+        remedy = f"Perhaps you meant {inner[-1]}."
+    elif _has(folder, ("*.gguf",)):
+        remedy = "GGUF files are not read: give the model that they were converted from."
+    raise Fault("files", f"{name} has no config.json, so it is not a checkpoint", remedy)
+
+
+def _locate(model: str, revision: str | None, settings: WorkerSettings) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model.startswith((".", "/", "~")):
+        raise _not_found(f"{model} is not a folder", "Give a checkpoint's folder or a hub id.")
+    try:
+        return _download(model, revision, settings.trust_remote_code)
+    except errors.GatedRepoError as error:
+        remedy = f"Accept its terms at https://huggingface.co/{model}, and set HF_TOKEN."
+        raise _not_found(f"{model} is gated", remedy) from error
+    except errors.RevisionNotFoundError as error:
+        remedy = "Give --revision a branch, a tag or a commit."
+        raise _not_found(f"{model} has no revision {revision!r}", remedy) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         remedy = "Check the spelling, and set HF_TOKEN if it is private."
-        raise ServiceError(f"{repo_id} is neither a folder nor a hub model. {remedy}") from error
-    except OSError as error:
-        cause = " ".join(str(error).split())
-        raise ServiceError(
-            f"{repo_id} is not a folder, and downloading it failed: {cause}"
-        ) from error
+        raise _not_found(f"{model} is neither a folder nor a hub model", remedy) from error
+    except Exception as error:  # the network, HF_HUB_OFFLINE, or a cache that is read-only
+        for name in ("config.json", "adapter_config.json"):
+            if isinstance(cached := try_to_load_from_cache(model, name, revision=revision), str):
+                return Path(cached).parent
+        message = f"{model} is neither a folder nor cached, and cannot be downloaded"
+        remedy = "Check the name, the network, HF_TOKEN, HF_HUB_OFFLINE and the room in HF_HOME."
+        raise _not_found(f"{message}: {one_line(error)}", remedy) from error
+
+
+def _download(repo_id: str, revision: str | None, with_code: bool) -> Path:
+    fetch = partial(snapshot_download, repo_id, revision=revision)
+    small = [*_SMALL_FILES, *_ADAPTER_FILES, *(["*.py"] if with_code else [])]
+    folder = Path(fetch(allow_patterns=small, ignore_patterns="*/*"))
+    for weights in () if _has(folder, _ADAPTER_FILES) else _WEIGHT_FILES:
+        fetch(allow_patterns=weights, ignore_patterns="*/*")
+        if _has(folder, (weights,)):
+            break
+    modules = read_json(folder / "modules.json", list)  # sentence-transformers' pooling
+    if parts := [f"{module['path']}/*" for module in modules if module.get("path")]:
+        fetch(allow_patterns=parts)
     return folder
+
+
+def _has(folder: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def _not_found(message: str, remedy: str) -> Fault:
+    return Fault("files", message, remedy, SETUP)

@@ -2,21 +2,21 @@
 
 import logging
 
-from tokenloom._process import ServiceError
+from tokenloom._findings import SETUP, Fault
 from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
 from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 GIB = 2**30
+_UNBOUNDED_DEFAULT = 2048  # for a model that has no limit of its own
 
 
-def context_length(trained: int, settings: WorkerSettings) -> int:
-    if settings.max_model_len and settings.max_model_len > trained:
-        raise ServiceError(
-            f"--max-model-len {settings.max_model_len} is more than the model's {trained} positions"
-        )
-    return settings.max_model_len or trained
+def context_length(trained: int | None, settings: WorkerSettings) -> int:
+    if trained and (wanted := settings.max_model_len) and wanted > trained:
+        message = f"--max-model-len {wanted} is more than the model's {trained} positions"
+        raise Fault("memory", message, "Lower it, or leave it out.", SETUP)
+    return settings.max_model_len or trained or _UNBOUNDED_DEFAULT
 
 
 def size_cache(
@@ -31,10 +31,11 @@ def size_cache(
     elif settings.kv_cache_gb * GIB <= available_bytes:
         blocks = int(settings.kv_cache_gb * GIB / block_bytes)
     else:
-        raise ServiceError(
+        message = (
             f"--kv-cache-gb {settings.kv_cache_gb:g} is more than the "
             f"{available_bytes / GIB:.1f} GiB of memory that is available"
         )
+        raise Fault("memory", message, "Lower it, or leave it out.", SETUP)
     if blocks >= needed:
         return blocks, context
     shortfall = (
@@ -42,6 +43,6 @@ def size_cache(
         f"and there is room for {blocks * BLOCK_TOKENS} tokens"
     )
     if settings.max_model_len or not blocks:
-        raise ServiceError(f"{shortfall}. Lower --max-model-len, or raise --kv-cache-gb.")
+        raise Fault("memory", shortfall, "Lower --max-model-len, or raise --kv-cache-gb.", SETUP)
     log.warning("%s, so that is the context length", shortfall)
     return blocks, blocks * BLOCK_TOKENS

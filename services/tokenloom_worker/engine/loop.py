@@ -3,25 +3,21 @@
 import logging
 import threading
 from collections.abc import Callable
-from collections.abc import Sequence as ListOf
+from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tokenloom_worker.batch import Chunk
+from tokenloom_worker.batch import Chunk, Floats, Network
 from tokenloom_worker.engine.sampler import sample
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Rules, Sequence
 
 log = logging.getLogger(__name__)
 
-
-class Network(Protocol):
-    def forward(self, chunks: ListOf[Chunk]) -> NDArray[np.float32]:
-        """[chunks that want logits, vocabulary]"""
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +36,16 @@ class Changed:
 
 
 @dataclass(frozen=True, slots=True)
+class Read:
+    """A sequence that wants no tokens has been computed to its end."""
+
+
+@dataclass(frozen=True, slots=True)
 class Dropped:
-    reason: str
-    message: str
+    reason: Literal["out_of_memory", "non_finite_logits"]
 
 
-Output = Queued | Sampled | Changed | Dropped
+Output = Queued | Sampled | Changed | Read | Dropped
 
 
 class Counts(NamedTuple):
@@ -61,7 +61,7 @@ class Engine:
 
     def __init__(
         self,
-        network: Network,
+        network: Network | None,
         scheduler: Scheduler,
         vocab_size: int,
         publish: Callable[[list[tuple[Sequence, Output]]], object],
@@ -105,6 +105,22 @@ class Engine:
 
         self._commands.put(command)
 
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        """Runs other work on the model between steps, so that it has the cores to itself."""
+        future: Future[Result] = Future()
+
+        def command() -> None:
+            if future.set_running_or_notify_cancel():
+                self.current_step = object()
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+                self.current_step = None
+
+        self._commands.put(command)
+        return future
+
     def stop(self) -> None:
         self._stopped = True
         self._commands.put(lambda: None)
@@ -128,27 +144,35 @@ class Engine:
             self._on_crash(error)
 
     def _step(self, plan: list[tuple[Sequence, Chunk]]) -> None:
+        assert self._network
+        chunks = [chunk for _, chunk in plan]
         try:
             # Rows beyond the tokenizer's vocabulary are padding, and must never be sampled.
-            rows = iter(self._network.forward([chunk for _, chunk in plan])[:, : self._vocab_size])
+            rows = iter(self._network.forward(chunks)[:, : self._vocab_size])
+            states = self._network.final_states() if any(c.wants_states for c in chunks) else ()
         except MemoryError:
             for sequence, _ in plan:
-                self._drop(sequence, "out_of_memory", "the worker ran out of memory")
+                self._end(sequence, Dropped("out_of_memory"))
             return
         for sequence, chunk in plan:
+            count = len(chunk.token_ids)
+            if chunk.wants_states:
+                _pool(sequence, chunk, states[:count])
+                states = states[count:]
             if not chunk.wants_logits:
-                self._scheduler.record(sequence, len(chunk.token_ids), None)
+                self._scheduler.record(sequence, count, None)
+                if not sequence.uncomputed:
+                    self._end(sequence, Read())
             elif (token_id := sample(next(rows), sequence)) is None:
-                message = "the model gave NaN or infinite logits: its weights are probably damaged"
-                self._drop(sequence, "non_finite_logits", message)
+                self._end(sequence, Dropped("non_finite_logits"))
             else:
-                self._scheduler.record(sequence, len(chunk.token_ids), token_id)
+                self._scheduler.record(sequence, count, token_id)
                 self._outputs.append((sequence, Sampled(token_id)))
                 self._generated_tokens += 1
 
-    def _drop(self, sequence: Sequence, reason: str, message: str) -> None:
+    def _end(self, sequence: Sequence, output: Output) -> None:
         self._scheduler.remove(sequence)
-        self._outputs.append((sequence, Dropped(reason, message)))
+        self._outputs.append((sequence, output))
 
     def _flush(self) -> None:
         scheduler = self._scheduler
@@ -157,3 +181,9 @@ class Engine:
         if self._outputs and not self._stopped:
             self._publish(self._outputs)
             self._outputs = []
+
+
+def _pool(sequence: Sequence, chunk: Chunk, states: Floats) -> None:
+    # After a preemption, a chunk can repeat tokens that are already in the sum.
+    sequence.state_sum += states[sequence.pooled - chunk.start :].sum(axis=0, dtype=np.float64)
+    sequence.pooled = max(sequence.pooled, chunk.end)

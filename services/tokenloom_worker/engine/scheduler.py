@@ -18,9 +18,12 @@ _by_rank = attrgetter("rank")
 class Scheduler:
     """Every sequence must fit the pool alone. The first in rank then always makes progress."""
 
-    def __init__(self, pool: BlockPool, max_running: int, step_tokens: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_running: int, step_tokens: int, shares_prefixes: bool = True
+    ) -> None:
         assert step_tokens > max_running  # or decoding could starve a prompt
         self.pool = pool
+        self._shares_prefixes = shares_prefixes
         self._max_running = max_running
         self._step_tokens = step_tokens
         self._arrivals = itertools.count()
@@ -44,7 +47,7 @@ class Scheduler:
         if sequence.blocks:
             self.running.remove(sequence)
             self.pool.release(sequence.blocks)
-            sequence.blocks, sequence.computed = [], 0
+            sequence.blocks, sequence.computed, sequence.state = [], 0, None
         elif sequence in self.paused:
             self.paused.remove(sequence)
         elif sequence in self.waiting:
@@ -65,9 +68,7 @@ class Scheduler:
         # Decoding goes first, so that a long prompt slows running streams and never stops them.
         for sequence in sorted(self.running, key=lambda sequence: sequence.uncomputed > 1):
             if count := min(sequence.uncomputed, budget):
-                start, last = sequence.computed, count == sequence.uncomputed
-                tokens = sequence.token_ids[start : start + count]
-                plan.append((sequence, Chunk(tokens, start, sequence.blocks, wants_logits=last)))
+                plan.append((sequence, _next_chunk(sequence, count)))
                 budget -= count
         return plan
 
@@ -75,8 +76,9 @@ class Scheduler:
         """Notes a chunk that has run, and the token sampled after it if there was one."""
         first_open_block = sequence.computed // BLOCK_TOKENS
         sequence.computed += computed
-        for index in range(first_open_block, sequence.computed // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        if self._shares_prefixes:
+            for index in range(first_open_block, sequence.computed // BLOCK_TOKENS):
+                self.pool.publish(sequence.blocks[index], sequence.digest(index))
         if token_id is None:
             return
         sequence.token_ids.append(token_id)
@@ -116,9 +118,7 @@ class Scheduler:
         return bool(blocks)
 
     def _cached_blocks(self, sequence: Sequence) -> list[int]:
-        # The last token is always computed, for its logits.
-        reusable = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
-        return self.pool.find(map(sequence.digest, range(reusable)))
+        return self.pool.find(map(sequence.digest, range(sequence.skippable // BLOCK_TOKENS)))
 
     def _preempt_last(self) -> None:
         victim = self.running[-1]
@@ -130,3 +130,14 @@ class Scheduler:
             bisect.insort(self.waiting, sequence, key=_by_rank)
         else:
             self.paused.add(sequence)
+
+
+def _next_chunk(sequence: Sequence, count: int) -> Chunk:
+    return Chunk(
+        sequence.token_ids[sequence.computed : sequence.computed + count],
+        sequence.computed,
+        sequence.blocks,
+        wants_logits=count == sequence.uncomputed and sequence.rules.max_tokens > 0,
+        wants_states=sequence.state_sum is not None,
+        sequence=sequence,
+    )

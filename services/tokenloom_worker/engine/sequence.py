@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenloom_worker.batch import BLOCK_TOKENS
 
@@ -12,7 +13,7 @@ from tokenloom_worker.batch import BLOCK_TOKENS
 class Rules:
     """How tokens are chosen and when they end. Already validated."""
 
-    max_tokens: int
+    max_tokens: int  # with 0, the prompt is only read
     min_tokens: int = 0
     ending_ids: frozenset[int] = frozenset()
     seed: int = 0
@@ -50,6 +51,10 @@ class Sequence:
         self.rank = (0, False, 0)  # set by the scheduler; lower goes first
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
+        self.state: Any = None  # what a network without the paged cache keeps in their place
+        # To embed it: the sum of the final states of its first `pooled` tokens.
+        self.state_sum: Any = None
+        self.pooled = 0
         self._digests = [hashlib.sha256(cache_salt.encode()).digest()]
 
     @property
@@ -59,6 +64,11 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the prefix cache, which holds none of their outputs."""
+        return len(self.token_ids) - 1 if self.state_sum is None else self.pooled
 
     @property
     def may_run(self) -> bool:

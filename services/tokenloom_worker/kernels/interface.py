@@ -7,7 +7,6 @@ Every operation is batch-invariant: the bits of an output row depend on that row
 never on the other rows, on how a prompt was chunked or on the number of threads.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -15,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenloom_worker.batch import Chunk
+from tokenloom_worker.batch import Network
 
 Matrix = TypeVar("Matrix")  # weights in the device's own layout
 Rows = TypeVar("Rows")  # activations: one row for each token of a step
@@ -44,7 +43,7 @@ class AttentionSpec:
     rotations: NDArray[np.float32]  # [positions, 2, head_dim / 2]: RoPE's cosines, then its sines
 
 
-class Graph(Protocol[Matrix, Rows]):
+class Graph(Network, Protocol[Matrix, Rows]):
     def rows(self, width: int) -> Rows: ...
 
     def pack(self, *parts: Linear) -> Matrix:
@@ -76,11 +75,3 @@ class Graph(Protocol[Matrix, Rows]):
     @property
     def numerics(self) -> str:
         """Differs between any two graphs that could give different bits for the same model."""
-
-    @property
-    def block_bytes(self) -> int: ...
-
-    def allocate_cache(self, blocks: int) -> None: ...
-
-    def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        """Runs one step. Returns [chunks that want logits, vocabulary], valid until the next."""

@@ -15,7 +15,9 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 def missing_feature(config: Any) -> str | None:
     """What this transformers config needs that the decoder lacks, if anything."""
     if config.model_type not in _FAMILIES:
-        return f"the {config.model_type} architecture (it runs {', '.join(_FAMILIES)})"
+        return f"the {config.model_type} architecture"
+    if hasattr(config, "auto_map"):
+        return "the checkpoint's own code"
     if getattr(config, "quantization_config", None):
         return "quantised weights"
     if config.hidden_act != "silu":
@@ -27,17 +29,6 @@ def missing_feature(config: Any) -> str | None:
     if not getattr(config, "is_causal", True):
         return "bidirectional attention"
     return None
-
-
-def trained_positions(config: Any) -> int:
-    rope, positions = config.rope_parameters, int(config.max_position_embeddings)
-    # Checkpoints that are stretched afterwards often keep their first max_position_embeddings.
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
-        original = rope.get("original_max_position_embeddings", positions)
-        return max(positions, int(original * rope["factor"]))
-    if rope["rope_type"] == "linear":
-        return int(positions * rope["factor"])
-    return positions
 
 
 def attention_spec(model: Any, context_length: int) -> AttentionSpec:
@@ -64,6 +55,11 @@ def record(model: Any, spec: AttentionSpec, graph: Graph[Matrix, Rows]) -> None:
 
     embedding = graph.pack(Linear(body.embed_tokens.weight))
     graph.embed(embedding, hidden)
+    tied, head = model.lm_head.weight is body.embed_tokens.weight, embedding
+    body.embed_tokens = None
+    if not tied:
+        head = graph.pack(_linear(model.lm_head))
+    model.lm_head = None
     for index in range(spec.layers):
         layer = body.layers.pop(0)
         attention, mlp = layer.self_attn, layer.mlp
@@ -80,10 +76,7 @@ def record(model: Any, spec: AttentionSpec, graph: Graph[Matrix, Rows]) -> None:
         graph.gated_linear(normed, gate_and_up, gated)
         graph.add_linear(gated, graph.pack(_linear(mlp.down_proj)), hidden)
 
-    tied = model.lm_head.weight is body.embed_tokens.weight
-    graph.output(
-        hidden, _norm(body.norm), embedding if tied else graph.pack(_linear(model.lm_head))
-    )
+    graph.output(hidden, _norm(body.norm), head)
 
 
 def _rotations(rotary: Any, context_length: int) -> NDArray[np.float32]:

@@ -11,10 +11,11 @@ from tokenloom._rpc.request_ids import usable_request_id
 from tokenloom._rpc.session import Emit
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_worker.engine.loop import Changed, Dropped, Engine, Output, Queued, Sampled
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.prepare import Prepared
+from tokenloom_worker.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Generation:
         self,
         start: pb.Start,
         emit: Emit,
-        model: Model,
+        model: ServedModel,
         engine: Engine,
         on_end: Callable[["Generation"], None],
     ) -> None:
@@ -73,7 +74,9 @@ class Generation:
                     "update", f"is one too many: {_MAX_UPDATE_BYTES} bytes in all"
                 )
             prompt_tokens = self.prepared.sequence.prompt_tokens
-            self._latest = parameters.apply_update(self._latest, update, self._model, prompt_tokens)
+            self._latest = parameters.apply_update(
+                self._latest, update, self._model.info, prompt_tokens
+            )
             self._update_bytes += self._latest.ByteSize()
             updated.parameters.CopyFrom(self._latest)
         except TokenloomError as error:
@@ -103,7 +106,7 @@ class Generation:
     def fail(self, error: TokenloomError) -> None:
         if not self.ended:
             level = logging.ERROR if error.code == grpc.StatusCode.INTERNAL else logging.DEBUG
-            log.log(level, "request %s failed: %s", self.request_id, error.reason)
+            log.log(level, "request %s failed: %s", self.request_id, error)
             self._end(pb.Event(failed=failures.to_proto(error)))
 
     def take(self, output: Output) -> None:
@@ -120,14 +123,13 @@ class Generation:
                 self._accept(cached_tokens)
             case Changed():
                 self._awaiting_change.popleft()()
-            case Dropped(reason, message):
-                retryable = reason == "out_of_memory"
-                self.fail(TokenloomError(grpc.StatusCode.INTERNAL, reason, message, "", retryable))
+            case Dropped(reason):
+                self.fail(self._model.failure(reason))
 
     def _change(self, then: Callable[[], None]) -> None:
         """Sends the latest rules and hold to the engine. `then` runs where they take effect."""
         assert self.prepared
-        rules = parameters.to_rules(self._latest, self._model, self.start.spec.choice_index)
+        rules = parameters.to_rules(self._latest, self._model.info, self.start.spec.choice_index)
         self._awaiting_change.append(then)
         self._engine.change(self.prepared.sequence, rules, self.held)
 
@@ -147,8 +149,10 @@ class Generation:
         finished.usage.cached_tokens = self.prepared.accepted.cached_tokens
         if self.start.HasField("resume"):
             cut_short = self.prepared.shortened and finished.reason == pb.FINISH_REASON_LENGTH
-            other_numerics = self.start.resume.accepted.numerics_id != self._model.numerics_id
-            finished.inexact = cut_short or other_numerics
+            info = self._model.info
+            other_numerics = self.start.resume.accepted.numerics_id != info.numerics_id
+            same_bits = CAPABILITY_BATCH_INVARIANT in info.capabilities and not other_numerics
+            finished.inexact = cut_short or not same_bits
         self._end(pb.Event(finished=finished))
 
     def _end(self, event: pb.Event) -> None:

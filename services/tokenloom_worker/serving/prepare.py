@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from tokenloom._rpc.failures import invalid
+from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.sequence import Sequence
@@ -36,8 +36,14 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
     _check_prompt(prompt, spec, model)
 
     resolved = parameters.resolve(given, info, len(prompt))
-    continues = () if spec.HasField("chat") else prompt
-    transcript = Transcript(model.tokenizer, frozenset(info.end_token_ids), resolved, continues)
+    chat = spec.HasField("chat")
+    transcript = Transcript(
+        model.tokenizer,
+        frozenset(info.end_token_ids),
+        resolved,
+        continues=prompt if model.continues_prompts and not chat else (),
+        end_texts=model.check_generates().stops if chat else (),
+    )
     _replay(resume, transcript, model, len(prompt))
     sequence = Sequence(
         prompt,
@@ -60,6 +66,7 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
 
 def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
     model.check_name(spec.model)
+    model.check_generates()
     parameters.check_known_fields(spec, "spec")
     if len(spec.cache_salt) > _MAX_SALT_CHARS:
         raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
@@ -82,6 +89,13 @@ def _check_prompt(prompt: list[int], spec: pb.GenerationSpec, model: ServedModel
         raise invalid(_input_field(spec), "must have at least one token")
     if len(prompt) >= model.info.context_length:
         raise _too_long(str(len(prompt)), spec, model)
+    if model.info.vocab_size <= max(prompt) < model.tokenizer.size:
+        token = quoted(model.tokenizer.decode([max(prompt)]))
+        problem = (
+            f"holds the token {token}, which has no embedding: the tokenizer has "
+            f"{model.tokenizer.size} tokens, and the model {model.info.vocab_size}"
+        )
+        raise invalid(_input_field(spec), problem)
     parameters.check_token_ids(prompt, model.info.vocab_size, _input_field(spec))
 
 

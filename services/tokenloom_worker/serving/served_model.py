@@ -1,26 +1,46 @@
 """A loaded model, with all that serving it takes."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import grpc
+
+from tokenloom._findings import Finding
 from tokenloom._rpc import failures
+from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom.v1.model_pb2 import Model, TokenizeRequest
-from tokenloom_worker.engine.loop import Network
+from tokenloom_worker.batch import Network
 from tokenloom_worker.text.chat import ChatFormat
 from tokenloom_worker.text.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from tokenloom_worker.models.encoder import Encoder
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ServedModel:
     info: Model
     tokenizer: Tokenizer
+    # An embedding model has neither of these two.
     chat_format: ChatFormat | None
-    network: Network
+    network: Network | None
     cache_blocks: int
+    encoder: "Encoder | None" = None  # without one, embeddings are pooled from the network
+    shares_prefixes: bool = True
+    continues_prompts: bool = True  # an encoder-decoder model answers them instead
+    path: str = ""  # how it runs, in words
+    non_finite: Finding = Finding("generation", "the model gives NaN or infinite values")
 
     def check_name(self, name: str) -> None:
         if name and name not in self.info.names:
             raise failures.unknown_model(name, list(self.info.names))
+
+    def check_generates(self) -> ChatFormat:
+        if self.chat_format is None:
+            problem = f"{self.info.names[0]} gives embeddings only, and cannot chat or complete"
+            raise failures.invalid("model", problem, "unsupported_operation")
+        return self.chat_format
 
     def encode(self, request: GenerationSpec | TokenizeRequest) -> list[int]:
         """The ids of a prompt or a chat. Slow for long ones: call it off the event loop."""
@@ -28,7 +48,10 @@ class ServedModel:
             return self.tokenizer.encode_prompt(request.prompt)
         if not request.HasField("chat"):
             raise failures.invalid("input", "is required: give a prompt or a chat")
-        if self.chat_format is None:
-            problem = "need a chat template, and this checkpoint has none: send a prompt instead"
-            raise failures.invalid("messages", problem, "no_chat_template")
-        return self.chat_format.encode(request.chat.messages)
+        return self.check_generates().encode(request.chat.messages)
+
+    def failure(self, reason: str) -> TokenloomError:
+        """The error for work that the engine dropped."""
+        memory = reason == "out_of_memory"
+        message = "the worker ran out of memory" if memory else str(self.non_finite)
+        return TokenloomError(grpc.StatusCode.INTERNAL, reason, message, retryable=memory)

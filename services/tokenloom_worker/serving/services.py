@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tokenloom._rpc import failures
 from tokenloom._rpc.failures import Context, reports_failures
 from tokenloom.v1 import model_pb2 as pb
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -16,7 +18,7 @@ from tokenloom_worker.serving.worker import Worker
 _TOKENIZE_SLOTS = 128
 
 
-class WorkerServices(ModelServiceServicer, WorkerServiceServicer):
+class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceServicer):
     def __init__(self, worker: Worker, drain: Callable[[], None]) -> None:
         self._worker = worker
         self._model = worker.model
@@ -47,6 +49,13 @@ class WorkerServices(ModelServiceServicer, WorkerServiceServicer):
             async with self._tokenize_slots:
                 encoding = self._tokenize_thread.submit(self._model.encode, request)
                 return pb.TokenizeResponse(token_ids=await asyncio.wrap_future(encoding))
+
+    async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
+        async with reports_failures(context):
+            self._model.check_name(request.model)
+            failures.check_size(request.ByteSize())
+            self._worker.check_healthy()
+            return await self._worker.embedder.embed(request)
 
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
         self._drain()

@@ -21,6 +21,7 @@ from tokenloom_worker.engine.block_pool import BlockPool
 from tokenloom_worker.engine.loop import Engine, Output
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Sequence
+from tokenloom_worker.serving.embedder import Embedder
 from tokenloom_worker.serving.generation import Generation
 from tokenloom_worker.serving.prepare import Prepared, prepare
 from tokenloom_worker.serving.served_model import ServedModel
@@ -56,13 +57,15 @@ class Worker:
         self._prefixes = RecentPrefixes(_REPORTED_PREFIXES)
         self._watched_step: object | None = None
         self._step_ticks = 0
+        pool = BlockPool(model.cache_blocks)
         self._engine = Engine(
             model.network,
-            Scheduler(BlockPool(model.cache_blocks), settings.max_running, settings.step_tokens),
+            Scheduler(pool, settings.max_running, settings.step_tokens, model.shares_prefixes),
             model.info.vocab_size,
             publish=lambda outputs: self._loop.call_soon_threadsafe(self._take_outputs, outputs),
             on_crash=lambda error: self._loop.call_soon_threadsafe(self._take_crash, error),
         )
+        self.embedder = Embedder(model, self._engine)
 
     @property
     def generations(self) -> int:
@@ -80,7 +83,7 @@ class Worker:
         counts = self._engine.counts
         return registry_pb2.Load(
             running=counts.running,
-            waiting=max(0, len(self._live) - counts.running - counts.paused),
+            waiting=max(0, len(self._live) - counts.running - counts.paused) + self.embedder.calls,
             paused=counts.paused,
             cache_tokens=self.model.cache_blocks * BLOCK_TOKENS,
             cache_tokens_used=counts.blocks_used * BLOCK_TOKENS,
@@ -91,11 +94,15 @@ class Worker:
 
     def start(self, start: pb.Start, emit: Emit) -> Generation:
         self._admit(start)
-        generation = Generation(start, emit, self.model.info, self._engine, self._forget)
+        generation = Generation(start, emit, self.model, self._engine, self._forget)
         self._live[generation] = _Timers(deadline_of(start, self._loop.time()))
         preparing = self._loop.run_in_executor(self._text_threads, self._prepare, generation)
         preparing.add_done_callback(partial(self._begin, generation))
         return generation
+
+    def check_healthy(self) -> None:
+        if self.state == registry_pb2.WORKER_STATE_UNHEALTHY:
+            raise failures.unavailable("unhealthy", "the worker's engine is not running")
 
     def tick(self) -> None:
         self._watch_engine()
@@ -127,8 +134,7 @@ class Worker:
         return self._step_ticks * TICK_SECONDS
 
     def _admit(self, start: pb.Start) -> None:
-        if self.state == registry_pb2.WORKER_STATE_UNHEALTHY:
-            raise failures.unavailable("unhealthy", "the worker's engine is not running")
+        self.check_healthy()
         limit = self._settings.max_running + self._settings.max_waiting
         # A stream that has started must finish, so a resume may go past the limit, but not far.
         if len(self._live) >= (2 * limit if start.HasField("resume") else limit):
@@ -167,6 +173,8 @@ class Worker:
                 except Exception as error:  # the rest of the step must still be delivered
                     log.exception("request %s could not be decoded", generation.request_id)
                     generation.fail(failures.internal(error))
+            else:
+                self.embedder.take(sequence, output)
 
     def _take_crash(self, error: Exception) -> None:
         self.fatal_error = f"the engine crashed: {type(error).__name__}: {error}"
@@ -183,5 +191,6 @@ class Worker:
                 self.fatal_error = message
 
     def _fail_all(self, error: TokenloomError) -> None:
+        self.embedder.fail_all(error)
         for generation in list(self._live):
             generation.fail(error)

@@ -1,11 +1,9 @@
-"""Renders a conversation with the checkpoint's chat template."""
+"""Renders a conversation with a chat template, and tokenizes it."""
 
 import re
 import secrets
 from collections.abc import Sequence
-from typing import Any
-
-import jinja2
+from typing import Any, Protocol
 
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom._rpc.transport import MAX_MESSAGES
@@ -17,14 +15,63 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 Turn = dict[str, str]
 
 
-class ChatFormat:
-    def __init__(self, pretrained: Any, tokenizer: Tokenizer) -> None:
+EXAMPLE = [ChatMessage(role="user", content="What is the capital of France?")]
+
+
+class Template(Protocol):
+    source: str
+    adds_special_tokens: bool  # it writes the BOS itself, if the model wants one
+
+    @property
+    def stops(self) -> Sequence[str]:
+        """Texts that end the assistant's turn, besides the token that follows one."""
+
+    def render(self, turns: Sequence[Turn], cue: bool) -> str:
+        """`cue` opens the assistant's next turn."""
+
+
+class JinjaTemplate:
+    """A tokenizer's own template. transformers renders it in Jinja's sandbox."""
+
+    adds_special_tokens = True
+    stops = ()
+
+    def __init__(self, pretrained: Any) -> None:
         self._pretrained = pretrained
+        self.source: str = pretrained.get_chat_template()
+
+    def render(self, turns: Sequence[Turn], cue: bool) -> str:
+        text: str = self._pretrained.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=cue
+        )
+        return text
+
+
+def turn_markers(template: Template, pretrained: Any) -> list[str]:
+    """Added tokens that the template puts between turns, but that nobody marked as special."""
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    text = _try_render(template, turns, cue=False)
+    added = (token for token in pretrained.added_tokens_decoder.values() if not token.special)
+    return [t.content for t in added if re.match(r"[<\[]..", t.content) and t.content in text]
+
+
+class ChatFormat:
+    """Raises whatever the template does if it cannot render the simplest conversation."""
+
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        self.template = template
         self._tokenizer = tokenizer
         self._has_system_role = self._prints("system")
         # Many templates print any role that they are given, trained on or not.
-        named = re.search(r"""["']developer["']""", pretrained.get_chat_template())
+        named = re.search(r"""["']developer["']""", template.source)
         self._has_developer_role = bool(named) and self._prints("developer")
+        if "Hi!" not in self._render([{"role": "user", "content": "Hi!"}]):
+            raise ValueError("it leaves the user's message out of the prompt")
+        self.example_ids = self.encode(EXAMPLE)
+        control_ids = {text: id_ for id_, text in tokenizer.control_tokens.items()}
+        ends = [*template.stops, *self._end_of_turn()]
+        self.end_ids = [control_ids[text] for text in ends if text in control_ids]
+        self.stops = [text for text in template.stops if text not in control_ids]
 
     def encode(self, messages: Sequence[ChatMessage]) -> list[int]:
         if not 0 < len(messages) <= MAX_MESSAGES:
@@ -39,7 +86,8 @@ class ChatFormat:
             except Exception as error:
                 problem = f"were refused by the model's chat template: {error}"
                 raise invalid("messages", problem, "chat_template_refused") from error
-        return shield.encode(text)
+        ids = shield.encode(text)
+        return ids if self.template.adds_special_tokens else self._tokenizer.wrap(ids)
 
     def _turn(self, index: int, message: ChatMessage, shield: "_Shield") -> Turn:
         if message.role not in _ROLES:
@@ -55,18 +103,25 @@ class ChatFormat:
         """Whether a first turn in this role reaches the prompt: some templates drop it."""
         probe = secrets.token_hex(8)
         turns = [{"role": role, "content": probe}, {"role": "user", "content": "Hi"}]
-        try:
-            return probe in self._render(turns)
-        except jinja2.TemplateSyntaxError:
-            raise  # the checkpoint's fault, so it stops the load
-        except Exception:
-            return False
+        return probe in _try_render(self.template, turns, cue=True)
+
+    def _end_of_turn(self) -> list[str]:
+        """The control token after an answer. Fine-tunes often leave it out of their configs."""
+        probe = secrets.token_hex(8)
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": probe}]
+        after = _try_render(self.template, turns, cue=False).partition(probe)[2]
+        match = self._tokenizer.control_pattern.match(after.lstrip())
+        return [match[0]] if match else []
 
     def _render(self, turns: list[Turn]) -> str:
-        text: str = self._pretrained.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=True
-        )
-        return text
+        return self.template.render(turns, cue=True)
+
+
+def _try_render(template: Template, turns: list[Turn], cue: bool) -> str:
+    try:
+        return template.render(turns, cue)
+    except Exception:
+        return ""
 
 
 class _Shield:

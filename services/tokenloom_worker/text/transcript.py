@@ -18,8 +18,13 @@ class Transcript:
         end_ids: Collection[int],
         parameters: pb.Parameters,
         continues: Sequence[int],
+        end_texts: Sequence[str] = (),
     ) -> None:
-        """`continues` is the prompt if the answer is its continuation, and empty for a chat."""
+        """`continues` is the prompt if the answer is its continuation, and empty for a chat.
+
+        `end_texts` stand in for an end token, in chat formats that have none.
+        """
+        self._end_texts = end_texts
         self._tokenizer = tokenizer
         self._end_ids = end_ids
         self._detokenizer = Detokenizer(tokenizer, continues)
@@ -45,7 +50,11 @@ class Transcript:
         if kept_stop or named:
             text += control
 
-        text, stop = self._stops.push(text, parameters.stop, may_stop)
+        stops = [*parameters.stop, *(() if parameters.ignore_eos else self._end_texts)]
+        text, stop = self._stops.push(text, stops, may_stop)
+        if stop is not None and stop not in parameters.stop:
+            self.finished = pb.Finished(reason=pb.FINISH_REASON_END_TOKEN)
+            return text
         if stop is not None:
             self.finished = pb.Finished(reason=pb.FINISH_REASON_STOP_STRING, stop=stop)
             return text + stop if parameters.include_stop_text else text

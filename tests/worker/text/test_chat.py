@@ -8,7 +8,7 @@ from tests.support.cluster import SMOLLM
 from tests.support.vocabulary import BOS, byte_ids
 from tokenloom import TokenloomError
 from tokenloom.v1.generate_pb2 import ChatMessage
-from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.chat import ChatFormat, JinjaTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 EACH = "{% for m in messages %}BODY{% endfor %}"
@@ -22,7 +22,7 @@ ALTERNATING = EACH.replace(
 
 def encode(pretrained, *turns):
     messages = [ChatMessage(role=role, content=content) for role, content in turns]
-    return ChatFormat(pretrained, Tokenizer(pretrained)).encode(messages)
+    return ChatFormat(JinjaTemplate(pretrained), Tokenizer(pretrained)).encode(messages)
 
 
 def render(template, *turns):

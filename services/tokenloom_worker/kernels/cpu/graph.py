@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for, state_rows
 from tokenloom_worker.kernels.cpu import packing, tiles
 from tokenloom_worker.kernels.cpu.attention import attention_scratch_floats, span_tokens
 from tokenloom_worker.kernels.cpu.executor import Executor
@@ -100,6 +100,8 @@ class CpuGraph:
 
     def output(self, x: Buffer, norm: Norm, head: Packed) -> None:
         normed, self._logits = self.rows(x.width), self.rows(head.width)
+        self._states = self.rows(x.width)
+        self.rms_norm(x, norm, self._states)
         self._record(Kind.OUTPUT_NORM, x, normed, weights=_floats(norm), epsilon=norm.epsilon)
         self._record_product(Kind.OUTPUT_LINEAR, normed, head, self._logits)
 
@@ -125,7 +127,11 @@ class CpuGraph:
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
         step = self._lay_out(chunks)
         self._executor.run(self._program, self._heads, step)
+        self._chunks = chunks
         return self._logits.values[: len(step.output_rows), : self._logits.width]
+
+    def final_states(self) -> NDArray[np.float32]:
+        return self._states.values[state_rows(self._chunks), : self._states.width]
 
     def _lay_out(self, chunks: Sequence[Chunk]) -> Step:
         columns: tuple[list[int], ...] = tuple([] for _ in Step._fields)

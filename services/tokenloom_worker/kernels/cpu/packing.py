@@ -43,12 +43,12 @@ def aligned_zeros(floats: int) -> NDArray[np.float32]:
 
 def pack(parts: Sequence[Linear]) -> Packed:
     def join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return _pad(torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0], GROUP_COLUMNS)
+        return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
 
     weight = join([part.weight for part in parts])
     biases = _biases(parts)
-    width = sum(len(part.weight) for part in parts)
-    return Packed(_panels(weight), join(biases) if biases else None, width)
+    bias = _pad(join(biases), GROUP_COLUMNS) if biases else None
+    return Packed(_panels(weight), bias, len(weight))
 
 
 def pack_gated(gate: Linear, up: Linear) -> Packed:
@@ -74,12 +74,20 @@ def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
 
 
 def _panels(weight: torch.Tensor) -> torch.Tensor:
-    columns, depth = weight.shape
-    memory = aligned_zeros(weight.nbytes // 4)
+    columns, depth = round_up(len(weight), GROUP_COLUMNS), weight.shape[1]
+    memory = aligned_zeros(columns * depth * weight.element_size() // 4)
     panels = torch.from_numpy(memory).view(weight.dtype).view(columns // LANES, depth, LANES)
+    whole = len(weight) // LANES  # only the rest is padded: a vocabulary is too large to copy
+    _fill(panels[:whole], weight[: whole * LANES])
+    if len(weight) % LANES:
+        _fill(panels[whole : whole + 1], _pad(weight[whole * LANES :], LANES))
+    return panels
+
+
+def _fill(panels: torch.Tensor, weight: torch.Tensor) -> None:
+    count, depth, _ = panels.shape
     if weight.dtype == torch.bfloat16:  # columns i and i + 8 share a word; see tiles.py
-        paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+        paired = weight.reshape(count, 2, LANES // 2, depth).permute(0, 3, 2, 1)
         panels.view(paired.shape).copy_(paired)
     else:
-        panels.copy_(weight.reshape(-1, LANES, depth).transpose(1, 2))
-    return panels
+        panels.copy_(weight.reshape(count, LANES, depth).transpose(1, 2))

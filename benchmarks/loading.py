@@ -1,0 +1,71 @@
+"""Peak resident memory while loading, beyond the runtime's own, as a multiple of the weights.
+
+    python -m benchmarks.loading
+
+Each checkpoint has random weights, and is loaded in a new process after a tiny one of its kind,
+which brings in all code that it needs. Linux only.
+"""
+
+import multiprocessing
+import re
+import tempfile
+from pathlib import Path
+
+import peft
+import torch
+
+from tests.support.checkpoints import save_checkpoint, served, tiny_model
+
+SIZES = {"hidden_size": 1024, "num_attention_heads": 8, "head_dim": 128, "num_hidden_layers": 24}
+DENSE = SIZES | {"intermediate_size": 4096}
+EXPERTS = SIZES | {"intermediate_size": 1024, "num_local_experts": 4}
+CASES = {
+    "tuned decoder": ("llama", DENSE, "safetensors", "auto"),
+    "tuned decoder, .bin": ("llama", DENSE, "bin", "auto"),
+    "tuned decoder, widened to float32": ("llama", DENSE, "safetensors", "float32"),
+    "tuned decoder, LoRA adapter": ("llama", DENSE, "adapter", "auto"),
+    "generic path": ("gemma", DENSE, "safetensors", "auto"),
+    "generic path, experts": ("mixtral", EXPERTS, "safetensors", "auto"),
+}
+
+
+def save(folder: Path, family: str, sizes: dict[str, int], layout: str) -> tuple[Path, int]:
+    model = tiny_model(family, torch.bfloat16, **sizes)
+    parameters = model.num_parameters()
+    save_checkpoint(folder, model)
+    if layout == "bin":
+        (folder / "model.safetensors").unlink()
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    elif layout == "adapter":
+        model.name_or_path, folder = str(folder), folder / "adapter"
+        lora = peft.LoraConfig(target_modules="all-linear")
+        peft.get_peft_model(model, lora).save_pretrained(folder)
+    return folder, parameters
+
+
+def status_bytes(name: str) -> int:
+    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def peak_bytes(tiny: Path, large: Path, dtype: str) -> int:
+    served(tiny, dtype=dtype)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = status_bytes("VmRSS")
+    served(large, dtype=dtype)
+    return status_bytes("VmHWM") - before
+
+
+def main() -> None:
+    for name, (family, sizes, layout, dtype) in CASES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            small = {"intermediate_size": 64, "hidden_size": 96}
+            tiny, _ = save(Path(scratch, "tiny"), family, small, layout)
+            large, parameters = save(Path(scratch, "large"), family, sizes, layout)
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                peak = pool.apply(peak_bytes, (tiny, large, dtype))
+        weights = parameters * (4 if dtype == "float32" else 2)
+        print(f"{name}: {peak / weights:.2f} times {weights / 2**20:.0f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    main()

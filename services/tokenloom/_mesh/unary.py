@@ -1,0 +1,54 @@
+"""A unary call that goes on to the next replica when one fails. No thread waits for it."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from tokenloom._mesh.routing import Route
+from tokenloom._rpc import failures
+from tokenloom.errors import TokenloomError
+
+# Begins the call on a replica. None if that one is no longer usable.
+Begin = Callable[[Route], Any]
+
+
+class UnaryCall(Future[Any]):
+    """`on_end` follows each call that was begun. `error` is the result if none can be."""
+
+    def __init__(
+        self,
+        routes: list[Route],
+        begin: Begin,
+        on_end: Callable[[Route], None],
+        error: TokenloomError,
+    ) -> None:
+        super().__init__()
+        self._routes = iter(routes)
+        self._begin = begin
+        self._on_end = on_end
+        self._try_next(error)
+
+    def _try_next(self, error: TokenloomError) -> None:
+        for route in self._routes if error.retryable and not self.cancelled() else ():
+            if (attempt := self._begin(route)) is not None:
+                self._follow(attempt, route)
+                return
+        with suppress(InvalidStateError):  # cancelled meanwhile
+            self.set_exception(error)
+
+    def _follow(self, attempt: Any, route: Route) -> None:
+        def take_result(_: object) -> None:
+            self._on_end(route)
+            if attempt.cancelled():
+                self._try_next(failures.unavailable("unreachable", f"{route.address} was lost"))
+            elif isinstance(failure := attempt.exception(), grpc.RpcError):
+                self._try_next(failures.from_rpc(failure, route.address))
+            else:
+                with suppress(InvalidStateError):
+                    self.set_result(attempt.result())
+
+        self.add_done_callback(lambda _: attempt.cancel())
+        attempt.add_done_callback(take_result)

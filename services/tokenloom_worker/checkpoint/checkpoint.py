@@ -1,0 +1,124 @@
+"""Opens a checkpoint as plain transformers objects, and notes all that is wrong with it."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from tokenloom._findings import Finding
+from tokenloom.v1.generate_pb2 import Parameters
+from tokenloom_worker import resources
+from tokenloom_worker.checkpoint import defaults, weights
+from tokenloom_worker.checkpoint.adapter import apply_adapter
+from tokenloom_worker.checkpoint.config import Kind, auto_class, kind_of, read_config
+from tokenloom_worker.checkpoint.faults import read_json
+from tokenloom_worker.checkpoint.files import ADAPTER_FILES, WeightFiles, refuse_pointers
+from tokenloom_worker.checkpoint.resolve import Source, resolve
+from tokenloom_worker.checkpoint.text import Text, check_sizes, load_text
+from tokenloom_worker.settings import WorkerSettings
+
+_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+
+
+@dataclass
+class Checkpoint:
+    source: Source
+    kind: Kind
+    model: Any
+    text: Text
+    stored_dtype: torch.dtype
+    digests: list[dict[str, str]]  # of the stored tensors: the model's, then an adapter's
+    generation_config: dict[str, Any]
+    vocab_size: int  # tokens that both the tokenizer and the model have
+    end_ids: list[int]
+    defaults: Parameters
+    findings: list[Finding]
+
+
+def compute_threads(settings: WorkerSettings) -> int:
+    return settings.threads or max(1, resources.available_cores() // settings.neighbours)
+
+
+def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Checkpoint:
+    """Raises a Fault that stops the reading. Other faults are among the findings.
+
+    Cheap checks come first, so that most faults are named before any weight is read.
+    """
+    threads = compute_threads(settings)
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()  # its warnings become findings, or do not apply
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    source = resolve(settings)
+    refuse_pointers(*(source.first_with(name) / name for name in _TEXT_FILES))
+    config = read_config(source.folder, settings.trust_remote_code)
+    kind = kind_of(config, source.first_with("modules.json"))
+    auto = auto_class(config, kind)
+    weights.check_packages(config)
+    files = [WeightFiles(source.folder)]
+    files += [WeightFiles(source.adapter, ADAPTER_FILES)] if source.adapter else []
+    name = "generation_config.json"
+    generation_config = read_json(source.first_with(name) / name)
+    text = load_text(source, config, settings, chats=kind != Kind.ENCODER)
+
+    quantised = weights.quantisation(config)
+    dtype = _choose_dtype(settings, files[0], bool(quantised), widen_if_room)
+    weights.check_memory(files[0].bytes_in(None if quantised else dtype), dtype)
+    digests = [part.digests(threads) for part in files]
+    model, findings = weights.read_model(
+        auto, source.folder, config, files[0], dtype, settings.trust_remote_code
+    )
+    if source.adapter:
+        model, adapter_findings = apply_adapter(model, source.adapter, files[1])
+        findings += adapter_findings
+    findings += weights.non_finite(model, files[0].dtype)
+
+    rows = _embedding_rows(model)
+    vocab_size = min(text.tokenizer.size, rows)
+    findings += [check_sizes(text, rows), *text.findings]
+    end_ids = []
+    if kind != Kind.ENCODER:
+        end_ids = _end_ids(model.config, generation_config, text, vocab_size)
+        findings += defaults.review(generation_config, end_ids)
+    return Checkpoint(
+        source=source,
+        kind=kind,
+        model=model,
+        text=text,
+        stored_dtype=files[0].dtype,
+        digests=digests,
+        generation_config=generation_config,
+        vocab_size=vocab_size,
+        end_ids=end_ids,
+        defaults=defaults.default_parameters(generation_config, vocab_size),
+        findings=findings,
+    )
+
+
+def _choose_dtype(
+    settings: WorkerSettings, files: WeightFiles, quantised: bool, widen_if_room: bool
+) -> torch.dtype | None:
+    if widen_if_room and not quantised and weights.fits_in_memory(files.bytes_in(torch.float32)):
+        return torch.float32
+    if settings.dtype != "auto":
+        chosen: torch.dtype = getattr(torch, settings.dtype)
+        return chosen
+    return None if quantised else files.dtype
+
+
+def _embedding_rows(model: Any) -> int:
+    table = model.get_input_embeddings()
+    return int(getattr(table, "num_embeddings", 0) or model.config.get_text_config().vocab_size)
+
+
+def _end_ids(config: Any, generation_config: dict[str, Any], text: Text, size: int) -> list[int]:
+    configs = (config, config.get_text_config(decoder=True))
+    return defaults.end_token_ids(
+        size,
+        text.pretrained.eos_token_id,
+        *(getattr(part, "eos_token_id", None) for part in configs),
+        generation_config.get("eos_token_id"),
+        text.chat_format.end_ids if text.chat_format else None,
+    )

@@ -1,0 +1,78 @@
+"""What config.json says about the kind of a model and about its context."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from tokenloom._findings import SETUP, Fault
+from tokenloom_worker.checkpoint.faults import blaming, read_json
+
+_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
+
+
+class Kind(Enum):
+    CAUSAL = "causal"
+    ENCODER_DECODER = "encoder-decoder"
+    ENCODER = "embedding"
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    path = folder / "config.json"
+    raw = read_json(path)
+    name = raw.get("model_type")
+    if isinstance(name, str) and name not in transformers.CONFIG_MAPPING and "auto_map" not in raw:
+        message = f"transformers {transformers.__version__} does not know the architecture {name!r}"
+        raise Fault("config", message, "Run `pip install --upgrade transformers`.", SETUP)
+    with blaming("config", path, "Mend it, or copy it from the base model."):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def kind_of(config: Any, folder: Path) -> Kind:
+    for name in config.architectures or ():
+        if name.endswith(_OTHER_TASKS):
+            remedy = "Serve a language model or an embedding model."
+            raise Fault("config", f"a {name} gives scores, not text or embeddings", remedy, SETUP)
+    if (folder / "modules.json").is_file():
+        return Kind.ENCODER
+    if config.is_encoder_decoder:
+        return Kind.ENCODER_DECODER
+    # BERT and its kin have causal classes too, which would load their weights and write junk.
+    causal = any(getattr(config, key, False) for key in ("is_decoder", "causal"))
+    causal |= any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not causal:
+        return Kind.ENCODER
+    return Kind.CAUSAL
+
+
+def auto_class(config: Any, kind: Kind) -> Any:
+    if kind == Kind.ENCODER:
+        text_only = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        return transformers.AutoModelForTextEncoding if text_only else transformers.AutoModel
+    names = ["AutoModelForSeq2SeqLM"]
+    if kind == Kind.CAUSAL:  # a vision model's text half is served as any other
+        names = ["AutoModelForCausalLM", "AutoModelForImageTextToText"]
+    for name in names:
+        auto = getattr(transformers, name)
+        if type(config) in auto._model_mapping or name in getattr(config, "auto_map", ()):
+            return auto
+    remedy = "Serve a language model or an embedding model."
+    raise Fault("config", f"a {config.model_type} model does not continue text", remedy, SETUP)
+
+
+def trained_positions(config: Any) -> int | None:
+    """None for a model without a table of positions, such as T5, BLOOM or Mamba."""
+    text = config.get_text_config(decoder=True)
+    positions = next(filter(None, (getattr(text, key, None) for key in _POSITION_KEYS)), 0)
+    if positions <= 0:
+        return None
+    # Checkpoints that are stretched afterwards often keep their first max_position_embeddings.
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        original = rope.get("original_max_position_embeddings", positions)
+        return max(int(positions), int(original * rope["factor"]))
+    if rope.get("rope_type") in ("linear", "dynamic"):
+        return int(positions * rope["factor"])
+    return int(positions)

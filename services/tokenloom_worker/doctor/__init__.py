@@ -1,0 +1,1 @@
+"""`tokenloom doctor MODEL`: runs a checkpoint in plain transformers, then as a worker would."""

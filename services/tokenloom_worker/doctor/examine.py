@@ -1,0 +1,91 @@
+"""The order of the checks. Each part of the evidence is reported as soon as it is known."""
+
+import gc
+from collections.abc import Generator, Iterator
+
+from tokenloom._findings import SETUP, Fault, Finding
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.load import serve_checkpoint
+from tokenloom_worker.doctor import serving
+from tokenloom_worker.doctor.reference import Reference, judge, run_reference
+from tokenloom_worker.settings import WorkerSettings
+
+
+def examine(settings: WorkerSettings) -> Iterator[Finding]:
+    try:
+        if reference := (yield from _in_transformers(settings)):
+            gc.collect()  # the weights must not be held twice
+            yield from _as_served(settings, reference)
+    except Fault as fault:
+        yield fault.finding
+
+
+def _in_transformers(settings: WorkerSettings) -> Generator[Finding, None, Reference | None]:
+    """Returns nothing if there is a fault."""
+    checkpoint = open_checkpoint(settings, widen_if_room=True)
+    yield _summary(checkpoint)
+    if not any(f.blame and f.check in ("weights", "adapter") for f in checkpoint.findings):
+        yield Finding("weights", "no tensor is missing, misshapen, NaN or infinite")
+    yield from checkpoint.findings
+    if checkpoint.text.chat_format:
+        yield from _prompt(checkpoint)
+    if any(f.blame and f.check == "tokenizer" for f in checkpoint.findings):
+        return None
+    with blaming("activations", "it in plain transformers", "Check its config.json."):
+        reference = run_reference(checkpoint, settings.max_model_len)
+    yield from (verdicts := judge(reference))
+    return None if any(f.blame for f in (*checkpoint.findings, *verdicts)) else reference
+
+
+def _as_served(settings: WorkerSettings, reference: Reference) -> Iterator[Finding]:
+    """The checkpoint has just worked, so any fault from here on is the set-up's."""
+    checkpoint = open_checkpoint(settings)
+    if faults := [finding for finding in checkpoint.findings if finding.blame]:
+        yield from faults
+        return
+    try:
+        model = serve_checkpoint(checkpoint, settings)
+    except Fault as fault:
+        raise Fault("serving path", fault.finding.message, fault.finding.remedy, SETUP) from fault
+    info = model.info
+    size = f"with {info.dtype} weights and a context of {info.context_length} tokens"
+    yield Finding("serving path", f"it runs {size}, on {model.path}")
+    yield serving.compare(model, reference)
+    if model.network:
+        yield serving.ends_its_turn(model, reference.prompt[1 - info.context_length :])
+
+
+def _summary(checkpoint: Checkpoint) -> Finding:
+    source, model = checkpoint.source, checkpoint.model
+    adapter = f", with the adapter in {source.adapter}" if source.adapter else ""
+    return Finding(
+        "files",
+        f"{model.config.model_type} ({checkpoint.kind.value}), {model.num_parameters():,} "
+        f"parameters stored as {str(checkpoint.stored_dtype).removeprefix('torch.')} "
+        f"in {source.folder}{adapter}",
+    )
+
+
+def _prompt(checkpoint: Checkpoint) -> Iterator[Finding]:
+    tokenizer, chat_format = checkpoint.text.tokenizer, checkpoint.text.chat_format
+    assert chat_format
+    ids, bos = chat_format.example_ids, tokenizer.bos_id
+
+    def spelt(id_: int) -> str:
+        return f"{tokenizer.decode([id_])!r} ({id_})"
+
+    yield Finding("prompt", f"a chat becomes {len(ids)} tokens: {tokenizer.decode(ids)!r}")
+    if bos is not None and ids[:2] == [bos, bos]:
+        remedy = "Take one out of the template, unless it was trained that way."
+        yield Finding("prompt", f"it starts with two BOS tokens, {spelt(bos)}", remedy)
+    elif ids[0] == bos:
+        yield Finding("prompt", f"it starts with one BOS, {spelt(ids[0])}")
+    elif bos is not None and tokenizer.prefix == [bos]:
+        message = f"it has no BOS, although the tokenizer adds {spelt(bos)} to plain text"
+        remedy = "If it was trained with one, start the template with {{ bos_token }}."
+        yield Finding("prompt", message, remedy)
+    else:
+        yield Finding("prompt", "it has no BOS, and the tokenizer adds none")
+    if ends := [*map(spelt, checkpoint.end_ids), *map(repr, chat_format.stops)]:
+        yield Finding("end tokens", f"an answer ends at {', '.join(ends)}")

@@ -1,0 +1,74 @@
+"""Checks of a model as a worker serves it."""
+
+import numpy as np
+
+from tokenloom._findings import SETUP, Finding
+from tokenloom.v1.generate_pb2 import Parameters
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
+from tokenloom_worker.batch import Floats
+from tokenloom_worker.doctor.reference import Reference
+from tokenloom_worker.engine.sequence import Rules, Sequence
+from tokenloom_worker.models.trial import run_alone
+from tokenloom_worker.serving.served_model import ServedModel
+from tokenloom_worker.text.transcript import Transcript
+
+_PATIENCE_TOKENS = 200
+
+
+def compare(model: ServedModel, reference: Reference) -> Finding:
+    size = reference.outputs.shape[1]
+    outputs = np.stack([row[:size] for row in _outputs(model, reference)])
+    error = float(((outputs - reference.outputs).std(axis=1) / reference.outputs.std(axis=1)).max())
+    widened = CAPABILITY_BATCH_INVARIANT in model.info.capabilities
+    full_precision = reference.dtype.itemsize == 4 and (
+        model.info.dtype == "float32" or (widened and model.info.dtype == reference.stored_dtype)
+    )
+    what = "logits" if model.network else "embeddings"
+    figure = f"its {what} differ by {error:.1e} of their spread"
+    if error < (1e-2 if full_precision else 0.15):
+        return Finding("agreement", f"the serving path agrees with plain transformers: {figure}")
+    remedy = "Report this as a bug." if full_precision else "Pass --dtype float32."
+    message = f"the serving path disagrees with plain transformers: {figure}"
+    return Finding("agreement", message, remedy, SETUP)
+
+
+def ends_its_turn(model: ServedModel, prompt: list[int]) -> Finding:
+    assert model.network and model.chat_format
+    most = min(_PATIENCE_TOKENS, model.info.context_length - len(prompt))
+    ends, stops = model.info.end_token_ids, model.chat_format.stops
+    transcript = Transcript(model.tokenizer, ends, Parameters(max_tokens=most), (), stops)
+    sequence, answer = Sequence(prompt, Rules(max_tokens=most), credit=most), ""
+    for logits in run_alone(model.network, sequence):
+        sequence.token_ids.append(token_id := int(logits[: model.info.vocab_size].argmax()))
+        if not np.isfinite(logits[token_id]):
+            fault = model.non_finite
+            message = f"at token {sequence.generated} of the answer, {fault.message}"
+            return Finding("answer", message, fault.remedy, fault.blame)
+        answer += transcript.push(token_id)
+        if transcript.finished:
+            break
+    if transcript.tokens == most and token_id not in ends:
+        remedy = (
+            "A base model never does: send max_tokens. For a chat model, pass the --chat-template "
+            "that it was trained with, and check that its training examples had an end token."
+        )
+        message = f"the model does not end its turn within {most} tokens: {answer[:200]!r}"
+        return Finding("answer", message, remedy)
+    if not answer.strip():
+        remedy = "Pass the --chat-template that it was trained with."
+        return Finding("answer", "the model ends its turn without a word", remedy)
+    return Finding(
+        "answer", f"the model ends its turn after {transcript.tokens} tokens: {answer!r}"
+    )
+
+
+def _outputs(model: ServedModel, reference: Reference) -> list[Floats]:
+    prompt = reference.prompt
+    if not model.network:
+        assert model.encoder  # beside a longer input, so that padding is tried too
+        return [model.encoder.embed([prompt, (prompt * 2)[: model.info.context_length]])[0]]
+    sequence, rows = Sequence(prompt, Rules(max_tokens=1), credit=1), []
+    for token_id, logits in zip(reference.answer, run_alone(model.network, sequence), strict=False):
+        rows.append(logits.copy())
+        sequence.token_ids.append(token_id)
+    return rows

@@ -1,0 +1,35 @@
+"""What every network that runs on torch does around a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenloom_worker.batch import Floats
+
+
+@contextmanager
+def torch_step() -> Iterator[None]:
+    try:
+        with torch.inference_mode():
+            yield
+    except RuntimeError as error:
+        # The CPU allocator has no exception class of its own.
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise MemoryError from error
+        raise
+
+
+def last_states(output: Any) -> torch.Tensor:
+    """[tokens, width], from the output for a batch of one."""
+    if not getattr(output, "hidden_states", None) or output.hidden_states[-1].dim() != 3:
+        raise NotImplementedError("the model gives no state for each token")
+    states: torch.Tensor = output.hidden_states[-1][0]
+    return states
+
+
+def joined(parts: Sequence[torch.Tensor]) -> Floats:
+    """Tensors of [rows, width], as one array."""
+    return torch.cat(list(parts)).float().numpy() if parts else np.empty((0, 0), np.float32)

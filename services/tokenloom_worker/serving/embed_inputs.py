@@ -1,0 +1,65 @@
+"""Validates and tokenizes an EmbedRequest. It runs on a thread, since tokenizing can be slow."""
+
+from tokenloom._rpc.failures import invalid
+from tokenloom._rpc.transport import MAX_EMBED_INPUTS
+from tokenloom.errors import TokenloomError
+from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
+from tokenloom_worker.serving import parameters
+from tokenloom_worker.serving.served_model import ServedModel
+
+_MAX_VALUES = 2**23  # the reply must fit in one message
+# No real text has this many characters to a token. Past that, tokenizing would only waste seconds.
+_CHARS_PER_TOKEN = 128
+
+
+def tokenize_inputs(request: EmbedRequest, model: ServedModel) -> list[list[int]]:
+    parameters.check_known_fields(request, "request")
+    count, width = len(request.inputs), model.info.embedding_dimensions
+    if not width:
+        raise invalid(
+            "model", f"{model.info.names[0]} gives no embeddings", "unsupported_operation"
+        )
+    if request.HasField("dimensions") and not 1 <= request.dimensions <= width:
+        raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
+    most = min(MAX_EMBED_INPUTS, _MAX_VALUES // (request.dimensions or width))
+    if not 1 <= count <= most:
+        raise invalid("input", f"must have 1 to {most} entries, not {count}")
+    return [
+        _tokenize(item, f"input[{index}]" if count > 1 else "input", request.truncate, model)
+        for index, item in enumerate(request.inputs)
+    ]
+
+
+def _tokenize(item: EmbedInput, field: str, truncate: bool, model: ServedModel) -> list[int]:
+    limit, encoder = model.info.context_length, model.encoder
+    ids, suffix, text = list(item.token_ids.ids), [], item.text
+    if len(text) > limit * _CHARS_PER_TOKEN and not truncate:
+        raise _too_long(field, f"{len(text)} characters", limit)
+    if text := text[: limit * _CHARS_PER_TOKEN]:
+        if encoder:
+            text = (encoder.prompt + text).lower() if encoder.lower_case else encoder.prompt + text
+        ids, suffix = model.tokenizer.encode_prompt(text), model.tokenizer.suffix
+    if not ids:
+        raise invalid(field, "must not be empty")
+    try:
+        parameters.check_token_ids(ids, model.info.vocab_size, field)
+    except TokenloomError as error:
+        hint = (
+            ". If LangChain made these ids, with another model's tokenizer, pass "
+            "check_embedding_ctx_length=False to OpenAIEmbeddings"
+        )
+        problem = error.message.removeprefix(f"{field} ") + ("" if text else hint)
+        raise invalid(field, problem) from error
+    if len(ids) <= limit:
+        return ids
+    if not truncate:
+        raise _too_long(field, f"{len(ids)} tokens", limit)
+    return ids[: limit - len(suffix)] + suffix
+
+
+def _too_long(field: str, size: str, limit: int) -> TokenloomError:
+    problem = (
+        f"is too long: {size}, and the model's maximum context length is {limit} tokens. "
+        "Split it, or set truncate to embed its start"
+    )
+    return invalid(field, problem, "context_length_exceeded")

@@ -1,0 +1,109 @@
+import base64
+import signal
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+
+from tests.support.cluster import eventually, idle, listing, load_of
+from tests.support.streams import channel_to
+from tests.support.vocabulary import BOS, byte_ids
+from tokenloom.v1.embed_pb2 import EmbedRequest
+from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
+
+
+def vectors(mesh, given, **options):
+    reply = mesh.openai.embeddings.create(
+        model="stub", input=given, encoding_format="float", **options
+    )
+    assert [entry.index for entry in reply.data] == list(range(len(reply.data)))
+    return [entry.embedding for entry in reply.data]
+
+
+def test_all_four_shapes_of_input_and_every_way_in_agree(mesh):
+    pear, plum = ([BOS, *byte_ids(text)] for text in ("pear", "a ripe plum"))
+    both = vectors(mesh, ["pear", "a ripe plum"])
+    with channel_to(mesh.gateway.grpc_address) as channel:
+        reply = EmbedServiceStub(channel).Embed(EmbedRequest(inputs=[{"text": "pear"}]))
+
+    assert vectors(mesh, "pear") == vectors(mesh, pear) == both[:1] != both[1:]
+    assert vectors(mesh, [pear, mesh.client.tokenize("a ripe plum")]) == both
+    assert mesh.client.embed(["pear", plum])[0] == both[0] == list(reply.embeddings[0].values)
+    assert reply.prompt_tokens == 5
+
+
+def test_base64_is_little_endian_float32(mesh):
+    body = {"input": "pear", "encoding_format": "base64"}
+    reply = mesh.gateway.post("/v1/embeddings", body).json()
+
+    raw = base64.b64decode(reply["data"][0]["embedding"])
+
+    assert list(struct.unpack("<16f", raw)) == vectors(mesh, "pear")[0]
+    assert reply["usage"] == {"prompt_tokens": 5, "total_tokens": 5}
+
+
+def test_dimensions_keeps_the_start_at_unit_length(mesh):
+    [whole], [short] = vectors(mesh, "pear"), vectors(mesh, "pear", dimensions=4)
+
+    np.testing.assert_allclose(short, whole[:4] / np.linalg.norm(whole[:4]), rtol=1e-5)
+
+
+def test_a_long_input_is_cut_only_on_request(mesh):
+    with pytest.raises(openai.BadRequestError, match=r"input\[1\] is too long: 5001 tokens"):
+        vectors(mesh, ["a", "b" * 5000])
+
+    assert vectors(mesh, "b" * 5000, extra_body={"truncate": True}) == vectors(mesh, "b" * 4095)
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ({}, "input is required"),
+        ({"input": ""}, "must not be empty"),
+        ({"input": []}, "must not be empty"),
+        ({"input": ["a"] * 2049}, "2048"),
+        ({"input": [[100257]]}, "check_embedding_ctx_length=False"),
+        ({"input": [-1]}, "token id -1"),
+        ({"input": "a" * 2**22}, "too long"),
+        ({"input": "a", "dimensions": 0}, "between 1 and 16"),
+        ({"input": "a", "dimensions": 2**40}, "dimensions"),
+        ({"input": "a", "dimension": 4}, "Did you mean dimensions"),
+        ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_is_named(mesh, body, named):
+    reply = mesh.gateway.post("/v1/embeddings", body)
+
+    assert reply.status_code == 400 and named in reply.json()["error"]["message"]
+
+
+def test_a_reply_may_pass_4_mib_and_survives_its_worker(cluster):
+    workers = cluster.workers(2, "--width", 4096, "--step-seconds", 0.03)
+    gateway, client = cluster.gateway(), cluster.client()
+    eventually(lambda: len(gateway.workers()) == 2)
+    texts = [f"text {n}" for n in range(300)]
+
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(
+            gateway.openai(strict=False).embeddings.create, model="stub", input=texts
+        )
+        [busy] = eventually(lambda: [w["address"] for w in listing(client) if w["waiting"]])
+        next(worker for worker in workers if worker.address == busy).signal(signal.SIGSTOP)
+
+    assert np.array([entry.embedding for entry in call.result().data]).shape == (300, 4096)
+
+
+def test_a_client_that_leaves_stops_the_work(cluster):
+    cluster.workers(1, "--step-seconds", 0.5)
+    gateway, client = cluster.gateway(), cluster.client()
+
+    with ThreadPoolExecutor() as pool:
+        create = gateway.openai().embeddings.create
+        call = pool.submit(create, model="stub", input=["a" * 2000] * 100, timeout=2)
+        eventually(lambda: load_of(client, "running"))
+
+    assert isinstance(call.exception(), openai.APITimeoutError)
+    eventually(lambda: idle(client))

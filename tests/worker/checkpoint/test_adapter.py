@@ -1,0 +1,102 @@
+import numpy as np
+import peft
+import pytest
+import torch
+
+from tests.support import vocabulary
+from tests.support.checkpoints import (
+    edit_json,
+    edit_weights,
+    logits_after,
+    save_checkpoint,
+    served,
+    tiny_model,
+)
+from tokenloom._process import ServiceError
+
+IDS = [1, 40, 41, 42]
+ADAPTER = "adapter_model.safetensors"
+
+
+def train(folder, added_tokens=0, tied=False, **lora):
+    """Saves a base and an adapter. Returns the adapter's folder, and peft's own logits."""
+    base = tiny_model(tie_word_embeddings=tied)
+    save_checkpoint(folder / "base", base)
+    base.name_or_path = str(folder / "base")
+    if added_tokens:
+        tokenizer = vocabulary.pretrained()
+        tokenizer.add_tokens([f"<new{n}>" for n in range(added_tokens)])
+        tokenizer.save_pretrained(folder / "adapter")
+        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    lora = {"target_modules": ["q_proj", "down_proj"]} | lora
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **lora)).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) * 0.1
+    model.save_pretrained(folder / "adapter")
+    return folder / "adapter", model(torch.tensor([IDS])).logits[0, -1].detach()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_dora": True},
+        {"added_tokens": 3},
+        {"added_tokens": 3, "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"tied": True, "modules_to_save": ["lm_head"]},
+        {"tied": True, "target_modules": ["embed_tokens", "v_proj"]},
+        {"tied": True, "trainable_token_indices": [40, 7]},
+        {"tied": True, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+def test_an_adapter_folder_gives_pefts_logits(tmp_path, options):
+    adapter, expected = train(tmp_path, **options)
+
+    model = served(adapter)
+
+    np.testing.assert_allclose(logits_after(model, IDS), expected, atol=1e-3)
+    assert model.info.vocab_size == len(vocabulary.TOKENS) + options.get("added_tokens", 0)
+    assert model.info.model_fingerprint != served(tmp_path / "base").info.model_fingerprint
+
+
+def test_a_base_that_has_moved_is_named_with_the_flag(tmp_path):
+    adapter, expected = train(tmp_path)
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+
+    with pytest.raises(ServiceError, match=f"{tmp_path / 'base'}.*--base-model"):
+        served(adapter)
+
+    logits = logits_after(served(adapter, base_model=str(moved)), IDS)
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
+
+
+def test_a_merge_that_left_the_adapters_config_behind_is_a_full_model(tmp_path):
+    adapter, _ = train(tmp_path)
+    before = served(tmp_path / "base").info.model_fingerprint
+
+    (adapter / "adapter_config.json").rename(tmp_path / "base" / "adapter_config.json")
+
+    assert served(tmp_path / "base").info.model_fingerprint == before
+
+
+FAULTS = {
+    "lacks weights": lambda a: edit_weights(a, lambda w: w.popitem(), ADAPTER),
+    "no place": lambda a: edit_json(a / "adapter_config.json", target_modules=["q_proj"]),
+    "NaN": lambda a: edit_weights(a, lambda w: w[min(w)].fill_(torch.nan), ADAPTER),
+    "--base-model": lambda a: tiny_model(hidden_size=30).save_pretrained(a.parent / "base"),
+    "has no weights": lambda a: (a / ADAPTER).unlink(),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_broken_adapter_is_refused_in_a_short_line(tmp_path, cause):
+    adapter, _ = train(tmp_path)
+    FAULTS[cause](adapter)
+
+    with pytest.raises(ServiceError, match=cause) as refusal:
+        served(adapter)
+
+    assert len(str(refusal.value)) < 800

@@ -1,0 +1,92 @@
+"""Embedding checkpoints against sentence-transformers."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from tests.support.checkpoints import edit_json, served
+from tokenloom import TokenloomError
+from tokenloom._process import ServiceError
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.embed_pb2 import EmbedRequest
+from tokenloom_worker.serving.prepare import prepare
+from tokenloom_worker.serving.worker import Worker
+from tokenloom_worker.settings import WorkerSettings
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["a", "a b c", " Whales (鲸) sing.\n", "The garden is large. " * 80]
+
+
+def embed(model, texts=TEXTS):
+    async def run():
+        worker = Worker(model, WorkerSettings(model="m"))
+        request = EmbedRequest(inputs=[{"text": text} for text in texts], truncate=True)
+        response = await worker.embedder.embed(request)
+        worker.close()
+        return np.array([vector.values for vector in response.embeddings])
+
+    return asyncio.run(run())
+
+
+@pytest.fixture(scope="module")
+def tiny_bert(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bert")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder)
+    return folder
+
+
+def test_minilm_matches_and_only_embeds():
+    model = served(MINILM)
+
+    cosines = (embed(model) * SentenceTransformer(MINILM).encode(TEXTS)).sum(axis=1)
+
+    assert cosines.min() > 0.9999
+    assert (model.info.context_length, model.info.embedding_dimensions) == (256, 384)
+    with pytest.raises(TokenloomError, match="embeddings only"):
+        prepare(pb.Start(spec={"prompt": "a"}), model)
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_every_pooling_and_module_matches(tiny_bert, tmp_path, include_prompt):
+    kinds = ("lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean")
+    steps = [
+        modules.Transformer(str(tiny_bert), max_seq_length=40),
+        modules.Pooling(16, kinds, include_prompt=include_prompt),
+        modules.Dense(96, 12),
+        modules.Dense(12, 12, bias=False, activation_function=torch.nn.Identity()),
+    ]
+    prompt = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
+    reference = SentenceTransformer(modules=steps, truncate_dim=10, **prompt)
+    reference.save(str(tmp_path), create_model_card=False)
+
+    np.testing.assert_allclose(embed(served(tmp_path)), reference.encode(TEXTS), atol=1e-4)
+
+    edit_json(tmp_path / "1_Pooling" / "config.json", pooling_mode="novel")
+    with pytest.raises(ServiceError, match="novel pooling"):
+        served(tmp_path)
+
+
+def test_a_plain_encoder_is_mean_pooled_and_never_made_to_generate(tiny_bert):
+    model = served(tiny_bert)
+    expected = SentenceTransformer(str(tiny_bert)).encode(TEXTS, normalize_embeddings=True)
+
+    assert model.network is None
+    np.testing.assert_allclose(embed(model), expected, atol=1e-4)
+
+
+def test_a_chat_model_without_a_pad_token_gives_the_unbatched_mean(tiny_checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_checkpoint)
+    body = transformers.AutoModel.from_pretrained(tiny_checkpoint).requires_grad_(False)
+    means = [body(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in TEXTS[:3]]
+
+    expected = torch.nn.functional.normalize(torch.stack(means))
+
+    assert tokenizer.pad_token is None
+    np.testing.assert_allclose(embed(served(tiny_checkpoint), TEXTS[:3]), expected, atol=1e-5)

@@ -1,0 +1,146 @@
+"""The generic path against unmodified transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests.support import vocabulary
+from tests.support.checkpoints import logits_after, save_checkpoint, served, tiny_model
+from tests.support.engine import run_together
+from tokenloom._process import ServiceError
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
+from tokenloom_worker.engine.loop import Dropped, Sampled
+from tokenloom_worker.engine.sequence import Rules, Sequence
+
+PAGED, ALONE = "batched over the paged cache", "one sequence at a time"
+SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+LONG_ROPE = {
+    "pad_token_id": 0,
+    "original_max_position_embeddings": 44,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1] * 5, "long_factor": [3] * 5},
+}
+DYNAMIC_ROPE = {
+    "max_position_embeddings": 32,
+    "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0},
+}
+MODELS = {
+    "gemma 3": ("gemma3_text", SLIDING, PAGED),
+    "gemma 2, capped": ("gemma2", SLIDING | {"attn_logit_softcapping": 0.5}, PAGED),
+    "phi-3": ("phi3", {"pad_token_id": 0, "sliding_window": 20}, PAGED),
+    "mixtral": ("mixtral", EXPERTS, PAGED),
+    "attention sinks": ("gpt_oss", SLIDING | EXPERTS, PAGED),
+    "llama with gelu": ("llama", {"hidden_act": "gelu"}, PAGED),
+    "mamba": ("mamba", {}, ALONE),
+    "convolutions": ("lfm2", {"layer_types": ["conv", "full_attention"]}, ALONE),
+    "alibi": ("bloom", {}, ALONE),
+    "phi-3 with longrope": ("phi3", LONG_ROPE, ALONE),
+    "llama with dynamic rope": ("llama", DYNAMIC_ROPE, ALONE),
+}
+STEPS = 10
+
+
+def greedy(model, ids, steps=STEPS):
+    model = copy.deepcopy(model)  # dynamic RoPE remembers the longest sequence that it has seen
+    model.generation_config = transformers.GenerationConfig(decoder_start_token_id=0)
+    inputs = torch.tensor([ids])
+    output = model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=steps)
+    return output[0, -steps:].tolist()
+
+
+def answers(model, prompts, begun=None, **options):
+    sequences = [
+        Sequence(prompt, Rules(max_tokens=STEPS), credit=STEPS, generated=generated)
+        for prompt, generated in zip(prompts, begun or [()] * len(prompts), strict=True)
+    ]
+    run_together(model, sequences, **options)
+    return [sequence.token_ids[sequence.prompt_tokens :].tolist() for sequence in sequences]
+
+
+@pytest.mark.parametrize(("family", "options", "path"), MODELS.values(), ids=MODELS)
+def test_batched_preempted_and_resumed_answers_match(tmp_path, family, options, path):
+    reference = tiny_model(family, tie_word_embeddings=False, **options)
+    reference.set_attn_implementation("eager")
+    model = served(save_checkpoint(tmp_path, reference))
+    ids = np.random.default_rng(0).integers(5, 260, 70).tolist()
+    prompts = [ids, ids[:1], ids[:40], ids[30:]]
+    expected = [greedy(reference, prompt) for prompt in prompts]
+
+    assert path in model.path and CAPABILITY_BATCH_INVARIANT not in model.info.capabilities
+    np.testing.assert_allclose(
+        logits_after(model, ids), reference(torch.tensor([ids])).logits[0, -1], atol=1e-3
+    )
+    assert answers(model, prompts) == expected
+    assert answers(model, prompts, blocks=7) == expected
+    assert answers(model, prompts, [answer[:7] for answer in expected]) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "auto", "path"),
+    [
+        ("distilbert/distilgpt2", transformers.AutoModelForCausalLM, PAGED),
+        ("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM, ALONE),
+    ],
+)
+def test_real_models_match(name, auto, path):
+    model, reference = served(name), auto.from_pretrained(name)
+    texts = ["Translate to German: The house is very small, but the garden is large. " * 3, "Hi"]
+    prompts = [model.tokenizer.encode_prompt(text) for text in texts]
+    expected = [greedy(reference, prompt) for prompt in prompts]
+
+    assert prompts == transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    assert path in model.path
+    assert answers(model, prompts) == expected
+    assert answers(model, prompts, [answer[:4] for answer in expected]) == expected
+
+
+def test_16_bit_weights_stay_close_to_float32(tmp_path):
+    reference = tiny_model("starcoder2", dtype=torch.bfloat16, sliding_window=None)
+    model, ids = served(save_checkpoint(tmp_path, reference)), list(range(5, 45))
+
+    expected = reference.float()(torch.tensor([ids])).logits[0, -1]
+
+    assert PAGED in model.path and model.info.dtype == "bfloat16"
+    np.testing.assert_allclose(logits_after(model, ids), expected, atol=0.2)
+
+
+def test_an_overflow_fails_its_own_sequence_and_names_the_dtype(tmp_path):
+    reference = tiny_model("gpt2", dtype=torch.float16, tie_word_embeddings=False)
+    reference.transformer.wte.weight[270] = reference.transformer.wpe.weight[1, 0] = 60_000
+    model = served(save_checkpoint(tmp_path, reference))
+    sequences = [Sequence(ids, Rules(max_tokens=1), credit=1) for ids in ([7, 270], [7, 8], [7])]
+
+    spoilt, *others = run_together(model, sequences)
+
+    assert spoilt == Dropped("non_finite_logits") and {type(o) for o in others} == {Sampled}
+    assert "overflow float16. Serve it with --dtype" in model.failure(spoilt.reason).message
+
+
+def test_a_model_that_always_overflows_float16_is_not_served_in_it(tmp_path):
+    reference = tiny_model("phi3", dtype=torch.bfloat16, pad_token_id=0)
+    reference.model.layers[0].mlp.down_proj.weight *= 3e4
+    save_checkpoint(tmp_path, reference)
+
+    assert np.isfinite(logits_after(served(tmp_path), vocabulary.byte_ids("Hi"))).all()
+    with pytest.raises(ServiceError, match="overflow float16"):
+        served(tmp_path, dtype="float16")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba"])
+def test_pooled_states_are_the_sum_of_transformers_own(tmp_path, family):
+    reference = tiny_model(family)
+    model = served(save_checkpoint(tmp_path, reference))
+    inputs = [list(range(5, 65)), [9], list(range(5, 45))]
+    sequences = [Sequence(ids, Rules(max_tokens=0), credit=1) for ids in inputs]
+    for sequence in sequences:
+        sequence.state_sum = np.zeros(60)
+    writer = Sequence(inputs[0][:47], Rules(max_tokens=30), credit=30)  # caches, then preempts
+
+    run_together(model, [writer, *sequences], blocks=7)
+
+    for ids, sequence in zip(inputs, sequences, strict=True):
+        states = reference(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1]
+        np.testing.assert_allclose(sequence.state_sum, states[0].sum(0), atol=5e-3)
