@@ -3,8 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard protos/tokenloom/v1/*.proto)
 STUBS_DIR ?= services
+RELEASED ?= $(firstword $(shell git rev-parse --revs-only origin/main) $(shell git rev-parse --revs-only main) HEAD)
 
-.PHONY: run test lint stubs check-stubs
+.PHONY: run test lint stubs check-stubs check-protos
 
 run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -28,6 +29,11 @@ check-stubs:
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) stubs STUBS_DIR=build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/tokenloom/v1 services/tokenloom/v1
+
+check-protos: .venv/.installed-dev
+	rm -rf build/released && mkdir -p build/released
+	git archive $(RELEASED) buf.yaml protos | tar -x -C build/released
+	$(BIN)/buf breaking --against build/released
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import SMOLLM, TOKENLOOM, Cluster
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -28,6 +28,14 @@ def mesh():
             client=cluster.client(),
             openai=gateway.openai(),
         )
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A gateway in front of a real model."""
+    with Cluster() as cluster:
+        cluster.workers(1, SMOLLM, command=[*TOKENLOOM, "worker"])
+        yield cluster.gateway()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """The HTTP application."""
 
+from functools import cache
+
 from fastapi import FastAPI, Request
 from grpc import StatusCode
 from starlette.exceptions import HTTPException
@@ -9,21 +11,29 @@ from starlette.responses import Response
 from tokenloom import AsyncClient, TokenloomError, __version__
 from tokenloom._rpc.failures import quoted
 from tokenloom._rpc.request_ids import REQUEST_ID_HEADER
+from tokenloom_gateway.anthropic import replies as anthropic_replies
+from tokenloom_gateway.anthropic.routes import PREFIX as ANTHROPIC_PREFIX
+from tokenloom_gateway.anthropic.routes import anthropic_routes
 from tokenloom_gateway.choices import WORKER_HEADER
-from tokenloom_gateway.middleware import Admission, Traffic
-from tokenloom_gateway.openai.replies import error_response
+from tokenloom_gateway.middleware import PUBLIC_PATHS, Admission, Traffic
+from tokenloom_gateway.openai import replies as openai_replies
 from tokenloom_gateway.openai.routes import openai_routes
+from tokenloom_gateway.openapi import describe
 from tokenloom_gateway.operations import operations_routes
 from tokenloom_gateway.settings import GatewaySettings
 
 
 def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic) -> FastAPI:
-    # Routes read their own bodies, so a generated OpenAPI page would be wrong.
-    app = FastAPI(title="tokenloom", version=__version__, openapi_url=None)
+    app = FastAPI(
+        title="tokenloom", version=__version__, redoc_url=None, swagger_ui_oauth2_redirect_url=None
+    )
+    needs_key = bool(settings.gate().tokens)
+    app.openapi = cache(lambda: describe(app, needs_key, PUBLIC_PATHS))  # type: ignore[method-assign]
+    app.include_router(anthropic_routes(client, settings.sse_ping_interval))
     app.include_router(openai_routes(client, settings.sse_ping_interval))
     app.include_router(operations_routes(client._mesh, traffic))
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Admission, settings.gate(), settings.origins(), traffic, error_response)
+    app.add_middleware(Admission, settings.gate(), settings.origins(), traffic, _error_response)
     if settings.origins():  # outermost, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -35,12 +45,20 @@ def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic)
     return app
 
 
+def _error_response(path: str, error: TokenloomError) -> Response:
+    dialect = anthropic_replies if path.startswith(ANTHROPIC_PREFIX) else openai_replies
+    response: Response = dialect.error_response(error)
+    return response
+
+
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = request.scope["path"]
     hint = "" if path.startswith("/v1/") else ". An OpenAI client's base URL must end in /v1"
+    if path.startswith("/v1/v1/"):
+        hint = ". An Anthropic client's base URL must not end in /v1"
     reason = "method_not_allowed" if error.status_code == 405 else "route_not_found"
     message = f"there is no route {request.method} {quoted(path)}{hint}"
-    response = error_response(TokenloomError(StatusCode.NOT_FOUND, reason, message))
+    response = _error_response(path, TokenloomError(StatusCode.NOT_FOUND, reason, message))
     response.headers.update(error.headers or {})
     return response

@@ -1,21 +1,45 @@
 """Reads a request's JSON body into a pydantic model, or names what is wrong with it."""
 
+import asyncio
 import json
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import pydantic
+from pydantic_core import ErrorDetails
+from starlette.requests import Request
 
 from tokenloom._rpc.failures import invalid, quoted
+from tokenloom_gateway.unsupported import refuse_unsupported
 
 MAX_DEPTH = 128
 MAX_FIELDS = 256
+# Reading or writing more on the event loop would show as a gap in other streams.
+INLINE_BYTES = 64 * 1024
 
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 Location = Sequence[str | int]
 
+_MEMBER_OF_A_UNION = r"[a-z-]+\[.*\]|str|[A-Z][a-z]+([A-Z][a-z]+)+"
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+async def read(request: Request, model: type[Body]) -> Body:
+    def parse() -> Body:
+        fields = read_object(raw)
+        refuse_unsupported(fields, field_names(model))
+        return validate(model, fields)
+
+    raw = await request.body()
+    return parse() if len(raw) <= INLINE_BYTES else await asyncio.to_thread(parse)
+
+
+@cache
+def field_names(model: type[pydantic.BaseModel]) -> frozenset[str]:
+    aliases = (getattr(f.validation_alias, "choices", ()) for f in model.model_fields.values())
+    return frozenset(model.model_fields).union(*aliases)
 
 
 def read_object(raw: bytes) -> dict[str, Any]:
@@ -38,19 +62,36 @@ def validate(model: type[Body], body: dict[str, Any]) -> Body:
     try:
         return model.model_validate(body)
     except pydantic.ValidationError as error:
-        first = error.errors(include_input=False)[0]
+        first = _most_telling(error.errors())
         problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must", 1)
         if first["type"] == "missing":
             problem = "is required"
+        elif first["type"] == "literal_error" and isinstance(first["input"], str):
+            problem += f", not {quoted(first['input'])}"
         elif not problem[0].islower():
             problem = f"is not valid: {problem}"
-        raise invalid(_path(first["loc"]), problem) from error
+        raise invalid(_path(_without_types(first["loc"])), problem) from error
+
+
+def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:
+    """A union fails once for each member. A `type` that is not supported explains the rest."""
+    of_first_field = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+    return min(
+        of_first_field, key=lambda e: (e["loc"][-1:] != ("type",), e["type"] == "model_type")
+    )
+
+
+def _without_types(location: Location) -> Location:
+    """pydantic puts the name of a union's member into the path."""
+    return [key for key in location if not re.fullmatch(_MEMBER_OF_A_UNION, str(key))]
 
 
 def _check_values(value: Any, location: Location) -> None:
     if len(location) >= MAX_DEPTH:
         raise invalid(_path(location[:1]), f"nests more than {MAX_DEPTH} levels deep")
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if isinstance(key, str) and _SURROGATE.search(key):
+            raise invalid(_path(location), "has a key with a lone surrogate")
         if isinstance(item, dict | list):
             _check_values(item, (*location, key))
         elif isinstance(item, str) and (match := _SURROGATE.search(item)):

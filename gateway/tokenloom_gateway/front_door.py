@@ -64,6 +64,12 @@ class FrontDoor(
         async with reports_failures(context):
             return await self._mesh.awaiting(self._mesh.tokenize, request)
 
+    async def Detokenize(
+        self, request: model_pb2.DetokenizeRequest, context: Context
+    ) -> model_pb2.DetokenizeResponse:
+        async with reports_failures(context):
+            return await self._mesh.awaiting(self._mesh.detokenize, request)
+
     async def Embed(
         self, request: embed_pb2.EmbedRequest, context: Context
     ) -> embed_pb2.EmbedResponse:

@@ -19,7 +19,7 @@ from tokenloom._rpc.security import Gate
 log = logging.getLogger(__name__)
 
 # Every other path, present or future, needs an API key.
-PUBLIC_PATHS = frozenset({"/health", "/livez"})
+PUBLIC_PATHS = frozenset({"/health", "/livez", "/docs", "/openapi.json"})
 _PLAIN_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?")
 
 
@@ -37,7 +37,7 @@ class Admission:
     gate: Gate
     origins: list[str]
     traffic: Traffic
-    error_response: Callable[[TokenloomError], Response]
+    error_response: Callable[[str, TokenloomError], Response]  # in the dialect of a path
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -63,7 +63,7 @@ class Admission:
                 log.exception("request %s failed", request_id)
                 error = failures.internal(error)
             if not responding:
-                await self.error_response(error)(scope, receive, send_with_id)
+                await self.error_response(scope["path"], error)(scope, receive, send_with_id)
         finally:
             self.traffic.open_requests -= 1
 
@@ -78,7 +78,8 @@ class Admission:
         if origin and not (own or origin in self.origins or "*" in self.origins):
             message = f"the origin {failures.quoted(origin)} is not allowed: see --cors-origins"
             raise TokenloomError(StatusCode.PERMISSION_DENIED, "origin_not_allowed", message)
-        self.gate.check(headers.get("authorization", ""))
+        key = headers.get("x-api-key")  # Anthropic's clients send it there
+        self.gate.check(headers.get("authorization", ""), f"Bearer {key}" if key else "")
         if self.traffic.draining:
             raise failures.unavailable("draining", "the gateway is shutting down")
 

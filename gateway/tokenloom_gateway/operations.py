@@ -1,28 +1,35 @@
 """/health, /livez and /mesh/workers."""
 
+from typing import Literal
+
 from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
 from tokenloom._mesh.mesh import Mesh
 from tokenloom._mesh.summary import summarize
+from tokenloom_gateway.fields import Json
 from tokenloom_gateway.middleware import Traffic
+from tokenloom_gateway.openai.shapes import Error
+from tokenloom_gateway.openapi import documented
+
+Status = dict[Literal["status"], Literal["ok", "draining", "no_workers"]]
 
 
 def operations_routes(mesh: Mesh, traffic: Traffic) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(tags=["Operations"])
 
-    @router.get("/health")
-    @router.head("/health")
+    @router.get("/health", **documented(Status, Status))
+    @router.head("/health", include_in_schema=False)
     async def health() -> Response:
         status = "draining" if traffic.draining else "ok" if mesh.can_serve() else "no_workers"
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
-    @router.get("/livez")
-    @router.head("/livez")
+    @router.get("/livez", response_model=Status)
+    @router.head("/livez", include_in_schema=False)
     async def livez() -> Response:
         return JSONResponse({"status": "ok"})
 
-    @router.get("/mesh/workers")
+    @router.get("/mesh/workers", **documented(dict[Literal["workers"], list[Json]], Error))
     async def workers() -> Response:
         return JSONResponse(summarize(mesh.snapshot().workers))
 

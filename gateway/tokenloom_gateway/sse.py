@@ -21,6 +21,10 @@ def event(data: object) -> bytes:
     return f"data: {_encode(data)}\n\n".encode()
 
 
+def named_event(data: Mapping[str, object]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
 class EventStream(Response):
     """Sends `events`, and a comment whenever they pause. `on_close` runs however it ends."""
 

@@ -7,13 +7,14 @@ from tokenloom._version import __version__
 from tokenloom.client import AsyncClient, Client
 from tokenloom.errors import TokenloomError
 from tokenloom.generation import AsyncGeneration, Generation, Result
-from tokenloom.options import Options, Parameters
+from tokenloom.options import ChatOptions, Options, Parameters
 from tokenloom.tls import TLS
 
 __all__ = [
     "TLS",
     "AsyncClient",
     "AsyncGeneration",
+    "ChatOptions",
     "Client",
     "Generation",
     "Options",

@@ -1,29 +1,46 @@
 """Builds protobuf requests from Python values. The worker checks their ranges."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tokenloom._rpc.deadlines import set_timeout
 from tokenloom._rpc.failures import invalid, quoted
-from tokenloom.options import Options, Parameters
+from tokenloom.options import ChatOptions, Options, Parameters
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest
-from tokenloom.v1.model_pb2 import TokenizeRequest
+from tokenloom.v1.model_pb2 import DetokenizeRequest, TokenizeRequest
 
-Messages = str | Sequence[Mapping[str, str]]
+Messages = str | Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int]
 
+PARAMETER_COLLECTIONS = ("logit_bias", "stop", "stop_token_ids")
+
 _INT32_MAX = 2**31 - 1
+_PLAIN_CHAT_OPTIONS = (
+    "chat_template_kwargs",
+    "continue_final_message",
+    "parallel_tool_calls",
+    "reasoning_budget",
+    "reasoning_effort",
+)
+_TOOL_CHOICES = {
+    "auto": pb.TOOL_CHOICE_AUTO,
+    "none": pb.TOOL_CHOICE_NONE,
+    "required": pb.TOOL_CHOICE_REQUIRED,
+}
 
 
-def chat_start(messages: Messages, options: Options) -> pb.Start:
+def chat_start(messages: Messages, options: ChatOptions) -> pb.Start:
+    _refuse_unknown(options, ChatOptions)
     start = _start(options)
-    start.spec.chat.CopyFrom(_chat(messages))
+    start.spec.chat.CopyFrom(_chat(messages, options))
     return start
 
 
 def completion_start(prompt: Prompt, options: Options) -> pb.Start:
+    _refuse_unknown(options, Options)
     start = _start(options)
     with _field("prompt"):
         if isinstance(prompt, str):
@@ -33,11 +50,18 @@ def completion_start(prompt: Prompt, options: Options) -> pb.Start:
     return start
 
 
-def tokenize_request(text: Messages, model: str | None) -> TokenizeRequest:
+def tokenize_request(text: Messages, options: ChatOptions) -> TokenizeRequest:
+    _refuse_unknown(options, ChatOptions)
+    model = options.get("model")
     if not isinstance(text, str):
-        return TokenizeRequest(model=model or "", chat=_chat(text))
+        return TokenizeRequest(model=model or "", chat=_chat(text, options))
     with _field("prompt"):
         return TokenizeRequest(model=model or "", prompt=text)
+
+
+def detokenize_request(token_ids: Sequence[int], model: str | None) -> DetokenizeRequest:
+    with _field("token_ids"):
+        return DetokenizeRequest(model=model or "", token_ids=token_ids)
 
 
 def embed_request(
@@ -57,14 +81,11 @@ def embed_request(
 def update(values: Parameters) -> pb.Update:
     _refuse_unknown(values, Parameters)
     parameters = _parameters(values)
-    given = [
-        name for name in ("logit_bias", "stop", "stop_token_ids") if values.get(name) is not None
-    ]
+    given = [name for name in PARAMETER_COLLECTIONS if values.get(name) is not None]
     return pb.Update(parameters=parameters, clear=given)
 
 
 def _start(options: Options) -> pb.Start:
-    _refuse_unknown(options, Options)
     start = pb.Start(spec=pb.GenerationSpec(parameters=_parameters(options)))
     for name in ("model", "choice_index", "priority", "cache_salt", "request_id"):
         if (value := options.get(name)) is not None:
@@ -74,7 +95,24 @@ def _start(options: Options) -> pb.Start:
         if not timeout > 0:
             raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
         set_timeout(start, timeout)
+    if options.get("logprobs") is not None or options.get("prompt_logprobs"):
+        with _field("logprobs"):
+            top, prompt = options.get("logprobs") or 0, bool(options.get("prompt_logprobs"))
+            start.spec.logprobs.CopyFrom(pb.LogprobOptions(top=top, prompt=prompt))
+    _set_format(start.spec.output_format, options)
     return start
+
+
+def _set_format(output_format: pb.OutputFormat, options: Mapping[str, Any]) -> None:
+    given = [n for n in ("json_schema", "regex", "choice", "grammar") if options.get(n) is not None]
+    if len(given) > 1:
+        raise invalid(given[1], f"cannot be combined with {given[0]}")
+    for name in given:
+        with _field(name):
+            value: Any = _json(options[name]) if name == "json_schema" else options[name]
+            if name == "choice":
+                value = pb.Choice(texts=[value] if isinstance(value, str) else value)
+            output_format.CopyFrom(pb.OutputFormat(**{name: value}))
 
 
 def _parameters(values: Mapping[str, Any]) -> pb.Parameters:
@@ -93,13 +131,45 @@ def _parameters(values: Mapping[str, Any]) -> pb.Parameters:
     return parameters
 
 
-def _chat(messages: Messages) -> pb.Chat:
+def _chat(messages: Messages, options: Mapping[str, Any]) -> pb.Chat:
     chat = pb.Chat()
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     for index, turn in enumerate(turns):
         with _field(f"messages[{index}]"):
-            chat.messages.add(**turn)
+            calls = [_tool_call(call) for call in turn.get("tool_calls") or ()]
+            chat.messages.add(**{**turn, "tool_calls": calls})
+    for index, tool in enumerate(options.get("tools") or ()):
+        with _field(f"tools[{index}]"):
+            function = tool.get("function", tool)
+            chat.tools.add(**{**function, "parameters": _json(function.get("parameters"))})
+    with _field("tool_choice"):
+        if isinstance(choice := options.get("tool_choice") or "auto", str):
+            if choice not in _TOOL_CHOICES:
+                raise ValueError(f"give auto, none, required or a tool, not {quoted(choice)}")
+            chat.tool_choice = _TOOL_CHOICES[choice]
+        else:
+            chat.tool_choice = pb.TOOL_CHOICE_REQUIRED
+            chat.tool_name = choice.get("function", choice)["name"]
+    for name in _PLAIN_CHAT_OPTIONS:
+        if (value := options.get(name)) is not None:
+            with _field(name):
+                setattr(chat, name, _json(value) if name == "chat_template_kwargs" else value)
     return chat
+
+
+def _tool_call(call: pb.ToolCall | Mapping[str, Any]) -> pb.ToolCall:
+    if isinstance(call, pb.ToolCall):
+        return call
+    function = call.get("function", call)
+    arguments = _json(function.get("arguments"))
+    return pb.ToolCall(id=call.get("id") or "", name=function["name"], arguments=arguments)
+
+
+def _json(value: Any) -> str:
+    """A string is taken to be JSON already."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _refuse_unknown(values: Mapping[str, object], known: type) -> None:
@@ -111,5 +181,12 @@ def _refuse_unknown(values: Mapping[str, object], known: type) -> None:
 def _field(name: str) -> Iterator[None]:
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (
+        TypeError,
+        ValueError,
+        OverflowError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise invalid(name, f"is not valid: {str(error)[:200]}") from error

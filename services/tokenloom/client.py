@@ -11,7 +11,7 @@ from tokenloom._rpc import addresses
 from tokenloom._rpc.security import Security
 from tokenloom._settings import DEFAULT_REPLICA_WAIT, LOCAL_MESH
 from tokenloom.generation import AsyncGeneration, Generation
-from tokenloom.options import Options
+from tokenloom.options import ChatOptions, Options
 from tokenloom.tls import TLS
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import Worker
@@ -44,7 +44,7 @@ class Client(_Client):
     Every method raises TokenloomError on failure.
     """
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Generation:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answers a list of {"role", "content"}, or one user's text. Returns once accepted."""
         return Generation(self._mesh, _requests.chat_start(messages, options))._await_acceptance()
 
@@ -53,10 +53,14 @@ class Client(_Client):
         start = _requests.completion_start(prompt, options)
         return Generation(self._mesh, start)._await_acceptance()
 
-    def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
+    def tokenize(self, text: Messages, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `complete` starts from for a string, or `chat` for a list of messages."""
-        request = _requests.tokenize_request(text, model)
+        request = _requests.tokenize_request(text, options)
         return list(self._mesh.tokenize(request).result().token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
+        """Control tokens are spelt out."""
+        return self._mesh.detokenize(_requests.detokenize_request(token_ids, model)).result().text
 
     def embed(
         self,
@@ -93,7 +97,7 @@ class Client(_Client):
 class AsyncClient(_Client):
     """Client, for asyncio. Any number of event loops can share one."""
 
-    async def chat(self, messages: Messages, **options: Unpack[Options]) -> AsyncGeneration:
+    async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGeneration:
         start = _requests.chat_start(messages, options)
         return await AsyncGeneration(self._mesh, start)._await_acceptance()
 
@@ -101,9 +105,13 @@ class AsyncClient(_Client):
         start = _requests.completion_start(prompt, options)
         return await AsyncGeneration(self._mesh, start)._await_acceptance()
 
-    async def tokenize(self, text: Messages, *, model: str | None = None) -> list[int]:
-        request = _requests.tokenize_request(text, model)
+    async def tokenize(self, text: Messages, **options: Unpack[ChatOptions]) -> list[int]:
+        request = _requests.tokenize_request(text, options)
         return list((await self._mesh.awaiting(self._mesh.tokenize, request)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
+        request = _requests.detokenize_request(token_ids, model)
+        return (await self._mesh.awaiting(self._mesh.detokenize, request)).text
 
     async def embed(
         self,

@@ -20,13 +20,17 @@ class Result:
     """A whole answer.
 
     Attributes:
-        finish_reason: "end_token", "stop_token", "stop_string" or "length".
+        finish_reason: "end_token", "stop_token", "stop_string", "length" or "tool_calls".
         stop: The stop string that matched, or "".
         inexact: It was resumed where equal bits are not promised, so it may have changed.
     """
 
     text: str
+    reasoning: str
+    tool_calls: list[pb.ToolCall]
     token_ids: list[int]
+    logprobs: list[pb.Logprob]
+    prompt_logprobs: list[pb.Logprob]
     finish_reason: str
     stop: str
     usage: pb.Usage
@@ -54,11 +58,15 @@ class _Generation:
         self.cancel()
 
     def _result(self) -> Result:
-        finished = self._inbox.finished
+        finished, answer = self._inbox.finished, self._inbox.answer.whole()
         assert finished
         return Result(
-            text="".join(self._inbox.texts),
-            token_ids=list(self._inbox.token_ids),
+            text=answer.text,
+            reasoning=answer.reasoning,
+            tool_calls=list(answer.tool_calls),
+            token_ids=list(answer.token_ids),
+            logprobs=list(answer.logprobs),
+            prompt_logprobs=list(answer.prompt_logprobs),
             finish_reason=pb.FinishReason.Name(finished.reason).split("_", 2)[2].lower(),
             stop=finished.stop,
             usage=finished.usage,
@@ -67,7 +75,7 @@ class _Generation:
 
 
 class Generation(_Generation):
-    """Iterates over an answer's deltas, each with `text` and `token_ids`.
+    """Iterates over an answer's deltas, which have `text`, `token_ids` and the rest of Delta.
 
     It is cancelled when it is dropped, or at the end of a `with` block.
     """

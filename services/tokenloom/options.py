@@ -1,7 +1,7 @@
 """The keyword arguments of a generation. None always means "not given"."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class Parameters(TypedDict, total=False):
@@ -33,3 +33,23 @@ class Options(Parameters, total=False):
     cache_salt: str | None  # only equal salts share cached prefixes
     timeout: float | None  # seconds for the whole generation
     request_id: str | None  # names it in logs
+    # What the answer must be. At most one of these four.
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None  # Lark or GBNF
+    logprobs: int | None  # asks for them, with this many alternatives at each position
+    prompt_logprobs: bool | None  # for the prompt's tokens too
+
+
+class ChatOptions(Options, total=False):
+    """Options, and those that only a conversation has."""
+
+    # Each has a name, and may have description, parameters and strict. OpenAI's wrapping is fine.
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required" or {"name": ...}
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None  # tokens

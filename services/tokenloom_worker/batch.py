@@ -35,10 +35,26 @@ class Chunk:
     wants_logits: bool  # for its last token
     wants_states: bool = False  # for all of its tokens
     sequence: History | None = None
+    wants_all_logits: bool = False
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def logit_rows(self) -> int:
+        """For how many of its last tokens logits are computed."""
+        return len(self.token_ids) if self.wants_all_logits else int(self.wants_logits)
+
+
+def logit_rows(chunks: Sequence[Chunk]) -> list[int]:
+    """Of a step's tokens laid end to end, those whose logits are wanted."""
+    rows: list[int] = []
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.token_ids)
+        rows += range(end - chunk.logit_rows, end)
+    return rows
 
 
 def state_rows(chunks: Sequence[Chunk]) -> list[int]:
@@ -54,7 +70,7 @@ class Network(Protocol):
     def allocate_cache(self, blocks: int) -> None: ...
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        """Runs one step. Returns [chunks that want logits, vocabulary], valid until the next."""
+        """Runs one step. Returns [the chunks' logit_rows, vocabulary], valid until the next."""
 
     def final_states(self) -> Floats:
         """The last step's output before the head: [tokens of chunks that want states, width]."""

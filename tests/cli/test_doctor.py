@@ -89,7 +89,7 @@ def test_a_serving_path_that_computes_something_else_is_caught(tmp_path, report,
 def test_a_missing_bos_and_an_endless_answer_are_warned_of(tmp_path, report):
     model = tiny_model()
     model.lm_head.weight[: len(vocabulary.CONTROL)] = 0
-    tokenizer = vocabulary.pretrained(vocabulary.CHATML.removeprefix("{{ bos_token }}"))
+    tokenizer = vocabulary.pretrained(vocabulary.CHATML.replace("{{ bos_token }}", ""))
 
     _, findings = report(save_checkpoint(tmp_path, model, tokenizer))
 

@@ -3,6 +3,7 @@
 import socket
 import ssl
 
+import anthropic
 import grpc
 import httpx2
 import openai
@@ -39,20 +40,34 @@ def closed():
         yield cluster
 
 
-def test_every_http_route_but_two_needs_a_key(closed):
+def test_every_http_route_but_the_public_ones_needs_a_key(closed):
     client = tokenloom.AsyncClient(closed.addresses)
     paths = create_app(client, GatewaySettings(), Traffic()).openapi()["paths"]
     client._mesh.close()
     open_paths = set()
-    for path, methods in [*paths.items(), ("/no/such/route", ["get"])]:
+    for path, methods in [*paths.items(), ("/no/such/route", ["get"]), ("/docs", ["get"])]:
         for method in methods:
-            for headers in ({}, {"authorization": f"Bearer {TOKEN}"}, {"authorization": KEY}):
+            for headers in (
+                {},
+                {"authorization": f"Bearer {TOKEN}"},
+                {"authorization": KEY},
+                {"x-api-key": TOKEN},
+            ):
                 url = closed.door.url + path
                 if httpx2.request(method, url, headers=headers, trust_env=False).status_code != 401:
                     open_paths.add(path)
 
     assert len(paths) >= 7
-    assert open_paths == {"/health", "/livez"}
+    assert open_paths == {"/health", "/livez", "/docs"}
+
+
+def test_anthropics_client_sends_its_key_in_its_own_way(closed):
+    request = {"model": "stub", "messages": [{"role": "user", "content": "Hi"}]}
+
+    assert closed.door.anthropic(KEY).messages.count_tokens(**request).input_tokens
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        closed.door.anthropic("wrong").messages.count_tokens(**request)
+    assert refusal.value.body["type"] == "error"
 
 
 @pytest.mark.parametrize("metadata", [(), (("authorization", "Bearer wrong"),)])

@@ -9,9 +9,20 @@ from tests.support.stub_worker import script
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/cat.png"}}
 
+LINKS = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(1800)}
+CHAIN = {"$ref": "#/$defs/d0", "$defs": LINKS | {"d1800": {"type": "null"}}}
+
 
 def user(content, **more):
     return {"messages": [{"role": "user", "content": content, **more}]}
+
+
+def tool(**function):
+    return {"tools": [{"type": "function", "function": {"name": "f"} | function}]}
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
 
 
 def nested(depth):
@@ -30,7 +41,8 @@ CASES = [
     (user([IMAGE]), "messages[0].content", "image_url"),
     (user([{"type": "text"}]), "messages[0].content", "parts"),
     (user("ok \ud83e"), "messages[0].content", "surrogate '\\ud83e'"),
-    (user("Hi", tool_calls=[{}]), "messages[0]", "tool_calls"),
+    (user("Hi", function_call={"name": "f"}), "messages[0]", "function_call"),
+    (user("Hi", tool_calls=[{"function": {"name": "f"}}]), "messages[0].tool_calls", "assistant"),
     (user("x" * 5000), "messages", "5020 tokens, and the model's maximum context length is 4096"),
     (user("x" * 5 * 2**20), "messages", "4096"),
     ({"temperature": -1}, "temperature", "-1"),
@@ -47,7 +59,7 @@ CASES = [
     ({"frequency_penalty": float("inf")}, "frequency_penalty", "between"),
     ({"max_tokens": 0}, "max_tokens", "at least 1"),
     ({"max_tokens": 1.5}, "max_tokens", "integer"),
-    ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 1"),
+    ({"max_completion_tokens": -1}, "max_completion_tokens", "at least 0"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens", "max_tokens"),
     ({"logit_bias": {"271": 1}}, "logit_bias", "271"),
     ({"logit_bias": {"1": 1e9}}, "logit_bias", "100"),
@@ -61,18 +73,49 @@ CASES = [
     ({"timeout": 0}, "timeout", "above 0"),
     ({"priority": 2**40}, "priority", "range"),
     ({"metadata": nested(200)}, "metadata", "128"),
-    ({"tools": [{"type": "function"}]}, "tools", "not supported"),
-    ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-    ({"logprobs": True}, "logprobs", "not supported"),
-    ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "not supported"),
+    ({"tools": [{"type": "function"}]}, "tools[0].function", "required"),
+    ({"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type", "'custom'"),
+    (tool(name="two words"), "tools[0].function.name", "letters"),
+    (tool(parameters={"type": "string"}), "tools[0].function.parameters", "object"),
+    (tool(parameters={"not": {}}, strict=True), "tools[0].function.parameters", "not"),
+    ({"tools": tool()["tools"] * 2}, "tools[1].function.name", "repeats"),
+    ({"tool_choice": "required"}, "tool_choice", "no tools"),
+    ({"tool_choice": "always"}, "tool_choice", "'auto'"),
+    (tool() | {"tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g'"),
+    (tool() | {"ignore_eos": True}, "ignore_eos", "tools"),
+    ({"functions": [{"name": "f"}]}, "functions", "use tools"),
+    (schema({"type": "fruit"}), "response_format", "fruit"),
+    (schema({"type": "string", "pattern": "(["}), "response_format", "cannot be enforced"),
+    (schema({"$ref": "#"}), "response_format", "cannot be enforced"),
+    (schema({"$ref": "http://127.0.0.1:9/s.json"}), "response_format", "cannot be enforced"),
+    (schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
+    (schema({"type": "integer", "minimum": 2, "maximum": 1}), "response_format", "minimum"),
+    (schema({"default": nested(100)}), "response_format", "64 levels"),
+    (schema({"description": "x" * 2**17}), "response_format", "bytes"),
+    (schema(CHAIN), "response_format", "chained too deeply"),
+    ({"regex": "a?" * 60_000}, "regex", "cannot be enforced: it "),
+    (schema({}) | {"regex": "a"}, "regex", "response_format"),
+    (schema({}) | {"stop": "}"}, "stop", "structured output"),
+    ({"response_format": {"type": "json_schema"}}, "response_format", "schema"),
+    ({"regex": "(["}, "regex", "cannot be enforced"),
+    ({"regex": "(" * 5000 + ")" * 5000}, "regex", "cannot be enforced"),
+    ({"choice": []}, "choice", "at least one"),
+    ({"grammar": "start: missing"}, "grammar", "missing"),
+    ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar", ""),
+    ({"top_logprobs": 2}, "top_logprobs", "logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "20"),
+    ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "may not set"),
+    ({"chat_template_kwargs": {"eos_token": "x"}}, "chat_template_kwargs", "may not set"),
+    ({"chat_template": "x"}, "chat_template", "not supported"),
+    ({"continue_final_message": True}, "continue_final_message", "assistant"),
     ({"prompt": [-1]}, "prompt", "-1"),
     ({"prompt": [2**40]}, "prompt", "range"),
     ({"prompt": []}, "prompt", "at least one"),
     ({"prompt": 7}, "prompt", "string"),
     ({"prompt": ["fine", [271]]}, "prompt", "271"),
     ({"prompt": ["a"] * 65, "n": 2}, "prompt", "128"),
-    ({"prompt": "a", "echo": True}, "echo", "not supported"),
-    ({"prompt": "a", "logprobs": 0}, "logprobs", "not supported"),
+    ({"prompt": [271], "echo": True}, "prompt", "271"),
+    ({"prompt": "a", "logprobs": -1}, "logprobs", "20"),
 ]
 
 

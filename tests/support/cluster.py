@@ -123,6 +123,13 @@ class Gateway(Service):
             _strict_response_validation=strict,
         )
 
+    def anthropic(self, api_key="none"):
+        import anthropic  # slow, and few need it
+
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=api_key, max_retries=0, _strict_response_validation=True
+        )
+
     def workers(self, **options):
         return self.get("/mesh/workers", **options).json()["workers"]
 

@@ -3,26 +3,33 @@
 from queue import SimpleQueue
 
 from tokenloom_worker.engine.block_pool import BlockPool
-from tokenloom_worker.engine.loop import Dropped, Engine, Read, Sampled
+from tokenloom_worker.engine.loop import Engine
+from tokenloom_worker.engine.outputs import Dropped, Read, Sampled
 from tokenloom_worker.engine.scheduler import Scheduler
 
 
-def run_together(model, sequences, blocks=None, step_tokens=24):
-    """Runs them to their ends, in small chunks. Returns each one's last output."""
-    events, last = SimpleQueue(), {}
+def run_together(model, sequences, **options):
+    """Each one's last output."""
+    return [outputs[-1] for outputs in all_outputs(model, sequences, **options)]
+
+
+def all_outputs(model, sequences, blocks=None, step_tokens=24):
+    """Runs them to their ends, in small chunks."""
+    events, ended, seen = SimpleQueue(), set(), {sequence: [] for sequence in sequences}
     pool = BlockPool(blocks or model.cache_blocks)
     scheduler = Scheduler(pool, len(sequences), step_tokens, model.shares_prefixes)
     engine = Engine(model.network, scheduler, model.info.vocab_size, events.put, events.put)
     remaining = {s: s.rules.max_tokens - s.generated for s in sequences}
     for sequence in sequences:
         engine.add(sequence)
-    while len(last) < len(sequences):
+    while len(ended) < len(sequences):
         if isinstance(outputs := events.get(), Exception):
             raise outputs
         for sequence, output in outputs:
+            seen[sequence].append(output)
             remaining[sequence] -= isinstance(output, Sampled)
             done = isinstance(output, Sampled) and not remaining[sequence]
             if done or isinstance(output, Read | Dropped):
-                last[sequence] = output
+                ended.add(sequence)
     engine.stop()
-    return [last[sequence] for sequence in sequences]
+    return list(seen.values())

@@ -2,7 +2,7 @@
 
     python -m tests.support.stub_worker [worker options] [--step-seconds S] [--weights W] ...
 
-A prompt that holds `script(...)` steers its own answer. Any other gets logits that are a
+The last `script(...)` in a prompt steers its answer. Otherwise the logits are a
 pseudo-random function of all its tokens, and those are read back through the paged cache.
 """
 
@@ -29,17 +29,20 @@ from tokenloom_worker.kernels.cpu.softmax import softmax_numerators
 from tokenloom_worker.server import serve
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.settings import WorkerSettings
-from tokenloom_worker.text.chat import ChatFormat, JinjaTemplate
+from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.templates import JinjaTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 OPEN, CLOSE = b"<<", b">>"
+CUE = b"\xfeassistant\n"  # with <|im_start|> as a byte
 
 
 def script(say=None, seconds=0, fault=None, after=0):
-    """A prompt whose answer is the ids `say` then EOS, at `seconds` a step.
+    """A prompt whose answer is `say`, text or ids, then EOS, at `seconds` a step.
 
     After `after` tokens, `fault` strikes: "oom" (once), "nan", "raise", "hang" or "exit".
     """
+    say = vocabulary.byte_ids(say) if isinstance(say, str) else say
     steps = {"say": say, "seconds": seconds, "fault": fault, "after": after}
     return f"<<{json.dumps({k: v for k, v in steps.items() if v}, separators=(',', ':'))}>>"
 
@@ -56,9 +59,8 @@ class ScriptedNetwork:
         for chunk in chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self.cache[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
-            if chunk.wants_logits:
-                history = self.cache[chunk.blocks].ravel()[: chunk.start + len(chunk.token_ids)]
-                rows.append(self.logits(history))
+            for end in range(chunk.end - chunk.logit_rows, chunk.end):
+                rows.append(self.logits(self.cache[chunk.blocks].ravel()[: end + 1]))
         if self.seconds:
             time.sleep(self.seconds)
         return np.array(rows, np.float32).reshape(-1, len(TOKENS))
@@ -71,18 +73,19 @@ class ScriptedNetwork:
         logits = np.random.default_rng(zlib.crc32(history.tobytes())).normal(0, 2, len(TOKENS))
         logits[: len(CONTROL)] = -30
         raw = (history - len(CONTROL)).astype(np.uint8).tobytes()  # a byte for each token
-        start, end = raw.find(OPEN + b"{"), raw.find(b"}" + CLOSE)
+        end = raw.rfind(b"}" + CLOSE)
+        start = raw.rfind(OPEN + b"{", 0, max(end, 0))
         if not 0 <= start < end:
             return logits
         steps = json.loads(raw[start + len(OPEN) : end + 1])
         prompt_end = end + 1 + len(CLOSE)
-        if history[prompt_end : prompt_end + 1].tolist() == [END_OF_TURN]:
-            prompt_end += 3 + len("assistant\n")
+        if (cue := raw.find(CUE, prompt_end)) >= 0:
+            prompt_end = cue + len(CUE)
         position = len(history) - prompt_end
         self.seconds = max(self.seconds, steps.get("seconds", 0))
         if position >= steps.get("after", 0):
             self.strike(steps.get("fault"), logits)
-        if say := steps.get("say"):
+        if position >= 0 and (say := steps.get("say")):
             logits[say[position] if position < len(say) else EOS] = 60
         return logits
 
@@ -107,6 +110,7 @@ def load(settings, step_seconds, weights, numerics, blocks, width):
         backend_tokenizer=(core := vocabulary.sentencepiece_like()),
         added_tokens_decoder=core.get_added_tokens_decoder(),
         get_vocab=core.get_vocab,
+        convert_ids_to_tokens=core.id_to_token,
         bos_token_id=vocabulary.BOS,
         unk_token_id=0,
         all_special_tokens=[],

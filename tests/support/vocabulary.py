@@ -9,6 +9,7 @@ ID = {token: index for index, token in enumerate(TOKENS)}
 BOS, EOS, END_OF_TURN = ID["<s>"], ID["</s>"], ID["<|im_end|>"]
 
 CHATML = (
+    "{# It may write <think> and </think>. #}"
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n"
 )

@@ -1,38 +1,16 @@
-"""The bodies that the OpenAI routes take."""
+"""The bodies of chat completions, completions, embeddings and the tokenizer's routes."""
 
-from typing import Annotated, Any, Literal, cast
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
-from tokenloom import Options
-from tokenloom._rpc.failures import quoted
+from tokenloom import ChatOptions
+from tokenloom._rpc.failures import invalid
 from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_MESSAGES
+from tokenloom_gateway.fields import FIRST_ERROR, Integer, Json, SamplingBody, Text, Texts, present
 
 MAX_CHOICES = 128
-
-
-def _not_bool(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    return value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _join_text_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for index, part in enumerate(content):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if isinstance(kind, str) and kind != "text":
-            raise ValueError(f"has a part of type {quoted(kind)}; only text is supported")
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise ValueError(
-                f'must have parts like {{"type": "text", "text": "..."}}, unlike [{index}]'
-            )
-    return "\n".join(part["text"] for part in content)
 
 
 def _as_prompts(prompt: Any) -> list[str | list[int]]:
@@ -46,85 +24,207 @@ def _as_prompts(prompt: Any) -> list[str | list[int]]:
     raise ValueError("must be a string, a list of token ids, or a list of either")
 
 
-Integer = Annotated[int, BeforeValidator(_not_bool)]
-Number = Annotated[float, BeforeValidator(_not_bool)]
-# One bad entry is enough to report, and a million would be slow to collect.
-FIRST_ERROR = Field(fail_fast=True)
+Prompts = Annotated[
+    list[str | list[int]], BeforeValidator(_as_prompts, str | list[int] | list[str | list[int]])
+]
+Schema = Json | str  # vLLM's clients send it as text too
+
+
+def _also(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(BaseModel):
-    """Types only: ranges are the worker's to check, so that gRPC callers get the same rules."""
+class NamedSchema(BaseModel):
+    schema_: Json = Field(alias="schema")
 
-    model: str | None = None
-    stream: bool = False
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: Json | None = Field(None, alias="schema")  # where Responses and llama.cpp have it
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResponseFormat":
+        if self.type == "json_schema" and not self.json_schema and self.schema_ is None:
+            raise ValueError('of type json_schema must have "json_schema": {"schema": ...}')
+        return self
+
+    def enforced(self) -> Json | None:
+        if self.type == "text":
+            return None
+        given = self.json_schema.schema_ if self.json_schema else self.schema_
+        return {"type": "object"} if given is None else given
+
+
+class StructuredOutputs(BaseModel, extra="forbid"):
+    """vLLM's spelling."""
+
+    json_schema: Schema | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+
+
+class GenerationBody(SamplingBody):
     stream_options: StreamOptions = StreamOptions()
-    n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Integer | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=True)] = 1
     max_completion_tokens: Integer | None = None
-    min_tokens: Integer | None = None
-    temperature: Number | None = None
-    top_k: Integer | None = None
-    top_p: Number | None = None
-    min_p: Number | None = None
-    repetition_penalty: Number | None = None
-    presence_penalty: Number | None = None
-    frequency_penalty: Number | None = None
-    logit_bias: dict[int, Number] | None = None
-    seed: Integer | None = None
-    stop: Annotated[list[str], FIRST_ERROR, BeforeValidator(_as_list)] | None = None
-    stop_token_ids: Annotated[list[Integer], FIRST_ERROR] | None = None
-    ignore_eos: bool | None = None
-    include_stop_text: bool | None = Field(
-        None, validation_alias=AliasChoices("include_stop_text", "include_stop_str_in_output")
-    )
-    priority: Integer | None = None
-    cache_salt: str | None = None
-    timeout: Number | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: Schema | None = _also("json_schema", "guided_json")
+    regex: str | None = _also("regex", "guided_regex")
+    choice: Texts | None = _also("choice", "guided_choice")
+    grammar: str | None = _also("grammar", "guided_grammar")
 
-    def options(self) -> Options:
-        options = self.model_dump(include=set(Options.__annotations__), exclude_none=True)
+    def options(self) -> ChatOptions:
+        formats = {
+            "response_format": present(
+                json_schema=self.response_format and self.response_format.enforced()
+            ),
+            "structured_outputs": present(**dict(self.structured_outputs or ())),
+            **{name: self._given(name) for name in StructuredOutputs.model_fields},
+        }
+        if len(given := [name for name, options in formats.items() if options]) > 1:
+            raise invalid(given[1], f"cannot be combined with {given[0]}")
+        options = super().options() | present(max_tokens=self.max_completion_tokens)
+        return options | formats[given[0]] if given else options
+
+    def field_names(self) -> Mapping[str, str]:
+        names = dict(self.FIELD_NAMES)
         if self.max_completion_tokens is not None:
-            options["max_tokens"] = self.max_completion_tokens
-        return cast(Options, options)
+            names["max_tokens"] = "max_completion_tokens"
+        if self.response_format and self.response_format.type != "text":
+            names["json_schema"] = "response_format"
+        return names
+
+
+class Function(BaseModel):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(BaseModel):
+    name: str
+
+
+class NamedToolChoice(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: Schema | None = None
+
+
+class PastToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: FunctionCall
 
 
 class Message(BaseModel):
     role: str
-    content: Annotated[str, BeforeValidator(_join_text_parts)]
+    content: Text | None = Field(None, description="Only the assistant's may be absent.")
     name: str | None = None
     tool_call_id: str | None = None
+    tool_calls: Annotated[list[PastToolCall], FIRST_ERROR] | None = None
+    reasoning: str | None = _also("reasoning_content", "reasoning")
 
     @model_validator(mode="before")
     @classmethod
     def _check_turn(cls, turn: Any) -> Any:
         if not isinstance(turn, dict):
             raise ValueError("must be an object with a role and content")
-        for name in ("tool_calls", "function_call", "audio", "images"):
+        for name in ("function_call", "audio", "images"):
             if turn.get(name):
                 raise ValueError(f"has {name}, which is not supported")
-        # Clients send an empty answer back with a null content.
-        silent = turn.get("role") == "assistant" and turn.get("content") is None
-        return turn | {"content": ""} if silent else turn
+        return turn
+
+
+Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
 class ChatBody(GenerationBody):
-    messages: Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+    FIELD_NAMES = {  # noqa: RUF012 (a ClassVar of the base)
+        "logprobs": "top_logprobs",
+        "tools[].name": "tools[].function.name",
+        "tools[].parameters": "tools[].function.parameters",
+    }
+
+    messages: Messages
+    tools: Annotated[list[FunctionTool], FIRST_ERROR] | None = None
+    tool_choice: NamedToolChoice | Literal["auto", "none", "required"] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: Integer | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: Integer | None = None
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def turns(self) -> list[Json]:
+        for index, message in enumerate(self.messages):
+            if message.content is None and message.role != "assistant":
+                raise invalid(f"messages[{index}].content", "must be a string, or a list of parts")
+        return [message.model_dump(exclude_none=True) for message in self.messages]
+
+    def options(self) -> ChatOptions:
+        if self.add_generation_prompt == self.continue_final_message:
+            problem = "must be false with continue_final_message, and true without it"
+            raise invalid("add_generation_prompt", problem, "unsupported_parameter")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", 'needs "logprobs": true')
+        own = self._given(
+            *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
+            *("reasoning_budget", "chat_template_kwargs", "continue_final_message"),
+        )
+        top = (self.top_logprobs or 0) if self.logprobs else None
+        return super().options() | own | present(logprobs=top)
 
 
 class CompletionBody(GenerationBody):
-    prompt: Annotated[list[str | list[int]], BeforeValidator(_as_prompts)]
+    prompt: Prompts
     max_tokens: Integer | None = 16  # OpenAI's default on this route
+    echo: bool = False
+    logprobs: Integer | Literal[False] | None = None
+
+    def options(self) -> ChatOptions:
+        if self.logprobs is None or self.logprobs is False:
+            return super().options()
+        return super().options() | present(logprobs=self.logprobs, prompt_logprobs=self.echo)
+
+    def field_names(self) -> Mapping[str, str]:
+        return {**super().field_names(), "prompt_logprobs": "echo"}
 
 
 class EmbeddingBody(BaseModel):
     model: str | None = None
-    input: Annotated[
-        list[str | list[int]], Field(max_length=MAX_EMBED_INPUTS), BeforeValidator(_as_prompts)
-    ]
+    input: Annotated[Prompts, Field(max_length=MAX_EMBED_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = None
     truncate: bool = False
+
+
+class TokenizeBody(ChatBody):
+    """A prompt, or what would be sent to /v1/chat/completions."""
+
+    prompt: str | None = None
+    messages: Messages = []  # noqa: RUF012 (pydantic copies it)
+
+
+class DetokenizeBody(BaseModel):
+    model: str | None = None
+    tokens: Annotated[list[Integer], FIRST_ERROR]

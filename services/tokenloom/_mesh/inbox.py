@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import grpc
 
+from tokenloom._deltas import JoinedDeltas
 from tokenloom._mesh.mesh import Mesh
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import credit_cost
@@ -24,8 +25,7 @@ class Inbox:
     def __init__(self, mesh: Mesh, start: pb.Start, wake: Callable[[], None]) -> None:
         self.accepted = pb.Accepted()
         self.finished: pb.Finished | None = None
-        self.texts: list[str] = []
-        self.token_ids: list[int] = []
+        self.answer = JoinedDeltas()
         self._wake = wake
         self._wake_wanted = False
         self._events: deque[pb.Event] = deque()
@@ -75,8 +75,7 @@ class Inbox:
             self._call.cancel()
 
     def _keep(self, event: pb.Event) -> None:
-        self.texts.append(event.delta.text)
-        self.token_ids += event.delta.token_ids
+        self.answer.add(event.delta)
         self._taken_since_grant += credit_cost(event)
         if self._taken_since_grant >= _WINDOW_TOKENS // 2:
             self._call.grant(self._taken_since_grant)

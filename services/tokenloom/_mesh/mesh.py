@@ -31,7 +31,13 @@ from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
-from tokenloom.v1.model_pb2 import Model, TokenizeRequest, TokenizeResponse
+from tokenloom.v1.model_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    Model,
+    TokenizeRequest,
+    TokenizeResponse,
+)
 from tokenloom.v1.model_pb2_grpc import ModelServiceStub
 from tokenloom.v1.registry_pb2 import WatchRequest, WatchResponse, Worker
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
@@ -97,11 +103,14 @@ class Mesh:
     def tokenize(self, request: TokenizeRequest) -> Future[TokenizeResponse]:
         return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize)
 
+    def detokenize(self, request: DetokenizeRequest) -> Future[DetokenizeResponse]:
+        return self._call(request, lambda channel: ModelServiceStub(channel).Detokenize)
+
     def embed(self, request: EmbedRequest) -> Future[EmbedResponse]:
         return self._call(request, lambda channel: EmbedServiceStub(channel).Embed)
 
     async def awaiting(self, method: Callable[[Request], Future[Reply]], request: Request) -> Reply:
-        """`tokenize` or `embed`, on an event loop. They block only while the directory settles."""
+        """One of the three above, on an event loop. They block only while the directory settles."""
         settled = self._directory.settled
         call = method(request) if settled else await asyncio.to_thread(method, request)
         return await asyncio.wrap_future(call)

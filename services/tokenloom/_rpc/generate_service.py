@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from tokenloom._deltas import JoinedDeltas
 from tokenloom._rpc import failures
 from tokenloom._rpc.failures import Context
 from tokenloom._rpc.request_ids import REQUEST_ID_HEADER, usable_request_id
@@ -66,16 +67,15 @@ class GenerateService(GenerateServiceServicer):
                     break
 
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
-        response, texts = pb.CompleteResponse(), []
+        response, answer = pb.CompleteResponse(), JoinedDeltas()
         async with aclosing(self._run_one(request.spec, context)) as events:
             async for event in events:
                 if event.HasField("accepted"):
                     response.accepted.CopyFrom(event.accepted)
                 elif event.HasField("finished"):
                     response.finished.CopyFrom(event.finished)
-                response.answer.token_ids.extend(event.delta.token_ids)
-                texts.append(event.delta.text)
-        response.answer.text = "".join(texts)
+                answer.add(event.delta)
+        response.answer.CopyFrom(answer.whole())
         return response
 
     async def _run_one(self, spec: pb.GenerationSpec, context: Context) -> AsyncGenerator[pb.Event]:

@@ -48,12 +48,17 @@ class Gate:
     tls: TLS | None = None
     mutual_tls: bool = False
 
-    def check(self, authorization: str) -> None:
-        """Raises UNAUTHENTICATED unless this `authorization` header lets a caller in."""
-        scheme, _, offered = authorization.strip().partition(" ")
-        offered_bytes = offered.strip().encode(errors="replace")
-        known = [hmac.compare_digest(offered_bytes, token.encode()) for token in self.tokens]
-        if self.tokens and not (scheme.lower() == "bearer" and any(known)):
+    def check(self, *authorizations: str) -> None:
+        """Raises UNAUTHENTICATED unless one of these `authorization` values lets a caller in."""
+        pairs = [value.strip().partition(" ")[::2] for value in authorizations]
+        offered = any(key for _, key in pairs)
+        known = [
+            hmac.compare_digest(key.strip().encode(errors="replace"), token.encode())
+            for scheme, key in pairs
+            for token in self.tokens
+            if scheme.lower() == "bearer"
+        ]
+        if self.tokens and not any(known):
             raise TokenloomError(
                 grpc.StatusCode.UNAUTHENTICATED,
                 f"invalid_{self.token_name.lower().replace(' ', '_')}",

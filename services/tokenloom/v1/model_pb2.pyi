@@ -33,7 +33,7 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     CAPABILITY_CHAT: _Capability.ValueType  # 2
     """Answers a conversation."""
     CAPABILITY_TOKENIZE: _Capability.ValueType  # 3
-    """Answers Tokenize, and takes token ids as input."""
+    """Answers Tokenize and Detokenize, and takes token ids as input."""
     CAPABILITY_BATCH_INVARIANT: _Capability.ValueType  # 4
     """Gives the same bits whatever the batch, chunking, cache state or thread count."""
     CAPABILITY_RESUME: _Capability.ValueType  # 5
@@ -42,6 +42,16 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """Honours Update."""
     CAPABILITY_EMBED: _Capability.ValueType  # 7
     """Answers Embed."""
+    CAPABILITY_OUTPUT_FORMAT: _Capability.ValueType  # 8
+    """Honours GenerationSpec.output_format."""
+    CAPABILITY_TOOLS: _Capability.ValueType  # 9
+    """Honours Chat.tools."""
+    CAPABILITY_LOGPROBS: _Capability.ValueType  # 10
+    """Honours GenerationSpec.logprobs."""
+    CAPABILITY_PROMPT_LOGPROBS: _Capability.ValueType  # 11
+    """Honours LogprobOptions.prompt."""
+    CAPABILITY_REASONING: _Capability.ValueType  # 12
+    """Is known to think before it answers."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that a served model can do. What it cannot do is refused by name."""
@@ -52,7 +62,7 @@ CAPABILITY_COMPLETION: Capability.ValueType  # 1
 CAPABILITY_CHAT: Capability.ValueType  # 2
 """Answers a conversation."""
 CAPABILITY_TOKENIZE: Capability.ValueType  # 3
-"""Answers Tokenize, and takes token ids as input."""
+"""Answers Tokenize and Detokenize, and takes token ids as input."""
 CAPABILITY_BATCH_INVARIANT: Capability.ValueType  # 4
 """Gives the same bits whatever the batch, chunking, cache state or thread count."""
 CAPABILITY_RESUME: Capability.ValueType  # 5
@@ -61,6 +71,16 @@ CAPABILITY_UPDATE: Capability.ValueType  # 6
 """Honours Update."""
 CAPABILITY_EMBED: Capability.ValueType  # 7
 """Answers Embed."""
+CAPABILITY_OUTPUT_FORMAT: Capability.ValueType  # 8
+"""Honours GenerationSpec.output_format."""
+CAPABILITY_TOOLS: Capability.ValueType  # 9
+"""Honours Chat.tools."""
+CAPABILITY_LOGPROBS: Capability.ValueType  # 10
+"""Honours GenerationSpec.logprobs."""
+CAPABILITY_PROMPT_LOGPROBS: Capability.ValueType  # 11
+"""Honours LogprobOptions.prompt."""
+CAPABILITY_REASONING: Capability.ValueType  # 12
+"""Is known to think before it answers."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
@@ -270,3 +290,50 @@ class TokenizeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
+
+@_typing.final
+class DetokenizeRequest(_message.Message):
+    """Asks for the text of token ids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """May be empty when only one model is served."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
+
+@_typing.final
+class DetokenizeResponse(_message.Message):
+    """The text of token ids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015

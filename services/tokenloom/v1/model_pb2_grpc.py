@@ -51,6 +51,11 @@ class ModelServiceStub(object):
                 request_serializer=tokenloom_dot_v1_dot_model__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_model__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/tokenloom.v1.ModelService/Detokenize',
+                request_serializer=tokenloom_dot_v1_dot_model__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_model__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class ModelServiceServicer(object):
@@ -79,6 +84,13 @@ class ModelServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Detokenize(self, request, context):
+        """Gives the text of token ids, control tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ModelServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +108,11 @@ def add_ModelServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=tokenloom_dot_v1_dot_model__pb2.TokenizeRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_model__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=tokenloom_dot_v1_dot_model__pb2.DetokenizeRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_model__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +198,33 @@ class ModelService(object):
             '/tokenloom.v1.ModelService/Tokenize',
             tokenloom_dot_v1_dot_model__pb2.TokenizeRequest.SerializeToString,
             tokenloom_dot_v1_dot_model__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.ModelService/Detokenize',
+            tokenloom_dot_v1_dot_model__pb2.DetokenizeRequest.SerializeToString,
+            tokenloom_dot_v1_dot_model__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class ModelServiceStub:
     """Describes one model, or fails with NOT_FOUND."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_model_pb2.TokenizeRequest, _model_pb2.TokenizeResponse]
     """Gives the ids that a generation with the same input would start from."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_model_pb2.DetokenizeRequest, _model_pb2.DetokenizeResponse]
+    """Gives the text of token ids, control tokens included."""
 
 @_typing.type_check_only
 class ModelServiceAsyncStub(ModelServiceStub):
@@ -55,6 +57,8 @@ class ModelServiceAsyncStub(ModelServiceStub):
     """Describes one model, or fails with NOT_FOUND."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_model_pb2.TokenizeRequest, _model_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the ids that a generation with the same input would start from."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_model_pb2.DetokenizeRequest, _model_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Gives the text of token ids, control tokens included."""
 
 class ModelServiceServicer(metaclass=_abc_1.ABCMeta):
     """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
@@ -84,5 +88,13 @@ class ModelServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_model_pb2.TokenizeResponse, _abc.Awaitable[_model_pb2.TokenizeResponse]]:
         """Gives the ids that a generation with the same input would start from."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _model_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_model_pb2.DetokenizeResponse, _abc.Awaitable[_model_pb2.DetokenizeResponse]]:
+        """Gives the text of token ids, control tokens included."""
 
 def add_ModelServiceServicer_to_server(servicer: ModelServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

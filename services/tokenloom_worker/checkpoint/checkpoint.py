@@ -12,14 +12,12 @@ from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_worker import resources
 from tokenloom_worker.checkpoint import defaults, weights
 from tokenloom_worker.checkpoint.adapter import apply_adapter
-from tokenloom_worker.checkpoint.config import Kind, auto_class, kind_of, read_config
+from tokenloom_worker.checkpoint.config import Kind, auto_class, ignored_code, kind_of, read_config
 from tokenloom_worker.checkpoint.faults import read_json
-from tokenloom_worker.checkpoint.files import ADAPTER_FILES, WeightFiles, refuse_pointers
-from tokenloom_worker.checkpoint.resolve import Source, resolve
+from tokenloom_worker.checkpoint.files import WeightFiles, refuse_pointers
+from tokenloom_worker.checkpoint.resolve import ADAPTER_FILES, Source, resolve
 from tokenloom_worker.checkpoint.text import Text, check_sizes, load_text
 from tokenloom_worker.settings import WorkerSettings
-
-_TEXT_FILES = ("config.json", "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
 
 
 @dataclass
@@ -52,16 +50,15 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     source = resolve(settings)
-    refuse_pointers(*(source.first_with(name) / name for name in _TEXT_FILES))
+    refuse_pointers(source.folder / "config.json")
     config = read_config(source.folder, settings.trust_remote_code)
     kind = kind_of(config, source.first_with("modules.json"))
     auto = auto_class(config, kind)
     weights.check_packages(config)
     files = [WeightFiles(source.folder)]
     files += [WeightFiles(source.adapter, ADAPTER_FILES)] if source.adapter else []
-    name = "generation_config.json"
-    generation_config = read_json(source.first_with(name) / name)
-    text = load_text(source, config, settings, chats=kind != Kind.ENCODER)
+    generation_config = _generation_config(source, kind)
+    text = load_text(source, config, settings, kind)
 
     quantised = weights.quantisation(config)
     dtype = _choose_dtype(settings, files[0], bool(quantised), widen_if_room)
@@ -77,11 +74,18 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
 
     rows = _embedding_rows(model)
     vocab_size = min(text.tokenizer.size, rows)
+    findings += [*source.findings, *ignored_code(model.config, settings.trust_remote_code)]
     findings += [check_sizes(text, rows), *text.findings]
     end_ids = []
     if kind != Kind.ENCODER:
         end_ids = _end_ids(model.config, generation_config, text, vocab_size)
         findings += defaults.review(generation_config, end_ids)
+    elif not (source.first_with("modules.json") / "modules.json").exists():
+        message = "there is no modules.json, so an embedding is the mean of the tokens' states"
+        remedy = (
+            "If the model has pooling of its own, fetch all of its files, with the hub in reach."
+        )
+        findings.append(Finding("pooling", message, remedy))
     return Checkpoint(
         source=source,
         kind=kind,
@@ -95,6 +99,15 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
         defaults=defaults.default_parameters(generation_config, vocab_size),
         findings=findings,
     )
+
+
+def _generation_config(source: Source, kind: Kind) -> dict[str, Any]:
+    path = source.first_with("generation_config.json") / "generation_config.json"
+    if path.exists() or kind == Kind.ENCODER:
+        return dict(read_json(path))
+    # Before that file existed, the settings stood in config.json, often with all their defaults.
+    stored = read_json(source.folder / "config.json")
+    return {k: v for k, v in stored.items() if (k, v) not in (("do_sample", False), ("top_k", 50))}
 
 
 def _choose_dtype(

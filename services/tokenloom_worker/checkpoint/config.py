@@ -1,15 +1,23 @@
 """What config.json says about the kind of a model and about its context."""
 
+import re
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from tokenloom._findings import SETUP, Fault
+from tokenloom._findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 
-_POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_POSITION_KEYS = (
+    "max_position_embeddings",
+    "max_seq_len",
+    "max_target_positions",
+    "max_encoder_position_embeddings",
+    "max_decoder_position_embeddings",
+)
+_SKIP_TWO_POSITIONS = "roberta|camembert|mpnet|longformer|data2vec-text|xmod"
 _OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice", "RewardModel")
 
 
@@ -30,12 +38,23 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
+def ignored_code(config: Any, trust_remote_code: bool) -> list[Finding]:
+    if trust_remote_code or not hasattr(config, "auto_map"):
+        return []
+    del config.auto_map
+    message = (
+        f"the checkpoint brings its own code, but transformers' {config.model_type} runs instead"
+    )
+    return [Finding("config", message, "If it needs that code, pass --trust-remote-code.")]
+
+
 def kind_of(config: Any, folder: Path) -> Kind:
     for name in config.architectures or ():
         if name.endswith(_OTHER_TASKS):
             remedy = "Serve a language model or an embedding model."
             raise Fault("config", f"a {name} gives scores, not text or embeddings", remedy, SETUP)
-    if (folder / "modules.json").is_file():
+    only_encodes = any(name.endswith("EncoderModel") for name in config.architectures or ())
+    if only_encodes or (folder / "modules.json").is_file():
         return Kind.ENCODER
     if config.is_encoder_decoder:
         return Kind.ENCODER_DECODER
@@ -65,9 +84,12 @@ def auto_class(config: Any, kind: Kind) -> Any:
 def trained_positions(config: Any) -> int | None:
     """None for a model without a table of positions, such as T5, BLOOM or Mamba."""
     text = config.get_text_config(decoder=True)
-    positions = next(filter(None, (getattr(text, key, None) for key in _POSITION_KEYS)), 0)
-    if positions <= 0:
+    halves = [config, getattr(config, "encoder", None)] if config.is_encoder_decoder else []
+    limits = [getattr(part, key, None) for part in (text, *halves) for key in _POSITION_KEYS]
+    if not (positions := min((n for n in limits if isinstance(n, int) and n > 0), default=0)):
         return None
+    if any(re.search(_SKIP_TWO_POSITIONS, getattr(p, "model_type", "")) for p in (text, *halves)):
+        return positions - 2
     # Checkpoints that are stretched afterwards often keep their first max_position_embeddings.
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):

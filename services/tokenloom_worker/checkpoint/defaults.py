@@ -33,7 +33,7 @@ _NOT_APPLIED = {
 def default_parameters(generation_config: dict[str, Any], vocab_size: int) -> Parameters:
     defaults = Parameters(**parameters.NEUTRAL)  # type: ignore[arg-type]
     for key, name in _PARAMETER_BY_KEY.items():
-        if (value := generation_config.get(key)) is not None:
+        if (value := generation_config.get(key)) is not None and (value or name != "max_tokens"):
             if type(value) not in (int, float):
                 raise _bad(f"{key} must be a number, not {value!r}")
             try:

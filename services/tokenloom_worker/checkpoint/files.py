@@ -17,8 +17,8 @@ from tokenloom._findings import Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming, one_line, read_json
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
+_SAVE_AGAIN = "Save the model again with save_pretrained."
 _LFS_POINTER = b"version https://git-lfs"
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -108,7 +108,10 @@ def _headers(path: Path) -> dict[str, torch.Tensor]:
     try:
         if path.suffix != ".safetensors":
             stored = torch.load(path, map_location="meta", weights_only=True)
-            return {name: tensor.detach() for name, tensor in stored.items()}
+            if others := [name for name, value in stored.items() if not torch.is_tensor(value)]:
+                message = f"{path} is a trainer's checkpoint: its {others[0]!r} is not a tensor"
+                raise Fault("files", message, _SAVE_AGAIN)
+            return dict(stored)
         with _open(path, mapped=False) as slices:
             return {
                 name: torch.empty(
@@ -118,10 +121,12 @@ def _headers(path: Path) -> dict[str, torch.Tensor]:
                 )
                 for name, part in slices.items()
             }
+    except Fault:
+        raise
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             message = f"{path} holds more than weights, and reading it could run code"
-            raise Fault("files", message, "Save the model again with save_pretrained.") from error
+            raise Fault("files", message, _SAVE_AGAIN) from error
         cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({one_line(error)})"
         message = f"{path} is cut short or damaged, at {path.stat().st_size} bytes{cause}"
         raise Fault("files", message, COPY_AGAIN) from error

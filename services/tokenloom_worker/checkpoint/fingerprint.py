@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 from tokenloom_worker.checkpoint.checkpoint import Checkpoint
@@ -25,9 +26,21 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
         for path in configs
     ]
+    parts += [_pooling_files(source.first_with("modules.json"))]
     template = text.chat_format and text.chat_format.template.source
     parts += [checkpoint.digests, text.pretrained.get_vocab(), template, checkpoint.end_ids]
     return short_digest(json.dumps(parts, sort_keys=True))
+
+
+def _pooling_files(folder: Path) -> dict[str, str]:
+    """sentence-transformers' settings and extra weights."""
+    modules = read_json(folder / "modules.json", list)
+    paths = [*folder.glob("*sentence_*.json")]
+    paths += [p for m in modules if m.get("path") for p in (folder / m["path"]).glob("*.*")]
+    digests = {
+        str(p.relative_to(folder)): hashlib.sha256(p.read_bytes()).hexdigest() for p in paths
+    }
+    return digests | {"modules": str(modules)}
 
 
 def short_digest(text: str) -> str:

@@ -35,6 +35,7 @@ _GENERATING = (
     pb.CAPABILITY_CHAT,
     pb.CAPABILITY_RESUME,
     pb.CAPABILITY_UPDATE,
+    pb.CAPABILITY_LOGPROBS,
 )
 _REPORT_IT = "If transformers itself can run this checkpoint, report that as a bug in tokenloom."
 
@@ -80,7 +81,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
     with blaming("serving path", f"this {config.model_type} model", _REPORT_IT):
         path = _choose_path(checkpoint, info.context_length, settings)
     checkpoint.model = None
-    info.capabilities.extend(path.capabilities)
+    info.capabilities.extend([*path.capabilities, *_text_capabilities(checkpoint)])
     numerics, blocks = f"transformers {transformers.__version__} {torch.__version__}", 0
     if path.network:
         blocks, info.context_length = sizing.size_cache(
@@ -122,6 +123,17 @@ def _report(findings: list[Finding]) -> None:
             log.log(logging.WARNING if finding.remedy else logging.INFO, "%s", finding)
     if fault := next((finding for finding in findings if finding.blame), None):
         raise ServiceError(str(fault))
+
+
+def _text_capabilities(checkpoint: Checkpoint) -> list["pb.Capability.ValueType"]:
+    chat_format = checkpoint.text.chat_format
+    present = {
+        pb.CAPABILITY_OUTPUT_FORMAT: checkpoint.end_ids,
+        pb.CAPABILITY_TOOLS: checkpoint.end_ids,
+        pb.CAPABILITY_PROMPT_LOGPROBS: checkpoint.kind == Kind.CAUSAL,
+        pb.CAPABILITY_REASONING: chat_format and chat_format.thinks,
+    }
+    return [capability for capability, holds in present.items() if holds]
 
 
 def _positions(checkpoint: Checkpoint) -> int | None:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
-from tokenloom._findings import SETUP, Fault
+from tokenloom._findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.faults import one_line, read_json
 from tokenloom_worker.settings import WorkerSettings
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt"]
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Repositories often hold the same weights in several formats. Only the first found is fetched.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -21,6 +21,7 @@ class Source:
     folder: Path  # the full weights
     adapter: Path | None = None
     base_name: str = ""  # the adapter's base, as it was named
+    findings: tuple[Finding, ...] = ()
 
     def first_with(self, *names: str) -> Path:
         """The adapter's folder if it has one of these files, or else that of the weights."""
@@ -34,17 +35,17 @@ def resolve(settings: WorkerSettings) -> Source:
     if settings.revision and Path(model).expanduser().is_dir():
         raise _not_found(f"--revision is for hub models, and {model} is a folder", "Leave it out.")
     folder = _locate(model, settings.revision, settings)
-    if _is_adapter(folder):
-        return _with_base(folder, settings)
-    if settings.base_model:
+    is_adapter = (folder / "adapter_config.json").is_file()
+    if settings.base_model and not is_adapter:
         raise _not_found(f"--base-model is for adapters, and {model} is not one", "Leave it out.")
-    return Source(_with_config(folder, model))
-
-
-def _is_adapter(folder: Path) -> bool:
-    # A merge may leave adapter_config.json behind, beside the full weights.
-    merged = _has(folder, _WEIGHT_FILES) and not _has(folder, _ADAPTER_FILES)
-    return (folder / "adapter_config.json").is_file() and not merged
+    if is_adapter and (settings.base_model or not _has(folder, _WEIGHT_FILES)):
+        return _with_base(folder, settings)
+    findings = []
+    if is_adapter and _has(folder, ADAPTER_FILES):
+        message = f"{model} holds full weights and an adapter: they are taken to be its merge"
+        remedy = "If they are not, name the adapter's base with --base-model."
+        findings.append(Finding("files", message, remedy))
+    return Source(_with_config(folder, model), findings=tuple(findings))
 
 
 def _with_base(adapter: Path, settings: WorkerSettings) -> Source:
@@ -99,14 +100,17 @@ def _locate(model: str, revision: str | None, settings: WorkerSettings) -> Path:
 
 def _download(repo_id: str, revision: str | None, with_code: bool) -> Path:
     fetch = partial(snapshot_download, repo_id, revision=revision)
-    small = [*_SMALL_FILES, *_ADAPTER_FILES, *(["*.py"] if with_code else [])]
+    small = [*_SMALL_FILES, *ADAPTER_FILES, *(["*.py"] if with_code else [])]
     folder = Path(fetch(allow_patterns=small, ignore_patterns="*/*"))
-    for weights in () if _has(folder, _ADAPTER_FILES) else _WEIGHT_FILES:
+    for weights in _WEIGHT_FILES:
         fetch(allow_patterns=weights, ignore_patterns="*/*")
         if _has(folder, (weights,)):
             break
     modules = read_json(folder / "modules.json", list)  # sentence-transformers' pooling
-    if parts := [f"{module['path']}/*" for module in modules if module.get("path")]:
+    parts = [f"{module['path']}/*" for module in modules if module.get("path")]
+    if (folder / "chat_template.jinja").exists():  # there may be another, for tools
+        parts.append("additional_chat_templates/*")
+    if parts:
         fetch(allow_patterns=parts)
     return folder
 

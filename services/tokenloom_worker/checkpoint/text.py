@@ -7,11 +7,14 @@ from typing import Any
 import transformers
 
 from tokenloom._findings import CHECKPOINT, SETUP, Blame, Fault, Finding
+from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import blaming, one_line, read_json
+from tokenloom_worker.checkpoint.files import refuse_pointers
 from tokenloom_worker.checkpoint.resolve import Source
 from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.text import formats
-from tokenloom_worker.text.chat import ChatFormat, JinjaTemplate, Template, turn_markers
+from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.templates import JinjaTemplate, Template, turn_markers
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
@@ -27,24 +30,28 @@ class Text:
     findings: list[Finding]
 
 
-def load_text(source: Source, config: Any, settings: WorkerSettings, chats: bool) -> Text:
+def load_text(source: Source, config: Any, settings: WorkerSettings, kind: Kind) -> Text:
     folder = source.first_with(*_TOKENIZER_FILES)
+    refuse_pointers(*(folder / name for name in _TOKENIZER_FILES))
     pretrained = _read_tokenizer(folder, config, settings)
     rows = getattr(config.get_text_config(decoder=True), "vocab_size", 0)
     if len(pretrained) < rows // 2:  # without its files, transformers makes a stub
         message = f"the tokenizer in {folder} has {len(pretrained)} tokens, and the model {rows}"
         raise Fault("tokenizer", message, _COPY_TOKENIZER)
-    if not chats:
+    if kind == Kind.ENCODER:
         if settings.chat_template:
             message = "an embedding model takes no --chat-template"
             raise Fault("template", message, "Leave it out.", SETUP)
         return Text(pretrained, Tokenizer(pretrained), None, [])
+    if (with_template := source.first_with("chat_template.jinja")) not in (folder, source.folder):
+        pretrained.chat_template = _read_template(with_template / "chat_template.jinja")
     if not pretrained.chat_template and folder != source.folder:
         pretrained.chat_template = _read_tokenizer(source.folder, config, settings).chat_template
     blame: Blame = SETUP if settings.chat_template else CHECKPOINT
     try:
         template, why = _choose_template(pretrained, source, settings)
-        tokenizer = Tokenizer(pretrained, also_control=turn_markers(template, pretrained))
+        markers = turn_markers(template, pretrained)
+        tokenizer = Tokenizer(pretrained, markers, closes=kind == Kind.ENCODER_DECODER)
         return Text(pretrained, tokenizer, ChatFormat(template, tokenizer), [why])
     except Fault:
         raise

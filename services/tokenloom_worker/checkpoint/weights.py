@@ -76,9 +76,10 @@ def read_model(
     }
     # What its threads allocate is not reused by this one once freed, which doubles the peak.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    # The file first: T5's config class always says True.
+    # The file first: T5's config class always says True, and saves the truth under the second key.
     default = getattr(config, "tie_word_embeddings", False)
-    tied = read_json(folder / "config.json").get("tie_word_embeddings", default)
+    stored = read_json(folder / "config.json")
+    tied = stored.get("tie_word_embeddings", default) and stored.get("scale_decoder_outputs", True)
     with blaming("weights", f"the weights in {folder}", _SAVE_AGAIN):
         if dtype is None or quantisation(config) or (trust and hasattr(config, "auto_map")):
             model, report = auto.from_pretrained(folder, trust_remote_code=trust, **options)
@@ -121,7 +122,8 @@ def _mismatches(model: Any, report: dict[str, Any]) -> Iterable[Finding]:
     unused = [
         name
         for name in report["unexpected_keys"]
-        if name.startswith(stacks) and not re.search(r"(inv_freq|masked_bias|att\w+\.bias)$", name)
+        if name.startswith(stacks)
+        and not re.search(r"(inv_freq|_cached|masked_bias|att\w+\.bias)$", name)
     ]
     for names, problem in (
         (missing, "no stored weights (missing)"),

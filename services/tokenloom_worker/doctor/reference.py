@@ -26,7 +26,7 @@ class Reference:
     answer: list[int]  # greedy; empty for an embedding model
     outputs: Floats  # the logits before each token of the answer, or the one embedding
     dtype: torch.dtype
-    stored_dtype: str
+    lossless_dtype: str  # empty after a merge, which rounds to the weights' precision
     activations: Activations
 
 
@@ -42,6 +42,7 @@ def run_reference(checkpoint: Checkpoint, max_model_len: int | None) -> Referenc
             prompt, answer = text.tokenizer.encode_prompt(EXAMPLE[0].content), []
             outputs = pooling.encoder_of(checkpoint).embed([prompt])
     stored = str(checkpoint.stored_dtype).removeprefix("torch.")
+    stored = "" if checkpoint.source.adapter else stored
     return Reference(prompt, answer, outputs, model.dtype, stored, activations)
 
 

@@ -21,7 +21,7 @@ def compare(model: ServedModel, reference: Reference) -> Finding:
     error = float(((outputs - reference.outputs).std(axis=1) / reference.outputs.std(axis=1)).max())
     widened = CAPABILITY_BATCH_INVARIANT in model.info.capabilities
     full_precision = reference.dtype.itemsize == 4 and (
-        model.info.dtype == "float32" or (widened and model.info.dtype == reference.stored_dtype)
+        model.info.dtype == "float32" or (widened and model.info.dtype == reference.lossless_dtype)
     )
     what = "logits" if model.network else "embeddings"
     figure = f"its {what} differ by {error:.1e} of their spread"
@@ -36,7 +36,7 @@ def ends_its_turn(model: ServedModel, prompt: list[int]) -> Finding:
     assert model.network and model.chat_format
     most = min(_PATIENCE_TOKENS, model.info.context_length - len(prompt))
     ends, stops = model.info.end_token_ids, model.chat_format.stops
-    transcript = Transcript(model.tokenizer, ends, Parameters(max_tokens=most), (), stops)
+    transcript = Transcript(model.tokenizer, ends, Parameters(max_tokens=most), end_texts=stops)
     sequence, answer = Sequence(prompt, Rules(max_tokens=most), credit=most), ""
     for logits in run_alone(model.network, sequence):
         sequence.token_ids.append(token_id := int(logits[: model.info.vocab_size].argmax()))
@@ -44,7 +44,7 @@ def ends_its_turn(model: ServedModel, prompt: list[int]) -> Finding:
             fault = model.non_finite
             message = f"at token {sequence.generated} of the answer, {fault.message}"
             return Finding("answer", message, fault.remedy, fault.blame)
-        answer += transcript.push(token_id)
+        answer += transcript.push(token_id).text
         if transcript.finished:
             break
     if transcript.tokens == most and token_id not in ends:

@@ -4,48 +4,18 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from tokenloom_worker.batch import Chunk, Floats, Network
-from tokenloom_worker.engine.sampler import sample
+from tokenloom_worker.batch import Network
+from tokenloom_worker.engine.outputs import Changed, Output, Queued, Sampled
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Rules, Sequence
+from tokenloom_worker.engine.step import run_step
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True, slots=True)
-class Queued:
-    cached_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class Sampled:
-    token_id: int
-
-
-@dataclass(frozen=True, slots=True)
-class Changed:
-    """A `change` took effect, after every token reported so far and before the next."""
-
-
-@dataclass(frozen=True, slots=True)
-class Read:
-    """A sequence that wants no tokens has been computed to its end."""
-
-
-@dataclass(frozen=True, slots=True)
-class Dropped:
-    reason: Literal["out_of_memory", "non_finite_logits"]
-
-
-Output = Queued | Sampled | Changed | Read | Dropped
 
 
 class Counts(NamedTuple):
@@ -136,43 +106,15 @@ class Engine:
                 self._flush()
                 if plan:
                     self.current_step = object()
-                    self._step(plan)
+                    assert self._network
+                    outputs = run_step(self._network, self._scheduler, plan, self._vocab_size)
+                    self._generated_tokens += sum(isinstance(o, Sampled) for _, o in outputs)
+                    self._outputs += outputs
                     self.current_step = None
                     self._flush()
         except Exception as error:
             log.exception("the engine crashed")
             self._on_crash(error)
-
-    def _step(self, plan: list[tuple[Sequence, Chunk]]) -> None:
-        assert self._network
-        chunks = [chunk for _, chunk in plan]
-        try:
-            # Rows beyond the tokenizer's vocabulary are padding, and must never be sampled.
-            rows = iter(self._network.forward(chunks)[:, : self._vocab_size])
-            states = self._network.final_states() if any(c.wants_states for c in chunks) else ()
-        except MemoryError:
-            for sequence, _ in plan:
-                self._end(sequence, Dropped("out_of_memory"))
-            return
-        for sequence, chunk in plan:
-            count = len(chunk.token_ids)
-            if chunk.wants_states:
-                _pool(sequence, chunk, states[:count])
-                states = states[count:]
-            if not chunk.wants_logits:
-                self._scheduler.record(sequence, count, None)
-                if not sequence.uncomputed:
-                    self._end(sequence, Read())
-            elif (token_id := sample(next(rows), sequence)) is None:
-                self._end(sequence, Dropped("non_finite_logits"))
-            else:
-                self._scheduler.record(sequence, count, token_id)
-                self._outputs.append((sequence, Sampled(token_id)))
-                self._generated_tokens += 1
-
-    def _end(self, sequence: Sequence, output: Output) -> None:
-        self._scheduler.remove(sequence)
-        self._outputs.append((sequence, output))
 
     def _flush(self) -> None:
         scheduler = self._scheduler
@@ -181,9 +123,3 @@ class Engine:
         if self._outputs and not self._stopped:
             self._publish(self._outputs)
             self._outputs = []
-
-
-def _pool(sequence: Sequence, chunk: Chunk, states: Floats) -> None:
-    # After a preemption, a chunk can repeat tokens that are already in the sum.
-    sequence.state_sum += states[sequence.pooled - chunk.start :].sum(axis=0, dtype=np.float64)
-    sequence.pooled = max(sequence.pooled, chunk.end)

@@ -21,7 +21,9 @@ def sample(logits: Floats, sequence: Sequence) -> int | None:
     best = int(logits.argmax())  # the first NaN, if there is one
     if not np.isfinite(logits[best]):
         return None
-    if _adjust(logits, sequence):
+    if sequence.guide:
+        sequence.guide.restrict(logits)
+    if _adjust(logits, sequence) or sequence.guide:
         best = int(logits.argmax())
     if rules.temperature < _GREEDY_BELOW or not np.isfinite(logits[best]):
         return best
@@ -53,7 +55,7 @@ def _adjust(logits: Floats, sequence: Sequence) -> bool:
         ids, counts = np.unique(sequence.token_ids[sequence.prompt_tokens :], return_counts=True)
         logits[ids] -= rules.presence_penalty + rules.frequency_penalty * counts
         adjusted = True
-    if sequence.generated < rules.min_tokens:
+    if sequence.generated < rules.min_tokens and not sequence.guide:  # which may allow no other
         logits[list(rules.ending_ids)] = -np.inf
         adjusted = True
     return adjusted

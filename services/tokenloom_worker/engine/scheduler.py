@@ -100,8 +100,10 @@ class Scheduler:
         while self.waiting:
             sequence = self.waiting[0]
             # Admitting no earlier than it can run lets it reuse what those ahead are computing.
-            ahead = (other for other in self.running if other.priority <= sequence.priority)
+            ahead = [other for other in self.running if other.priority <= sequence.priority]
             if sum(other.uncomputed for other in ahead) >= self._step_tokens:
+                return
+            if self._shares_prefixes and self._next_block_is_coming(sequence, ahead):
                 return
             if len(self.running) < self._max_running and self._take_blocks(sequence):
                 bisect.insort(self.running, self.waiting.pop(0), key=_by_rank)
@@ -109,6 +111,18 @@ class Scheduler:
                 self._preempt_last()
             else:
                 return
+
+    def _next_block_is_coming(self, sequence: Sequence, ahead: list[Sequence]) -> bool:
+        """Whether one of `ahead` is about to compute it, as for the n choices of one prompt."""
+        if not (reading := [other for other in ahead if other.uncomputed > 1]):
+            return False
+        index = len(self._cached_blocks(sequence))
+        end = (index + 1) * BLOCK_TOKENS
+        return end <= sequence.skippable and any(
+            other.computed < end <= len(other.token_ids)
+            and other.digest(index) == sequence.digest(index)
+            for other in reading
+        )
 
     def _take_blocks(self, sequence: Sequence) -> bool:
         cached = self._cached_blocks(sequence)
@@ -133,11 +147,13 @@ class Scheduler:
 
 
 def _next_chunk(sequence: Sequence, count: int) -> Chunk:
+    end = sequence.computed + count
     return Chunk(
-        sequence.token_ids[sequence.computed : sequence.computed + count],
+        sequence.token_ids[sequence.computed : end],
         sequence.computed,
         sequence.blocks,
         wants_logits=count == sequence.uncomputed and sequence.rules.max_tokens > 0,
         wants_states=sequence.state_sum is not None,
         sequence=sequence,
+        wants_all_logits=bool(sequence.unscored) and end >= sequence.unscored.start,
     )

@@ -4,9 +4,9 @@ import hashlib
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.batch import BLOCK_TOKENS, Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,19 @@ class Rules:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
+class GuideError(Exception):
+    """A guide cannot go on. The message says why."""
+
+
+class Guide(Protocol):
+    """Limits which token comes next. It is a function of the tokens, so a resume can rebuild it."""
+
+    def restrict(self, logits: Floats) -> None:
+        """Sets the logits of tokens that may not come next to -inf."""
+
+    def advance(self, token_id: int) -> None: ...
+
+
 class Sequence:
     """Prompt, prefix hit, resume and decoding are one case: tokens that are not yet computed."""
 
@@ -40,12 +53,20 @@ class Sequence:
         generated: Iterable[int] = (),
         priority: int = 0,
         cache_salt: str = "",
+        guide: Guide | None = None,
+        top_logprobs: int | None = None,
+        first_unscored: int | None = None,
     ) -> None:
         self.token_ids = array("i", prompt)
         self.prompt_tokens = len(self.token_ids)
         self.token_ids.extend(generated)
         self.rules = rules
         self.credit = credit  # tokens that it may still generate before its reader grants more
+        self.guide = guide
+        self.top_logprobs = top_logprobs  # None: no logprobs at all
+        # The positions in the prompt whose logprobs are still to be reported.
+        first = self.prompt_tokens if first_unscored is None else first_unscored
+        self.unscored = range(first, self.prompt_tokens)
         self.held = False  # paused for a hand-over
         self.priority = priority
         self.rank = (0, False, 0)  # set by the scheduler; lower goes first
@@ -68,6 +89,8 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many tokens may come from the prefix cache, which holds none of their outputs."""
+        if self.unscored:
+            return max(0, self.unscored.start - 1)
         return len(self.token_ids) - 1 if self.state_sum is None else self.pooled
 
     @property

@@ -6,14 +6,13 @@ tokens, and ours keeps the chunks apart, so nothing is padded.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any
 
 import torch
 import transformers
 from torch.nn import functional
 
-from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats, state_rows
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats, logit_rows, state_rows
 from tokenloom_worker.models.torch_step import joined, last_states, torch_step
 
 ATTENTION = "tokenloom_paged"
@@ -42,8 +41,7 @@ class Paged:
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         with torch_step():
             step, wanted_states = _Step(chunks, self._cache), state_rows(chunks)
-            ends = accumulate(len(chunk.token_ids) for chunk in chunks)
-            rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.wants_logits]
+            rows = logit_rows(chunks)
             ids = torch.tensor([[id_ for chunk in chunks for id_ in chunk.token_ids]])
             output = self._model(
                 input_ids=ids,

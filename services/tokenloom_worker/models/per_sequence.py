@@ -67,22 +67,29 @@ class PerSequence:
         logits, self._states = [], []
         with torch_step():
             for chunk in chunks:
-                sequence, states = chunk.sequence, []
-                assert sequence
-                sequence.state = sequence.state if chunk.start else Progress()
-                for end in self._pass_ends(chunk, sequence):
-                    count = end - sequence.state.computed
-                    output = self._run(sequence, end, chunk.wants_states)
-                    if chunk.wants_states:
-                        states.append(last_states(output)[-count:])
-                if chunk.wants_logits:
-                    logits.append(output.logits[0, -1:].clone())
+                own_logits, own_states = self._run_chunk(chunk)
+                if chunk.logit_rows:
+                    logits.append(torch.cat(own_logits)[-chunk.logit_rows :])
                 if chunk.wants_states:
-                    self._states.append(torch.cat(states)[-len(chunk.token_ids) :])
+                    self._states.append(torch.cat(own_states)[-len(chunk.token_ids) :])
             return joined(logits)
 
     def final_states(self) -> Floats:
         return joined(self._states)
+
+    def _run_chunk(self, chunk: Chunk) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The logits and the states of each pass."""
+        sequence, logits, states = chunk.sequence, [], []
+        assert sequence
+        sequence.state = sequence.state if chunk.start else Progress()
+        for end in self._pass_ends(chunk, sequence):
+            count = end - sequence.state.computed
+            rows = count if chunk.wants_all_logits else 1
+            output = self._run(sequence, end, rows, chunk.wants_states)
+            logits.append(output.logits[0, -rows:].clone())
+            if chunk.wants_states:
+                states.append(last_states(output)[-count:])
+        return logits, states
 
     def _pass_ends(self, chunk: Chunk, sequence: History) -> Sequence[int]:
         if self._takes_chunks:
@@ -91,16 +98,16 @@ class PerSequence:
             return range(sequence.state.computed + 1, chunk.end + 1)
         # A resumed answer is replayed token by token only where one pass would give other keys.
         first = sequence.prompt_tokens if self._rotaries else len(sequence.token_ids)
-        if chunk.end < first and not chunk.wants_states:
+        if chunk.end < first and not (chunk.wants_states or chunk.wants_all_logits):
             return []
         return range(min(first, chunk.end), chunk.end + 1)
 
-    def _run(self, sequence: History, end: int, wants_states: bool) -> Any:
+    def _run(self, sequence: History, end: int, rows: int, wants_states: bool) -> Any:
         progress: Progress = sequence.state
         for module, (attributes, buffers) in self._rotaries.items():  # forget other sequences
             module.__dict__ = attributes | {"_buffers": dict(buffers)}
         ids = torch.tensor([list(sequence.token_ids[:end])])
-        optional = {"position_ids": torch.arange(end)[None], "logits_to_keep": 1}
+        optional = {"position_ids": torch.arange(end)[None], "logits_to_keep": rows}
         inputs = self._model.prepare_inputs_for_generation(
             ids,
             next_sequence_length=end - progress.computed if progress.cache else None,

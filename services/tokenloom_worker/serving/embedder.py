@@ -1,6 +1,7 @@
 """Answers Embed a small batch at a time, so that a large request holds no other up for long."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,10 +13,13 @@ from tokenloom._rpc import failures
 from tokenloom.errors import TokenloomError
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom_worker.batch import Floats
-from tokenloom_worker.engine.loop import Dropped, Engine, Output, Read
+from tokenloom_worker.engine.loop import Engine
+from tokenloom_worker.engine.outputs import Dropped, Output, Read
 from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.serving.embed_inputs import tokenize_inputs
 from tokenloom_worker.serving.served_model import ServedModel
+
+log = logging.getLogger(__name__)
 
 _MAX_CALLS = 256
 _BATCH_TOKENS = 512  # padding included; more gains a CPU nothing
@@ -66,6 +70,9 @@ class Embedder:
             return await self._awaited[job]
         except MemoryError as error:
             raise self._model.failure("out_of_memory") from error
+        except (IndexError, RuntimeError, ValueError) as error:
+            log.exception("an embedding failed")
+            raise failures.internal(error) from error
         finally:
             del self._awaited[job]
 

@@ -12,7 +12,9 @@ from tokenloom._rpc.session import Emit
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
-from tokenloom_worker.engine.loop import Changed, Dropped, Engine, Output, Queued, Sampled
+from tokenloom_worker.engine.loop import Engine
+from tokenloom_worker.engine.outputs import Changed, Dropped, Output, Queued, Read, Sampled, Scored
+from tokenloom_worker.engine.scores import Score
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.prepare import Prepared
 from tokenloom_worker.serving.served_model import ServedModel
@@ -74,6 +76,7 @@ class Generation:
                     "update", f"is one too many: {_MAX_UPDATE_BYTES} bytes in all"
                 )
             prompt_tokens = self.prepared.sequence.prompt_tokens
+            parameters.check_beside_grammar(update.parameters, self.prepared.grammar_field)
             self._latest = parameters.apply_update(
                 self._latest, update, self._model.info, prompt_tokens
             )
@@ -112,19 +115,34 @@ class Generation:
     def take(self, output: Output) -> None:
         assert self.prepared
         match output:
-            case Sampled(token_id):
+            case Sampled(token_id, score):
                 transcript = self.prepared.transcript
                 self.credit -= 1
-                delta = pb.Delta(token_ids=[token_id], text=transcript.push(token_id))
+                delta = transcript.push(token_id)
+                if score:
+                    delta.logprobs.append(self._logprob(score))
                 self._emit(pb.Event(delta=delta))
                 if transcript.finished:
                     self._finish(transcript.finished)
+            case Scored(scores):
+                self.credit -= 1
+                self._emit(pb.Event(delta=pb.Delta(prompt_logprobs=map(self._logprob, scores))))
+            case Read():
+                self._finish(pb.Finished(reason=pb.FINISH_REASON_LENGTH))
             case Queued(cached_tokens):
                 self._accept(cached_tokens)
             case Changed():
                 self._awaiting_change.popleft()()
-            case Dropped(reason):
-                self.fail(self._model.failure(reason))
+            case Dropped(reason, detail):
+                self.fail(self._model.failure(reason, detail))
+
+    def _logprob(self, score: Score) -> pb.Logprob:
+        return pb.Logprob(
+            token_id=score.token_id,
+            token=self._model.tokenizer.token_bytes(score.token_id),
+            logprob=score.logprob,
+            top=map(self._logprob, score.top),
+        )
 
     def _change(self, then: Callable[[], None]) -> None:
         """Sends the latest rules and hold to the engine. `then` runs where they take effect."""
@@ -146,6 +164,7 @@ class Generation:
         assert self.prepared
         finished.usage.prompt_tokens = self.prepared.sequence.prompt_tokens
         finished.usage.completion_tokens = self.prepared.transcript.tokens
+        finished.usage.reasoning_tokens = self.prepared.transcript.reasoning_tokens
         finished.usage.cached_tokens = self.prepared.accepted.cached_tokens
         if self.start.HasField("resume"):
             cut_short = self.prepared.shortened and finished.reason == pb.FINISH_REASON_LENGTH

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from google.protobuf.message import Message
 
+from tokenloom._requests import PARAMETER_COLLECTIONS
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
@@ -29,7 +30,7 @@ NEUTRAL = {
 }
 
 _RANGES = {
-    "max_tokens": (1, None),
+    "max_tokens": (0, None),
     "min_tokens": (0, None),
     "temperature": (0, 100),
     "top_k": (-1, None),
@@ -39,7 +40,6 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_COLLECTIONS = ("logit_bias", "stop", "stop_token_ids")
 
 
 def check(parameters: pb.Parameters, vocab_size: int) -> None:
@@ -62,6 +62,18 @@ def check(parameters: pb.Parameters, vocab_size: int) -> None:
         check_token_ids(ids, vocab_size, name)
     if not all(-100 <= bias <= 100 for bias in parameters.logit_bias.values()):
         raise invalid("logit_bias", "values must be between -100 and 100")
+
+
+def check_beside_grammar(given: pb.Parameters, grammar_field: str) -> None:
+    """Refuses what would end an enforced answer before it is valid, or go on after its end."""
+    names = ["stop_token_ids", "ignore_eos", "min_tokens"] if grammar_field else []
+    if grammar_field not in ("", "tools") and any(given.stop):  # calls are never searched for stops
+        names.append("stop")
+    for name in names:
+        if getattr(given, name):
+            what = "tools" if grammar_field == "tools" else "structured output"
+            problem = f"cannot be combined with {what}, since the answer could then be invalid"
+            raise invalid(name, problem, "unsupported_parameter")
 
 
 def check_token_ids(ids: Collection[int], vocab_size: int, field: str) -> None:
@@ -95,12 +107,16 @@ def apply_update(
 ) -> pb.Parameters:
     check_known_fields(update, "update")
     check(update.parameters, model.vocab_size)
+    if not current.max_tokens or (
+        update.parameters.HasField("max_tokens") and not update.parameters.max_tokens
+    ):
+        raise invalid("max_tokens", "must be at least 1, before an update and after it")
     for name in update.clear:
-        if name not in _COLLECTIONS:
-            raise invalid("clear", f"takes {', '.join(_COLLECTIONS)}, not {quoted(name)}")
+        if name not in PARAMETER_COLLECTIONS:
+            raise invalid("clear", f"takes {', '.join(PARAMETER_COLLECTIONS)}, not {quoted(name)}")
     merged = pb.Parameters()
     merged.CopyFrom(current)
-    for name in _COLLECTIONS:
+    for name in PARAMETER_COLLECTIONS:
         if name in update.clear or getattr(update.parameters, name):
             merged.ClearField(name)  # type: ignore[arg-type]
     merged.MergeFrom(update.parameters)

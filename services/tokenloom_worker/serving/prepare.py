@@ -7,12 +7,14 @@ import grpc
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom_worker.engine.sequence import Sequence
+from tokenloom_worker.engine.sequence import Guide, GuideError, Sequence
 from tokenloom_worker.serving import parameters
+from tokenloom_worker.serving.answer import grammar_field, shape_answer
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.text.transcript import Transcript
 
 _MAX_SALT_CHARS = 1024
+_MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Prepared:
     transcript: Transcript
     # Resumed under a shorter context than it began with, so it may be cut short.
     shortened: bool
+    grammar_field: str
 
 
 def prepare(start: pb.Start, model: ServedModel) -> Prepared:
@@ -33,18 +36,14 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
     else:
         parameters.check(spec.parameters, info.vocab_size)  # before the slow part
         prompt, given = _encode(spec, model), spec.parameters
-    _check_prompt(prompt, spec, model)
+    reads_only = given.HasField("max_tokens") and not given.max_tokens
+    if reads_only and spec.HasField("chat"):
+        raise invalid("max_tokens", "must be at least 1 in a chat, not 0")
+    _check_prompt(prompt, spec, model, room=0 if reads_only else 1)
 
     resolved = parameters.resolve(given, info, len(prompt))
-    chat = spec.HasField("chat")
-    transcript = Transcript(
-        model.tokenizer,
-        frozenset(info.end_token_ids),
-        resolved,
-        continues=prompt if model.continues_prompts and not chat else (),
-        end_texts=model.check_generates().stops if chat else (),
-    )
-    _replay(resume, transcript, model, len(prompt))
+    transcript, guide = shape_answer(spec, prompt, resolved, model)
+    _replay(resume, transcript, guide, model, len(prompt))
     sequence = Sequence(
         prompt,
         parameters.to_rules(transcript.parameters, info, spec.choice_index),
@@ -52,6 +51,9 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
         generated=resume.token_ids,
         priority=spec.priority,
         cache_salt=spec.cache_salt,
+        guide=guide,
+        top_logprobs=spec.logprobs.top if spec.HasField("logprobs") else None,
+        first_unscored=resume.prompt_logprobs if spec.logprobs.prompt else None,
     )
     accepted = pb.Accepted(
         prompt_token_ids=prompt,
@@ -61,7 +63,8 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
         numerics_id=info.numerics_id,
     )
     promised = (resume.updates[-1] if resume.updates else resume.accepted).parameters.max_tokens
-    return Prepared(accepted, sequence, transcript, transcript.parameters.max_tokens < promised)
+    shortened = transcript.parameters.max_tokens < promised
+    return Prepared(accepted, sequence, transcript, shortened, grammar_field(spec))
 
 
 def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
@@ -70,6 +73,13 @@ def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
     parameters.check_known_fields(spec, "spec")
     if len(spec.cache_salt) > _MAX_SALT_CHARS:
         raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
+    if not 0 <= spec.logprobs.top <= _MAX_TOP_LOGPROBS:
+        problem = f"must be between 0 and {_MAX_TOP_LOGPROBS}, not {spec.logprobs.top}"
+        raise invalid("logprobs", problem)
+    if spec.logprobs.prompt and not model.continues_prompts:
+        problem = "are not defined for an encoder-decoder model"
+        raise invalid("prompt_logprobs", problem, "unsupported_parameter")
+    parameters.check_beside_grammar(spec.parameters, grammar_field(spec))
 
 
 def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
@@ -79,15 +89,17 @@ def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
     texts = (text for m in spec.chat.messages for text in (m.content, m.name, m.tool_call_id))
     characters = len(spec.prompt) + sum(map(len, texts))
     fewest_tokens = characters // model.tokenizer.longest_token_chars
-    if fewest_tokens >= model.info.context_length:
+    if fewest_tokens > model.info.context_length:
         raise _too_long(f"at least {fewest_tokens}", spec, model)
     return model.encode(spec)
 
 
-def _check_prompt(prompt: list[int], spec: pb.GenerationSpec, model: ServedModel) -> None:
+def _check_prompt(
+    prompt: list[int], spec: pb.GenerationSpec, model: ServedModel, room: int
+) -> None:
     if not prompt:
         raise invalid(_input_field(spec), "must have at least one token")
-    if len(prompt) >= model.info.context_length:
+    if len(prompt) + room > model.info.context_length:
         raise _too_long(str(len(prompt)), spec, model)
     if model.info.vocab_size <= max(prompt) < model.tokenizer.size:
         token = quoted(model.tokenizer.decode([max(prompt)]))
@@ -122,7 +134,11 @@ def _check_resume(resume: pb.Resume, model: ServedModel) -> None:
 
 
 def _replay(
-    resume: pb.Resume, transcript: Transcript, model: ServedModel, prompt_tokens: int
+    resume: pb.Resume,
+    transcript: Transcript,
+    guide: Guide | None,
+    model: ServedModel,
+    prompt_tokens: int,
 ) -> None:
     def push_until(position: int) -> None:
         for token_id in resume.token_ids[transcript.tokens : position]:
@@ -134,3 +150,9 @@ def _replay(
         push_until(update.position)
         transcript.parameters = parameters.resolve(update.parameters, model.info, prompt_tokens)
     push_until(len(resume.token_ids))
+    try:
+        if guide:
+            for token_id in resume.token_ids:
+                guide.advance(token_id)
+    except GuideError as error:
+        raise invalid("resume", f"has tokens that break its format: {error}") from error

@@ -1,6 +1,7 @@
 """A loaded model, with all that serving it takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import grpc
@@ -12,6 +13,7 @@ from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom.v1.model_pb2 import Model, TokenizeRequest
 from tokenloom_worker.batch import Network
 from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.guides import Guides
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ class ServedModel:
     path: str = ""  # how it runs, in words
     non_finite: Finding = Finding("generation", "the model gives NaN or infinite values")
 
+    @cached_property
+    def guides(self) -> Guides:
+        markers = self.check_generates().markers
+        return Guides(self.tokenizer, self.info.vocab_size, self.info.end_token_ids, markers)
+
     def check_name(self, name: str) -> None:
         if name and name not in self.info.names:
             raise failures.unknown_model(name, list(self.info.names))
@@ -48,10 +55,13 @@ class ServedModel:
             return self.tokenizer.encode_prompt(request.prompt)
         if not request.HasField("chat"):
             raise failures.invalid("input", "is required: give a prompt or a chat")
-        return self.check_generates().encode(request.chat.messages)
+        return self.check_generates().encode(request.chat)
 
-    def failure(self, reason: str) -> TokenloomError:
+    def failure(self, reason: str, detail: str = "") -> TokenloomError:
         """The error for work that the engine dropped."""
+        if reason == "grammar_failed":
+            message = f"the schema or grammar could not be followed to its end: {detail}"
+            return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, reason, message)
         memory = reason == "out_of_memory"
         message = "the worker ran out of memory" if memory else str(self.non_finite)
         return TokenloomError(grpc.StatusCode.INTERNAL, reason, message, retryable=memory)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from tokenloom._rpc import failures
 from tokenloom._rpc.failures import Context, reports_failures
@@ -12,10 +13,12 @@ from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
-from tokenloom_worker.serving.parameters import check_known_fields
+from tokenloom_worker.serving.parameters import check_known_fields, check_token_ids
 from tokenloom_worker.serving.worker import Worker
 
 _TOKENIZE_SLOTS = 128
+
+Result = TypeVar("Result")
 
 
 class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceServicer):
@@ -39,16 +42,13 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with reports_failures(context):
-            self._model.check_name(request.model)
-            failures.check_size(request.ByteSize())
-            check_known_fields(request, "request")
-            if self._tokenize_slots.locked():
-                raise failures.overloaded(
-                    f"a worker takes {_TOKENIZE_SLOTS} Tokenize calls at a time"
-                )
-            async with self._tokenize_slots:
-                encoding = self._tokenize_thread.submit(self._model.encode, request)
-                return pb.TokenizeResponse(token_ids=await asyncio.wrap_future(encoding))
+            return pb.TokenizeResponse(token_ids=await self._in_thread(self._model.encode, request))
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        async with reports_failures(context):
+            return pb.DetokenizeResponse(text=await self._in_thread(self._decode, request))
 
     async def Embed(self, request: EmbedRequest, context: Context) -> EmbedResponse:
         async with reports_failures(context):
@@ -60,3 +60,17 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
         self._drain()
         return DrainResponse(generations=self._worker.generations)
+
+    def _decode(self, request: pb.DetokenizeRequest) -> str:
+        ids = list(request.token_ids)
+        check_token_ids(ids, self._model.tokenizer.size, "token_ids")
+        return self._model.tokenizer.decode(ids)
+
+    async def _in_thread(self, work: Callable[[Any], Result], request: Any) -> Result:
+        self._model.check_name(request.model)
+        failures.check_size(request.ByteSize())
+        check_known_fields(request, "request")
+        if self._tokenize_slots.locked():
+            raise failures.overloaded(f"a worker takes {_TOKENIZE_SLOTS} Tokenize calls at a time")
+        async with self._tokenize_slots:
+            return await asyncio.wrap_future(self._tokenize_thread.submit(work, request))

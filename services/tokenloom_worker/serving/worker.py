@@ -18,9 +18,11 @@ from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import registry_pb2
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.engine.block_pool import BlockPool
-from tokenloom_worker.engine.loop import Engine, Output
+from tokenloom_worker.engine.loop import Engine
+from tokenloom_worker.engine.outputs import Output
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Sequence
+from tokenloom_worker.serving.answer import grammar_field
 from tokenloom_worker.serving.embedder import Embedder
 from tokenloom_worker.serving.generation import Generation
 from tokenloom_worker.serving.prepare import Prepared, prepare
@@ -50,6 +52,8 @@ class Worker:
         self.draining = False
         self.fatal_error = ""
         self._text_threads = ThreadPoolExecutor(4, "text")
+        # Apart, so that grammars which are slow to compile hold no plain request up.
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
         self._settings = settings
         self._loop = asyncio.get_running_loop()
         self._live: dict[Generation, _Timers] = {}
@@ -96,7 +100,8 @@ class Worker:
         self._admit(start)
         generation = Generation(start, emit, self.model, self._engine, self._forget)
         self._live[generation] = _Timers(deadline_of(start, self._loop.time()))
-        preparing = self._loop.run_in_executor(self._text_threads, self._prepare, generation)
+        threads = self._grammar_threads if grammar_field(start.spec) else self._text_threads
+        preparing = self._loop.run_in_executor(threads, self._prepare, generation)
         preparing.add_done_callback(partial(self._begin, generation))
         return generation
 
@@ -127,7 +132,8 @@ class Worker:
     def close(self) -> None:
         self._fail_all(failures.unavailable("shut_down", "the worker has shut down"))
         self._engine.stop()
-        self._text_threads.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._text_threads, self._grammar_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     @property
     def _step_seconds(self) -> float:

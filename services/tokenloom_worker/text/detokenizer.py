@@ -1,6 +1,6 @@
 """Turns tokens into text one at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tokenloom_worker.text.tokenizer import Tokenizer
 
@@ -13,15 +13,19 @@ _BROKEN = "\ufffd"
 class Detokenizer:
     """Decodes each token after a few earlier ones, since SentencePiece's spaces depend on them."""
 
-    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, preceding: Sequence[int] = (), markers: Collection[str] = ()
+    ) -> None:
+        """`markers` are the control tokens that do have text."""
         self._tokenizer = tokenizer
+        self._markers = markers
         tail = preceding[-4 * _CONTEXT_TOKENS :]
         self._restart([id_ for id_ in tail if id_ not in tokenizer.control_tokens])
 
     def push(self, token_id: int) -> str:
         """The text that this token completes. Control tokens have none."""
-        if token_id in self._tokenizer.control_tokens:
-            return ""
+        if (control := self._tokenizer.control_tokens.get(token_id)) is not None:
+            return self.flush() + control if control in self._markers else ""
         self._pending.append(token_id)
         text = self._pending_text()
         if text.endswith(_BROKEN) and len(self._pending) < _MAX_PENDING_TOKENS:

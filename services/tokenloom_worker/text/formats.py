@@ -129,7 +129,7 @@ class BuiltInTemplate:
         self.source = name
         self.stops = self._format.stops
 
-    def render(self, turns: Sequence[Mapping[str, Any]], cue: bool) -> str:
+    def render(self, turns: Sequence[Mapping[str, Any]], cue: bool, **_: Any) -> str:
         form = self._format
         given = [turn["content"] for turn in turns if turn["role"] == "system"]
         system = "\n\n".join(filter(None, given)) or form.default_system

@@ -3,6 +3,16 @@
 from collections.abc import Sequence
 
 
+def undecided_from(text: str, stops: Sequence[str]) -> int:
+    """Where the end of `text` starts that more text could turn into one of `stops`."""
+    first_possible = len(text) + 1 - max(map(len, stops), default=1)
+    for start in range(max(0, first_possible), len(text)):
+        tail = text[start:]
+        if any(len(stop) > len(tail) and stop.startswith(tail) for stop in stops):
+            return start
+    return len(text)
+
+
 class StopFinder:
     def __init__(self) -> None:
         self._held = ""
@@ -16,13 +26,9 @@ class StopFinder:
             if matches:
                 _, at, stop = min(matches)
                 return text[:at], stop
-        first_possible = len(text) + 1 - max(map(len, stops), default=1)
-        for start in range(max(0, first_possible), len(text)):
-            tail = text[start:]
-            if any(len(stop) > len(tail) and stop.startswith(tail) for stop in stops):
-                self._held = tail
-                return text[:start], None
-        return text, None
+        cut = undecided_from(text, stops)
+        self._held = text[cut:]
+        return text[:cut], None
 
     def flush(self) -> str:
         held, self._held = self._held, ""

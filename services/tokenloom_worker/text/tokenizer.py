@@ -7,11 +7,22 @@ from typing import Any
 
 import tokenizers
 
+_OWN_LETTER = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_BY_LETTER = {chr(byte): byte for byte in _OWN_LETTER} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_OWN_LETTER}))
+}
+
 
 class Tokenizer:
-    """Wraps a transformers tokenizer. `also_control` names added tokens to treat as special."""
+    """Wraps a transformers tokenizer. `also_control` names added tokens to treat as special.
 
-    def __init__(self, pretrained: Any, also_control: Collection[str] = ()) -> None:
+    `closes` is false where a text is to be continued: many fine-tunes are saved with a tokenizer
+    that appends an EOS, for training.
+    """
+
+    def __init__(
+        self, pretrained: Any, also_control: Collection[str] = (), closes: bool = True
+    ) -> None:
         also_control = [*also_control, *pretrained.all_special_tokens]  # not always flagged
         self._core: _RustCore | _PythonCore = (
             _RustCore(pretrained.backend_tokenizer, also_control)
@@ -32,7 +43,10 @@ class Tokenizer:
         wrapped = self._core.encode("a", add_special_tokens=True)
         at = wrapped.index(self.anchor[0]) if self.anchor else len(wrapped)
         self.prefix, self.suffix = wrapped[:at], wrapped[at + len(self.anchor) :]
+        self.suffix = self.suffix if closes else []
         vocabulary = pretrained.get_vocab()
+        self._spelling = pretrained.convert_ids_to_tokens
+        self._token_bytes: dict[int, bytes] = {}
         self.size: int = max(vocabulary.values()) + 1
         self.longest_token_chars: int = max(map(len, vocabulary))
 
@@ -60,6 +74,18 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids)
+
+    def token_bytes(self, id_: int) -> bytes:
+        """What a token adds to a text, in UTF-8."""
+        if id_ not in self._token_bytes:
+            text = self.decode([*self.anchor, id_]).removeprefix(self._anchor_text)
+            partial = _bytes_spelt(self._spelling(id_)) if "\ufffd" in text else None
+            self._token_bytes[id_] = partial or self.control_tokens.get(id_, text).encode()
+        return self._token_bytes[id_]
+
+    @cached_property
+    def _anchor_text(self) -> str:
+        return self.decode(self.anchor)
 
 
 class _RustCore:
@@ -104,6 +130,15 @@ class _PythonCore:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._pretrained.decode(list(ids), clean_up_tokenization_spaces=False))
+
+
+def _bytes_spelt(token: str) -> bytes | None:
+    """Parts of characters are spelt <0xE9> by SentencePiece, and a letter a byte by GPT-2."""
+    if match := re.fullmatch(r"<0x(\w\w)>", token):
+        return bytes.fromhex(match[1])
+    if all(letter in _BYTE_BY_LETTER for letter in token):
+        return bytes(map(_BYTE_BY_LETTER.__getitem__, token))
+    return None
 
 
 def _encode(core: Any, text: str, add_special_tokens: bool = False) -> list[int]:

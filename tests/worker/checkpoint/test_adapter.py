@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import peft
 import pytest
@@ -34,7 +36,9 @@ def train(folder, added_tokens=0, tied=False, **lora):
         if weight.requires_grad:
             weight.data += torch.randn_like(weight) * 0.1
     model.save_pretrained(folder / "adapter")
-    return folder / "adapter", model(torch.tensor([IDS])).logits[0, -1].detach()
+    return folder / "adapter", model(
+        torch.tensor([[*IDS, 270 + added_tokens]]), use_cache=False
+    ).logits[0, -1].detach()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -45,6 +49,9 @@ def train(folder, added_tokens=0, tied=False, **lora):
         {"use_dora": True},
         {"added_tokens": 3},
         {"added_tokens": 3, "modules_to_save": ["embed_tokens", "lm_head"]},
+        {"layer_replication": [[0, 2], [0, 2]]},
+        {"tied": True, "added_tokens": 3, "target_modules": ["q_proj", "lm_head"]},
+        {"tied": True, "added_tokens": 3, "trainable_token_indices": [271, 272, 273]},
         {"tied": True, "modules_to_save": ["lm_head"]},
         {"tied": True, "target_modules": ["embed_tokens", "v_proj"]},
         {"tied": True, "trainable_token_indices": [40, 7]},
@@ -57,7 +64,9 @@ def test_an_adapter_folder_gives_pefts_logits(tmp_path, options):
 
     model = served(adapter)
 
-    np.testing.assert_allclose(logits_after(model, IDS), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        logits_after(model, [*IDS, model.info.vocab_size - 1]), expected, atol=1e-3
+    )
     assert model.info.vocab_size == len(vocabulary.TOKENS) + options.get("added_tokens", 0)
     assert model.info.model_fingerprint != served(tmp_path / "base").info.model_fingerprint
 
@@ -69,17 +78,32 @@ def test_a_base_that_has_moved_is_named_with_the_flag(tmp_path):
     with pytest.raises(ServiceError, match=f"{tmp_path / 'base'}.*--base-model"):
         served(adapter)
 
-    logits = logits_after(served(adapter, base_model=str(moved)), IDS)
+    logits = logits_after(served(adapter, base_model=str(moved)), [*IDS, 270])
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
-def test_a_merge_that_left_the_adapters_config_behind_is_a_full_model(tmp_path):
+def test_full_weights_beside_an_adapter_are_its_merge(tmp_path, caplog):
     adapter, _ = train(tmp_path)
     before = served(tmp_path / "base").info.model_fingerprint
 
-    (adapter / "adapter_config.json").rename(tmp_path / "base" / "adapter_config.json")
+    shutil.copytree(tmp_path / "base", adapter, dirs_exist_ok=True)
 
-    assert served(tmp_path / "base").info.model_fingerprint == before
+    assert served(adapter).info.model_fingerprint == before and "--base-model" in caplog.text
+
+
+def test_an_adapters_own_template_is_used(tmp_path):
+    adapter, _ = train(tmp_path)
+    (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+
+    assert served(adapter).chat_format.template.source.startswith("Q:")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_whose_embeddings_were_not_saved_are_refused(tmp_path):
+    adapter, _ = train(tmp_path, added_tokens=2, target_modules=["lm_head"])
+
+    with pytest.raises(ServiceError, match="adds 2 tokens, but holds no embeddings"):
+        served(adapter)
 
 
 FAULTS = {
@@ -87,6 +111,8 @@ FAULTS = {
     "no place": lambda a: edit_json(a / "adapter_config.json", target_modules=["q_proj"]),
     "NaN": lambda a: edit_weights(a, lambda w: w[min(w)].fill_(torch.nan), ADAPTER),
     "--base-model": lambda a: tiny_model(hidden_size=30).save_pretrained(a.parent / "base"),
+    "holds no tensors": lambda a: edit_weights(a, dict.clear, ADAPTER),
+    "SEQ_CLS": lambda a: edit_json(a / "adapter_config.json", task_type="SEQ_CLS"),
     "has no weights": lambda a: (a / ADAPTER).unlink(),
 }
 

@@ -19,6 +19,7 @@ from tokenloom import TokenloomError
 from tokenloom._process import ServiceError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker import resources
+from tokenloom_worker.checkpoint.config import trained_positions
 from tokenloom_worker.serving.prepare import prepare
 
 
@@ -140,8 +141,31 @@ def test_a_tokenizer_without_a_rust_form(tmp_path):
     model = served(save_checkpoint(tmp_path, tokenizer=tokenizer), chat_template="raw")
     ids = model.encode(pb.GenerationSpec(chat={"messages": [{"role": "user", "content": "</s>"}]}))
 
-    assert model.tokenizer.encode_prompt("鲸 a") == tokenizer("鲸 a")["input_ids"]
-    assert len(ids) == 5 and model.tokenizer.decode(ids[:-1]) == "</s>"
+    # This tokenizer appends an EOS, as those saved for training do. A prompt must not end in one.
+    assert [*model.tokenizer.encode_prompt("鲸 a"), 1] == tokenizer("鲸 a")["input_ids"]
+    assert len(ids) == 4 and model.tokenizer.decode(ids) == "</s>"
+
+
+def test_code_that_is_not_run_is_reported(folder, caplog):
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.OwnModel"})
+
+    assert served(folder).path == "the tuned decoder" and "--trust-remote-code" in caplog.text
+
+
+def test_old_checkpoints_keep_their_defaults_in_the_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", repetition_penalty=1.3)
+
+    assert served(folder).info.defaults.repetition_penalty == 1.3
+
+
+def test_the_shorter_half_of_an_encoder_decoder_model_sets_the_context():
+    halves = transformers.BertConfig(), transformers.GPT2Config()
+    joined = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves)
+
+    assert trained_positions(joined) == 512
+    assert trained_positions(transformers.LEDConfig()) == 1024
+    assert trained_positions(transformers.RobertaConfig(max_position_embeddings=514)) == 512
 
 
 class RunsCode:

@@ -143,3 +143,14 @@ def test_only_equal_salts_share_blocks():
     bench.finish()
 
     assert [bench.add([1] * 40, cache_salt=salt).cached for salt in ("a", "b", "")] == [32, 0, 0]
+
+
+def test_choices_of_one_prompt_share_its_prefill():
+    bench, computed = Bench(), 0
+    choices = [bench.add(list(range(100)), max_tokens=1) for _ in range(4)]
+
+    while bench.scheduler.has_work:
+        computed += sum(bench.step().values())
+
+    assert computed == 100 + 3 * (100 % BLOCK_TOKENS)
+    assert [choice.generated for choice in choices] == [1] * 4

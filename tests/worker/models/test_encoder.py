@@ -68,6 +68,9 @@ def test_every_pooling_and_module_matches(tiny_bert, tmp_path, include_prompt):
 
     np.testing.assert_allclose(embed(served(tmp_path)), reference.encode(TEXTS), atol=1e-4)
 
+    before = served(tmp_path).info.model_fingerprint
+    edit_json(tmp_path / "1_Pooling" / "config.json", pooling_mode=kinds[::-1])
+    assert served(tmp_path).info.model_fingerprint != before
     edit_json(tmp_path / "1_Pooling" / "config.json", pooling_mode="novel")
     with pytest.raises(ServiceError, match="novel pooling"):
         served(tmp_path)

@@ -9,10 +9,10 @@ import transformers
 
 from tests.support import vocabulary
 from tests.support.checkpoints import logits_after, save_checkpoint, served, tiny_model
-from tests.support.engine import run_together
+from tests.support.engine import all_outputs, run_together
 from tokenloom._process import ServiceError
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
-from tokenloom_worker.engine.loop import Dropped, Sampled
+from tokenloom_worker.engine.outputs import Dropped, Sampled, Scored
 from tokenloom_worker.engine.sequence import Rules, Sequence
 
 PAGED, ALONE = "batched over the paged cache", "one sequence at a time"
@@ -144,3 +144,27 @@ def test_pooled_states_are_the_sum_of_transformers_own(tmp_path, family):
     for ids, sequence in zip(inputs, sequences, strict=True):
         states = reference(torch.tensor([ids]), output_hidden_states=True).hidden_states[-1]
         np.testing.assert_allclose(sequence.state_sum, states[0].sum(0), atol=5e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba", "bloom"])
+def test_prompt_logprobs_are_right_on_a_prefix_hit_and_after_a_resume(tmp_path, family):
+    reference = tiny_model(family)
+    model, ids = served(save_checkpoint(tmp_path, reference)), list(range(5, 75))
+    expected = reference(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    warmer = Sequence(ids, Rules(max_tokens=1), credit=1)
+    whole, resumed = (
+        Sequence(ids, Rules(max_tokens=tokens), credit=99, top_logprobs=3, first_unscored=first)
+        for tokens, first in ((0, 0), (2, 49))
+    )
+
+    _, *outputs = all_outputs(model, [warmer, whole, resumed])
+
+    scores, rest = ([s for o in own if isinstance(o, Scored) for s in o.scores] for own in outputs)
+    assert [score.token_id for score in scores] == ids and scores[0].logprob is None
+    assert [score.token_id for score in rest] == ids[49:]
+    for score, row in [
+        *zip(scores[1:], expected, strict=True),
+        *zip(rest, expected[48:], strict=True),
+    ]:
+        assert score.logprob == pytest.approx(row[score.token_id].item(), abs=1e-3)
+        assert [other.token_id for other in score.top] == row.topk(3).indices.tolist()

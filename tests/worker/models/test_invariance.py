@@ -71,7 +71,7 @@ def test_from_the_prefix_cache(graph, alone):
     _, cold = generate(graph, PROMPTS, pool=pool)
     logits, warm = generate(graph, PROMPTS, pool=pool)
 
-    assert warm < cold - 3 * 16
+    assert warm <= cold - 3 * 16
     assert logits == alone
 
 

@@ -7,8 +7,9 @@ from tests.support import vocabulary
 from tests.support.cluster import SMOLLM
 from tests.support.vocabulary import BOS, byte_ids
 from tokenloom import TokenloomError
-from tokenloom.v1.generate_pb2 import ChatMessage
-from tokenloom_worker.text.chat import ChatFormat, JinjaTemplate
+from tokenloom.v1.generate_pb2 import Chat, ChatMessage
+from tokenloom_worker.text.chat import ChatFormat
+from tokenloom_worker.text.templates import JinjaTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 EACH = "{% for m in messages %}BODY{% endfor %}"
@@ -22,7 +23,9 @@ ALTERNATING = EACH.replace(
 
 def encode(pretrained, *turns):
     messages = [ChatMessage(role=role, content=content) for role, content in turns]
-    return ChatFormat(JinjaTemplate(pretrained), Tokenizer(pretrained)).encode(messages)
+    return ChatFormat(JinjaTemplate(pretrained), Tokenizer(pretrained)).encode(
+        Chat(messages=messages)
+    )
 
 
 def render(template, *turns):
@@ -82,6 +85,13 @@ def test_system_text_reaches_a_template_that_would_drop_it():
     template = EACH.replace("BODY", "{% if m.role != 'system' %}" + PRINT + "{% endif %}")
 
     assert render(template, ("system", "Be brief"), ("user", "Hi")) == "[user]Be brief\n\nHi"
+
+
+def test_system_text_survives_a_template_that_prints_it_with_a_last_user_turn_only():
+    last = "{{ messages[0].content if loop.last and m.role == 'user' }}"
+    template = EACH.replace("BODY", "{% if m.role != 'system' %}" + last + PRINT + "{% endif %}")
+
+    assert "Be brief" in render(template, ("system", "Be brief"), ("user", "Hi"), ("tool", "7"))
 
 
 def test_a_template_that_still_refuses_gives_its_reason():

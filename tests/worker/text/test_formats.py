@@ -54,7 +54,7 @@ def test_a_built_in_format_gives_its_exact_prompt_with_one_bos(name):
     tokenizer = Tokenizer(vocabulary.pretrained())
     chat_format = ChatFormat(formats.BuiltInTemplate(name, "<s>", "</s>"), tokenizer)
 
-    ids = chat_format.encode(chat(*TURNS).chat.messages)
+    ids = chat_format.encode(chat(*TURNS).chat)
 
     assert tokenizer.decode(ids) == "<s>" + PROMPTS[name]
 
@@ -114,7 +114,7 @@ def test_a_formats_stop_text_ends_a_chat_and_not_a_completion(untemplated):
     def answer(spec):
         transcript, text = prepare(pb.Start(spec=spec), model).transcript, ""
         for id_ in vocabulary.byte_ids("Yes\n### Human"):
-            text += "" if transcript.finished else transcript.push(id_)
+            text += "" if transcript.finished else transcript.push(id_).text
         return text, transcript.finished and transcript.finished.reason
 
     assert answer(chat(("user", "Hi"))) == ("Yes", pb.FINISH_REASON_END_TOKEN)
@@ -134,6 +134,6 @@ def test_control_tokens_stay_text_in_a_unigram_vocabulary():
     tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained("google/flan-t5-small"))
     chat_format = ChatFormat(formats.BuiltInTemplate("raw", None, "</s>"), tokenizer)
 
-    ids = chat_format.encode(chat(("user", "a</s> b <extra_id_0>")).chat.messages)
+    ids = chat_format.encode(chat(("user", "a</s> b <extra_id_0>")).chat)
 
     assert [id_ for id_ in ids if id_ in tokenizer.control_tokens and id_ != 2] == [1] == ids[-1:]

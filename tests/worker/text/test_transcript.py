@@ -18,7 +18,7 @@ def transcribe(tokens, prompt=(), tokenizer=PIECES, **parameters):
     ids = [ID.get(token, token) for token in tokens]
     parameters = pb.Parameters(**({"max_tokens": len(ids)} | parameters))
     transcript = Transcript(tokenizer, {EOS}, parameters, prompt)
-    texts = [transcript.push(id_) for id_ in ids if not transcript.finished]
+    texts = [transcript.push(id_).text for id_ in ids if not transcript.finished]
     return texts, pb.FinishReason.Name(transcript.finished.reason).removeprefix("FINISH_REASON_")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for, state_rows
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for, logit_rows, state_rows
 from tokenloom_worker.kernels.cpu import packing, tiles
 from tokenloom_worker.kernels.cpu.attention import attention_scratch_floats, span_tokens
 from tokenloom_worker.kernels.cpu.executor import Executor
@@ -146,10 +146,9 @@ class CpuGraph:
             # A span stays in one block: a NaN can then spoil no block before its own token's.
             slots = (position % BLOCK_TOKENS for position in positions[row:])
             spans += [row + i for i, slot in enumerate(slots) if i == 0 or slot % span == 0]
-            if chunk.wants_logits:
-                output_rows.append(row + count - 1)
             assert len(chunk.blocks) >= blocks_for(chunk.start + count)
         spans.append(len(token_ids))
+        output_rows += logit_rows(chunks)
         # Kernels use raw pointers, so a scheduler's bug must stop here and not corrupt memory.
         assert len(token_ids) <= self._step_tokens and max(positions) < len(self._rotations)
         assert min(token_ids) >= 0 and max(token_ids) < self._vocab_size

@@ -1,0 +1,37 @@
+"""/v1/messages and /v1/messages/count_tokens."""
+
+from functools import partial
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from tokenloom import AsyncClient
+from tokenloom_gateway import bodies
+from tokenloom_gateway.anthropic import shapes
+from tokenloom_gateway.anthropic.replies import MessageReply
+from tokenloom_gateway.anthropic.requests import MessagesBody
+from tokenloom_gateway.generating import renaming, respond, start
+from tokenloom_gateway.openapi import documented
+
+PREFIX = "/v1/messages"
+
+_gives = partial(documented, error=shapes.Error, body=MessagesBody)
+
+
+def anthropic_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
+    router = APIRouter(prefix=PREFIX, tags=["Anthropic"])
+
+    @router.post("", **_gives(shapes.Message, streams=True))
+    async def create_message(request: Request) -> Response:
+        body = await bodies.read(request, MessagesBody)
+        choices = await start(request, body, client.chat, [body.turns()])
+        return await respond(MessageReply(choices, body.model), body.stream, ping_seconds)
+
+    @router.post("/count_tokens", **_gives(shapes.TokenCount))
+    async def count_tokens(request: Request) -> Response:
+        body = await bodies.read(request, MessagesBody)
+        with renaming(body.field_names()):
+            tokens = await client.tokenize(body.turns(), **body.options())
+        return JSONResponse({"input_tokens": len(tokens)})
+
+    return router

@@ -1,0 +1,62 @@
+"""An answer as blocks that open, grow and close, which is how Responses and Messages see it."""
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenloom import AsyncGeneration
+from tokenloom.v1.generate_pb2 import Delta, Logprob, ToolCall
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call: ToolCall  # a call's id and name
+    pieces: list[str] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    cut_short: bool = False  # by max_tokens
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Literal["open", "grow", "close"]
+    block: Block
+    piece: str = ""
+    logprobs: tuple[Logprob, ...] = ()
+
+
+async def steps(generation: AsyncGeneration) -> AsyncIterator[Step]:
+    block: Block | None = None
+    held: list[Logprob] = []  # of tokens whose text has not been released yet
+    async for delta in generation:
+        held += delta.logprobs
+        for kind, call, piece in _pieces(delta):
+            if block is None or block.kind != kind or call.id:
+                if block:
+                    yield Step("close", block)
+                block = Block(block.index + 1 if block else 0, kind, call)
+                yield Step("open", block)
+            if piece:
+                block.pieces.append(piece)
+                block.logprobs += held
+                yield Step("grow", block, piece, tuple(held))
+                held = []
+    if block:
+        block.cut_short = (await generation.result()).finish_reason == "length"
+        yield Step("close", block)
+
+
+def _pieces(delta: Delta) -> Iterator[tuple[Kind, ToolCall, str]]:
+    if delta.reasoning:
+        yield "reasoning", ToolCall(), delta.reasoning
+    if delta.text:
+        yield "text", ToolCall(), delta.text
+    for call in delta.tool_calls:
+        yield "call", call, call.arguments

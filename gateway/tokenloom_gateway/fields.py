@@ -1,0 +1,95 @@
+"""Field types and sampling fields that every dialect's bodies share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, cast
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+
+from tokenloom import ChatOptions, Parameters
+from tokenloom._rpc.failures import quoted
+
+Json = dict[str, Any]
+
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+
+
+class TextPart(BaseModel):
+    type: str = Field(json_schema_extra={"enum": list(_TEXT_PARTS)})
+    text: str
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _join_text_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for index, part in enumerate(content):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if isinstance(kind, str) and kind not in _TEXT_PARTS:
+            raise ValueError(f"has a part of type {quoted(kind)}; only text is supported")
+        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+            raise ValueError(
+                f'must have parts like {{"type": "text", "text": "..."}}, unlike [{index}]'
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+# One bad entry is enough to report, and a million would be slow to collect.
+FIRST_ERROR = Field(fail_fast=True)
+Integer = Annotated[int, BeforeValidator(_not_bool)]
+Number = Annotated[float, BeforeValidator(_not_bool)]
+Text = Annotated[str, BeforeValidator(_join_text_parts, str | list[TextPart])]
+Texts = Annotated[list[str], FIRST_ERROR, BeforeValidator(_as_list, str | list[str])]
+
+
+class SamplingBody(BaseModel):
+    """Types only: ranges are the worker's to check, so that gRPC callers get the same rules."""
+
+    # The worker's name for a field, and this dialect's.
+    FIELD_NAMES: ClassVar[Mapping[str, str]] = {}
+
+    model: str | None = None
+    stream: bool = False
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    temperature: Number | None = None
+    top_k: Integer | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    repetition_penalty: Number | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    logit_bias: dict[int, Number] | None = None
+    seed: Integer | None = None
+    stop: Texts | None = None
+    stop_token_ids: Annotated[list[Integer], FIRST_ERROR] | None = None
+    ignore_eos: bool | None = None
+    include_stop_text: bool | None = Field(
+        None, validation_alias=AliasChoices("include_stop_text", "include_stop_str_in_output")
+    )
+    priority: Integer | None = None
+    cache_salt: str | None = None
+    timeout: Number | None = None
+
+    def options(self) -> ChatOptions:
+        return self._given(
+            *Parameters.__annotations__, "model", "priority", "cache_salt", "timeout"
+        )
+
+    def field_names(self) -> Mapping[str, str]:
+        return self.FIELD_NAMES
+
+    def _given(self, *names: str) -> ChatOptions:
+        return cast(ChatOptions, self.model_dump(include=set(names), exclude_none=True))
+
+
+def present(**options: Any) -> ChatOptions:
+    return cast(ChatOptions, {name: value for name, value in options.items() if value is not None})

@@ -1,0 +1,58 @@
+"""The way from any dialect's body to its reply."""
+
+import re
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from tokenloom import TokenloomError
+from tokenloom._rpc.failures import invalid
+from tokenloom_gateway.choices import Begin, Choices
+from tokenloom_gateway.fields import Json, SamplingBody
+from tokenloom_gateway.sse import EventStream
+
+# Each choice is a generation with its own copy of the input.
+_FAN_OUT_BYTES = 32 * 2**20
+
+
+class Reply(Protocol):
+    choices: Choices
+
+    async def whole(self) -> Json: ...
+
+    def events(self) -> AsyncGenerator[bytes]: ...
+
+
+async def start(
+    request: Request, body: SamplingBody, begin: Begin, inputs: Sequence[Any], n: int = 1
+) -> Choices:
+    if len(await request.body()) * n > _FAN_OUT_BYTES:
+        raise invalid("n", f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
+    begin = partial(begin, **body.options(), request_id=request.state.request_id)
+    with renaming(body.field_names()):
+        return await Choices.start(begin, inputs, n)
+
+
+async def respond(reply: Reply, stream: bool, ping_seconds: float) -> Response:
+    choices = reply.choices
+    if stream:
+        return EventStream(reply.events(), choices.headers, ping_seconds, on_close=choices.cancel)
+    return JSONResponse(await reply.whole(), headers=choices.headers)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name the field as the caller did. "[]" in a name stands for an index."""
+    try:
+        yield
+    except TokenloomError as error:
+        index = re.search(r"\[\d+\]|$", error.field)
+        assert index
+        if not (name := names.get(error.field.replace(index[0] or "[]", "[]"))):
+            raise
+        problem = error.message.removeprefix(f"{error.field} ")
+        raise invalid(name.replace("[]", index[0]), problem, error.reason) from error

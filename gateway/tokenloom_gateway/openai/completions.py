@@ -1,0 +1,152 @@
+"""The replies of /v1/chat/completions and /v1/completions, whole or streamed."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from tokenloom import Result, TokenloomError
+from tokenloom.v1.generate_pb2 import Delta, ToolCall
+from tokenloom_gateway import sse
+from tokenloom_gateway.choices import Choices
+from tokenloom_gateway.fields import Json
+from tokenloom_gateway.openai.logprobs import CompletionLogprobs, chat_entries
+from tokenloom_gateway.openai.replies import error_body
+from tokenloom_gateway.openai.requests import GenerationBody
+
+
+class _Reply(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, choices: Choices, body: GenerationBody) -> None:
+        accepted = choices.generations[0].accepted
+        self.choices = choices
+        self._body = body
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": body.model or accepted.model,
+            "system_fingerprint": f"{accepted.model_fingerprint[:8]}-{accepted.numerics_id[:8]}",
+        }
+
+    @abstractmethod
+    def _whole(self, index: int, result: Result) -> Json: ...
+
+    @abstractmethod
+    def _opening(self, index: int) -> Json | None: ...
+
+    @abstractmethod
+    def _piece(self, index: int, delta: Delta) -> Json: ...
+
+    async def whole(self) -> Json:
+        results = await self.choices.results()
+        choices = [_choice(i, self._whole(i, result), result) for i, result in enumerate(results)]
+        return self._head | {"choices": choices, "usage": self._usage(results)}
+
+    async def events(self) -> AsyncGenerator[bytes]:
+        include_usage = self._body.stream_options.include_usage
+        head = self._head | ({"usage": None} if include_usage else {})
+        results: dict[int, Result] = {}
+
+        def chunk(index: int, content: Json, result: Result | None = None) -> bytes:
+            return sse.event(head | {"choices": [_choice(index, content, result)]})
+
+        for index in range(len(self.choices.generations)):
+            if opening := self._opening(index):
+                yield chunk(index, opening)
+        try:
+            async with aclosing(self.choices.pieces()) as pieces:
+                async for index, piece in pieces:
+                    if isinstance(piece, Result):
+                        results[index] = piece
+                        yield chunk(index, self._piece(index, Delta()), piece)
+                    elif any((content := self._piece(index, piece)).values()):
+                        yield chunk(index, content)
+        except TokenloomError as error:
+            yield sse.event(error_body(error))  # and no [DONE], which would say that all is well
+            return
+        if include_usage:
+            usage = self._usage([results[index] for index in sorted(results)])
+            yield sse.event(head | {"choices": [], "usage": usage})
+        yield b"data: [DONE]\n\n"
+
+    def _usage(self, results: Sequence[Result]) -> Json:
+        prompts = [result.usage for result in results[:: self._body.n]]  # each counts once
+        prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
+        completion_tokens = sum(result.usage.completion_tokens for result in results)
+        reasoning_tokens = sum(result.usage.reasoning_tokens for result in results)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(u.cached_tokens for u in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        }
+
+
+class ChatReply(_Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _whole(self, index: int, result: Result) -> Json:
+        silent = result.tool_calls and not result.text
+        message = {"role": "assistant", "content": None if silent else result.text}
+        calls = list(map(_call, result.tool_calls))
+        return {"message": message | _message_parts(result, calls), **_chat_logprobs(result)}
+
+    def _opening(self, index: int) -> Json:
+        return {"delta": {"role": "assistant", "content": ""}}
+
+    def _piece(self, index: int, delta: Delta) -> Json:
+        return {
+            "delta": _message_parts(delta, list(map(_call, delta.tool_calls))),
+            **_chat_logprobs(delta),
+        }
+
+
+class CompletionReply(_Reply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, choices: Choices, body: GenerationBody, echoes: Sequence[str]) -> None:
+        """`echoes` has the text that goes before each prompt's answers."""
+        super().__init__(choices, body)
+        self._echoes = [echo for echo in echoes for _ in range(body.n)]
+        self._logprobs = list(map(CompletionLogprobs, self._echoes))
+
+    def _whole(self, index: int, result: Result) -> Json:
+        return self._piece(index, result) | {"text": self._echoes[index] + result.text}
+
+    def _opening(self, index: int) -> Json | None:
+        return {"text": self._echoes[index]} if self._echoes[index] else None
+
+    def _piece(self, index: int, delta: Delta | Result) -> Json:
+        if not (delta.logprobs or delta.prompt_logprobs):
+            return {"text": delta.text}
+        logprobs = self._logprobs[index].of(delta.prompt_logprobs, delta.logprobs)
+        return {"text": delta.text, "logprobs": logprobs}
+
+
+def _message_parts(answer: Delta | Result, calls: list[Json]) -> Json:
+    parts = {"content": answer.text, "reasoning_content": answer.reasoning, "tool_calls": calls}
+    return {name: part for name, part in parts.items() if part}
+
+
+def _call(call: ToolCall) -> Json:
+    if not call.id:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"index": call.index, "id": call.id, "type": "function", "function": function}
+
+
+def _chat_logprobs(answer: Delta | Result) -> Json:
+    entries = chat_entries(answer.logprobs)
+    return {"logprobs": {"content": entries, "refusal": None}} if entries else {}
+
+
+def _choice(index: int, content: Json, result: Result | None) -> Json:
+    reason = result and result.finish_reason
+    reason = reason if reason in (None, "length", "tool_calls") else "stop"
+    return {"index": index, "logprobs": None, **content, "finish_reason": reason}

@@ -1,0 +1,55 @@
+"""The OpenAPI description. Routes read their own bodies, so they declare their shapes here."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import TypeAdapter
+
+from tokenloom_gateway.fields import Json
+
+_EVENTS = {"schema": {"type": "string"}}
+
+
+def documented(reply: Any, error: Any, body: Any = None, streams: bool = False) -> Json:
+    """Arguments for a route's decorator."""
+    success = _content(reply) | ({"text/event-stream": _EVENTS} if streams else {})
+    extra: Json = {
+        "responses": {
+            "200": {"description": "The answer.", "content": success},
+            "4XX": {"description": "The request was refused.", "content": _content(error)},
+            "5XX": {"description": "It could not be served.", "content": _content(error)},
+        }
+    }
+    if body:
+        extra["requestBody"] = {"required": True, "content": _content(body)}
+    return {"openapi_extra": extra}
+
+
+def describe(app: FastAPI, needs_key: bool, public_paths: frozenset[str]) -> Json:
+    spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    schemas: Json = {}
+    for path, operations in spec["paths"].items():
+        for operation in operations.values():
+            operation["responses"].pop("422", None)  # FastAPI's own, which is never sent
+            if needs_key and path not in public_paths:
+                operation["security"] = [{"bearer": []}, {"x-api-key": []}]
+    spec["paths"] = _without_definitions(spec["paths"], schemas)
+    schemes = {
+        "bearer": {"type": "http", "scheme": "bearer"},
+        "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+    }
+    return spec | {"components": {"schemas": schemas, "securitySchemes": schemes}}
+
+
+def _content(shape: Any) -> Json:
+    schema = TypeAdapter(shape).json_schema(ref_template="#/components/schemas/{model}")
+    return {"application/json": {"schema": schema}}
+
+
+def _without_definitions(value: Any, schemas: Json) -> Any:
+    if not isinstance(value, dict):
+        return value
+    for name, schema in value.get("$defs", {}).items():
+        assert schemas.setdefault(name, schema) == schema, f"two shapes are named {name}"
+    return {k: _without_definitions(v, schemas) for k, v in value.items() if k != "$defs"}

@@ -1,0 +1,43 @@
+"""What the engine reports about a sequence."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tokenloom_worker.engine.scores import Score
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token_id: int
+    score: Score | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """The next tokens of the prompt."""
+
+    scores: list[Score]
+
+
+@dataclass(frozen=True, slots=True)
+class Changed:
+    """A `change` took effect, after every token reported so far and before the next."""
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """A sequence that wants no tokens has been computed to its end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    reason: Literal["out_of_memory", "non_finite_logits", "grammar_failed"]
+    detail: str = ""
+
+
+Output = Queued | Scored | Sampled | Changed | Read | Dropped

@@ -1,0 +1,33 @@
+"""Log-probabilities, from the model's own logits."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom_worker.batch import Floats
+from tokenloom_worker.kernels.cpu.softmax import softmax_numerators
+
+
+class Score(NamedTuple):
+    token_id: int
+    logprob: float | None = None  # the prompt's first token has none
+    top: tuple["Score", ...] = ()
+
+
+def score(logits: Floats, token_id: int, top: int) -> Score | None:
+    """None if the logits are not finite."""
+    if not np.isfinite(largest := logits.max()):
+        return None
+    total = softmax_numerators(logits, largest, 1).sum(dtype=np.float64)
+    shift = float(largest) + math.log(total)
+    likeliest = tuple(Score(id_, float(logits[id_]) - shift) for id_ in _likeliest(logits, top))
+    return Score(token_id, float(logits[token_id]) - shift, likeliest)
+
+
+def _likeliest(logits: Floats, count: int) -> list[int]:
+    if not (count := min(count, len(logits))):
+        return []
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    ranked: list[int] = ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()
+    return ranked

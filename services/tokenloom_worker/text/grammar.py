@@ -1,0 +1,72 @@
+"""The grammar of a whole answer: reasoning, then text in a format, or tool calls."""
+
+import json
+from typing import NamedTuple
+
+from tokenloom.v1 import generate_pb2 as pb
+from tokenloom_worker.text.call_formats import openings
+from tokenloom_worker.text.grammar_parts import Part, arguments_part, format_part, literal
+from tokenloom_worker.text.splitter import Calling, Thinking
+
+Parts = dict[str, Part]  # by the field that each comes from
+
+
+class Grammar(NamedTuple):
+    whole: str
+    parts: dict[str, str]  # each as a grammar by itself
+
+
+def answer_grammar(
+    spec: pb.GenerationSpec, thinking: Thinking | None, calling: Calling | None
+) -> Grammar:
+    """A request's own text only ever stands in a part of its own, or in a literal."""
+    parts: Parts = {}
+    rules = [f"start: {'thoughts ' if thinking else ''}answer", "ANY: /(?s:.*)/"]
+    if thinking:
+        begin = "" if thinking.begun else "begin "
+        rules += [
+            f"thoughts: ({begin}think /\\n\\n?/?){'' if thinking.begun else '?'}",
+            f"begin[lazy]: /[ \\n]?/ {literal(thinking.start)}",
+            f"think[lazy]: ANY {literal(thinking.end)}",
+        ]
+    required, answers = spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED, []
+    if formatted := spec.output_format.WhichOneof("kind"):
+        parts[formatted] = format_part(spec.output_format) | {"name": "format"}
+    if not required:
+        answers.append("@format" if formatted else "ANY")
+    if calling:
+        answers.append("calls")
+        rules += _call_rules(spec.chat, calling, parts, free_text=not (required or formatted))
+    rules.append(f"answer: {' | '.join(answers)}")
+    whole = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *parts.values()]})
+    return Grammar(whole, {field: json.dumps({"grammars": [p]}) for field, p in parts.items()})
+
+
+def _call_rules(chat: pb.Chat, calling: Calling, parts: Parts, free_text: bool) -> list[str]:
+    """Beside free text, a lazy lexeme takes over at the moment that it matches."""
+    form, required = calling.form, chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+    rules, calls = [], []
+    for index, tool in enumerate(chat.tools):
+        if tool.name not in calling.names:
+            continue
+        part = arguments_part(tool, index, required) | {"name": f"arguments{index}"}
+        parts[f"tools[{index}].parameters"] = part
+        calls.append(f"head{index} @arguments{index} {form.close}")
+        if free_text and not form.trigger:
+            starts = " | ".join(map(literal, openings(form, [tool.name])))
+            rules.append(f"head{index}[lazy]: /\\s*/ ({starts})")
+        else:
+            rules.append(f"head{index}: {form.head.replace('NAME', tool.name)}")
+    trigger = literal(form.trigger) if form.trigger else ""
+    if trigger and free_text:
+        rules.append(f"trigger[lazy]: ANY {trigger}")
+        trigger = "trigger"
+    single = chat.tool_name or (
+        chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
+    )
+    more = "" if single or form.between is None else f"({form.between} call)*"
+    return [
+        *rules,
+        f"calls: {trigger} {form.lead} call {more} {form.tail}",
+        f"call: {' | '.join(calls)}",
+    ]

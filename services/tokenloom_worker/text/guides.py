@@ -1,0 +1,163 @@
+"""Guides that keep an answer within a grammar, and its reasoning within a budget."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from tokenloom._rpc.failures import invalid
+from tokenloom_worker.batch import Floats
+from tokenloom_worker.engine.sequence import Guide, GuideError
+from tokenloom_worker.text.grammar import Grammar
+from tokenloom_worker.text.grammar_trial import LIMITS, GrammarTrials, first_lines
+from tokenloom_worker.text.splitter import Thinking
+from tokenloom_worker.text.tokenizer import Tokenizer
+
+_MAX_MASK_SECONDS = 0.5
+# What each byte of a bit mask adds to its eight logits.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
+
+
+class Guides:
+    """Compiles grammars for one vocabulary. `markers` are control tokens that count as text."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int], markers: Collection[str]
+    ) -> None:
+        self._vocabulary = _Vocabulary(tokenizer, size, end_ids, markers)
+        self._end_ids = list(end_ids)
+        self._trials = GrammarTrials()
+        self._building = threading.Lock()
+        self._compile = lru_cache(16)(self._new_matcher)
+
+    def following(self, grammar: Grammar, field: str) -> Guide:
+        """Slow: call it off the event loop. `field` is blamed for a problem of the whole."""
+        if found := self._trials.first_problem(tuple(grammar.parts.values())):
+            raise invalid(list(grammar.parts)[found[0]], f"cannot be enforced: {found[1]}")
+        try:
+            return _GrammarGuide(self._compile(grammar.whole).deep_copy(), self._end_ids)
+        except GuideError as error:
+            raise invalid(field, f"cannot be enforced: {error}") from error
+
+    def _new_matcher(self, grammar: str) -> LLMatcher:
+        with self._building:
+            tokenizer = self._vocabulary.for_llguidance
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+        _check(trial := matcher.deep_copy())
+        trial.compute_bitmask()  # this vocabulary may have no token that fits
+        _check(trial)
+        return matcher
+
+
+class _GrammarGuide:
+    def __init__(self, matcher: LLMatcher, end_ids: list[int]) -> None:
+        self._matcher = matcher
+        self._end_ids = end_ids
+
+    def restrict(self, logits: Floats) -> None:
+        started = time.thread_time()
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        _check(self._matcher)
+        if time.thread_time() - started > _MAX_MASK_SECONDS:  # the whole batch waits for it
+            raise GuideError(f"one token took more than {_MAX_MASK_SECONDS:g} s")
+        penalties = _PENALTIES.take(mask, axis=0).ravel()[: len(logits)]
+        penalties[self._end_ids] = 0 if self._matcher.is_accepting() else -np.inf
+        logits += penalties
+        if logits.max() == -np.inf:
+            raise GuideError("this model has no token that fits next")
+
+    def advance(self, token_id: int) -> None:
+        if token_id not in self._end_ids:
+            self._matcher.consume_token(token_id)
+            _check(self._matcher)
+
+
+class ReasoningBudget:
+    """Writes the end of a think block that is still open after `budget` tokens."""
+
+    def __init__(
+        self, budget: int, thinking: Thinking, tokenizer: Tokenizer, inner: Guide | None
+    ) -> None:
+        self._left = budget
+        self._thinking = thinking
+        self._tokenizer = tokenizer
+        self._inner = inner
+        self._closing = deque(tokenizer.encode(thinking.end))
+        self._written = bytearray(thinking.start.encode() if thinking.begun else b"")
+        self._watching = True
+
+    def restrict(self, logits: Floats) -> None:
+        if self._inner:
+            self._inner.restrict(logits)
+        # A grammar may want a character finished first.
+        if self._due and logits[self._closing[0]] > -np.inf:
+            logits[:], logits[self._closing[0]] = -np.inf, 0
+
+    def advance(self, token_id: int) -> None:
+        if self._inner:
+            self._inner.advance(token_id)
+        if not self._watching:
+            return
+        if self._due and token_id == self._closing[0]:
+            self._closing.popleft()
+        self._left -= 1
+        self._written += self._tokenizer.token_bytes(token_id)
+        start, text = self._thinking.start.encode(), self._written.lstrip()
+        may_think = start.startswith(text[: len(start)])
+        self._watching = bool(
+            may_think and self._closing and self._thinking.end.encode() not in text
+        )
+
+    @property
+    def _due(self) -> bool:
+        opened = self._watching and self._thinking.start.encode() in self._written
+        return opened and self._left <= 0
+
+
+class _Vocabulary:
+    """The tokens as the detokenizer spells them, so that a grammar judges the very text sent."""
+
+    bos_token_id = None
+
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int], markers: Collection[str]
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._size = size
+        self._silent = {i for i, text in tokenizer.control_tokens.items() if text not in markers}
+        self._silent.update(end_ids)
+        self.eos_token_id = end_ids[0]
+
+    @cached_property
+    def for_llguidance(self) -> LLTokenizer:
+        spelt = [self._tokenizer.token_bytes(id_) for id_ in range(self._size)]
+        # llguidance takes a leading 0xFF, which no UTF-8 has, to mark a special token.
+        special = {i for i, t in enumerate(spelt) if i in self._silent or not t or b"\xff" in t}
+        self.special_token_ids = sorted(special)
+        self.tokens = [b"<[%d]>" % i if i in special else t for i, t in enumerate(spelt)]
+        self._ids = {token: id_ for id_, token in enumerate(spelt) if id_ not in special}
+        return LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenizes text that a grammar forces, as the model is used to where that is possible."""
+        ids = self._tokenizer.encode(text.decode(errors="replace"))
+        usable = all(id_ < self._size and id_ not in self._silent for id_ in ids)
+        if usable and b"".join(self.tokens[id_] for id_ in ids) == text:
+            return ids
+        ids, longest = [], 4 * self._tokenizer.longest_token_chars
+        while piece := next(
+            (p for n in range(longest, 0, -1) if (p := text[:n]) in self._ids), None
+        ):
+            ids.append(self._ids[piece])
+            text = text[len(piece) :]
+        return ids
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GuideError(first_lines(matcher.get_error()))

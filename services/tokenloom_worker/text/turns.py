@@ -1,0 +1,58 @@
+"""A conversation as templates take it, and ways to reshape it for those that are strict."""
+
+from tokenloom._rpc.failures import invalid, quoted
+from tokenloom.errors import TokenloomError
+from tokenloom.v1.generate_pb2 import ChatMessage, ToolCall
+from tokenloom_worker.text.json_text import read_json
+from tokenloom_worker.text.templates import Turn
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def to_turn(message: ChatMessage, field: str) -> Turn:
+    if message.role not in _ROLES:
+        problem = f"must be one of {', '.join(_ROLES)}, not {quoted(message.role)}"
+        raise invalid(f"{field}.role", problem)
+    if message.tool_calls and message.role != "assistant":
+        raise invalid(f"{field}.tool_calls", "belong in an assistant's turn")
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [_call(call) for call in message.tool_calls],
+        "reasoning_content": message.reasoning,
+    }
+    turn = {"role": message.role, "content": message.content}
+    return turn | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall) -> Turn:
+    try:
+        arguments = read_json(call.arguments or "{}", "arguments")
+    except TokenloomError:  # agents send a broken call back, with the error as its result
+        arguments = call.arguments
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def fold_system(turns: list[Turn]) -> list[Turn]:
+    """Moves all system text to the start of the first user turn."""
+    system = [turn["content"] for turn in turns if turn["role"] == "system"]
+    rest = [turn for turn in turns if turn["role"] != "system"]
+    if not system:
+        return rest
+    for index, turn in enumerate(rest):
+        if turn["role"] == "user":
+            rest[index] = turn | {"content": "\n\n".join([*system, turn["content"]])}
+            return rest
+    return [{"role": "user", "content": "\n\n".join(system)}, *rest]
+
+
+def join_repeats(turns: list[Turn]) -> list[Turn]:
+    joined: list[Turn] = []
+    for turn in turns:
+        repeat = joined and joined[-1]["role"] == turn["role"] != "tool"
+        if repeat and "tool_calls" not in joined[-1]:
+            joined[-1] |= turn | {"content": f"{joined[-1]['content']}\n\n{turn['content']}"}
+        else:
+            joined.append(dict(turn))
+    return joined

@@ -1,0 +1,89 @@
+"""The OpenAPI description and the table of fields are true."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.support.cluster import ROOT
+from tests.support.stub_worker import script
+from tests.support.tools import BUSY_ANSWER, FUNCTION, PARAMETERS, TOOLS, saying
+from tokenloom_gateway import unsupported
+
+BUSY = {"messages": saying(BUSY_ANSWER)}
+BODIES = {
+    "/v1/chat/completions": BUSY | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1},
+    "/v1/completions": {"prompt": "Hi", "echo": True, "logprobs": 1},
+    "/v1/responses": {"input": script(BUSY_ANSWER), "tools": [{"type": "function", **FUNCTION}]},
+    "/v1/messages": BUSY | {"tools": [{"name": "lookup", "input_schema": PARAMETERS}]},
+    "/v1/messages/count_tokens": BUSY,
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/tokenize": {"prompt": "Hi"},
+    "/v1/detokenize": {"tokens": [9]},
+}
+
+
+@pytest.fixture(scope="module")
+def spec(mesh):
+    return mesh.gateway.get("/openapi.json").json()
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_full_request_and_its_reply_fit_their_schemas(mesh, spec, path):
+    operation, reply = spec["paths"][path]["post"], mesh.gateway.post(path, BODIES[path])
+
+    assert reply.status_code == 200
+    for value, part in (
+        (BODIES[path], operation["requestBody"]),
+        (reply.json(), operation["responses"]["200"]),
+    ):
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.validate(value, schema | {"components": spec["components"]})
+
+
+def test_the_page_is_served(mesh, spec):
+    assert "/openapi.json" in mesh.gateway.get("/docs").text
+    assert {path for path, methods in spec["paths"].items() if "post" in methods} == set(BODIES)
+
+
+def test_every_field_is_in_the_docs(spec):
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "fields.md").read_text()))
+    fields = {*unsupported.HARMLESS_VALUES, *unsupported.HARMLESS_WHEN_EMPTY}
+    for path in BODIES:
+        body = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        fields |= body["schema"]["properties"].keys()
+
+    assert fields - listed == set()
+
+
+def test_schemathesis_finds_no_server_error(cluster, tmp_path):
+    cluster.workers(1, "--max-model-len", 64)
+    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
+    # A `timeout` that has passed is rightly a 504.
+    hooks = """
+import schemathesis
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(case.body, dict):
+        case.body.pop("timeout", None)
+"""
+    (tmp_path / "hooks.py").write_text(hooks)
+    command = [
+        Path(sys.executable).with_name("schemathesis"),
+        "run",
+        f"{cluster.gateway().url}/openapi.json",
+    ]
+    options = ["--checks", checks, "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
+
+    done = subprocess.run(
+        [*command, *options],
+        cwd=tmp_path,
+        env={"SCHEMATHESIS_HOOKS": "hooks"},
+        capture_output=True,
+        text=True,
+    )
+
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr

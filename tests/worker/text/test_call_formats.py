@@ -1,0 +1,147 @@
+"""Each family's tool calls: detected from its template, allowed by the grammar, and parsed."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import vocabulary
+from tests.support.checkpoints import save_checkpoint, served, tiny_model
+from tests.support.tools import TOOLS
+from tokenloom import TokenloomError, _requests
+from tokenloom._deltas import JoinedDeltas
+from tokenloom.v1.generate_pb2 import Delta
+from tokenloom_worker.serving.prepare import prepare
+from tokenloom_worker.text.call_formats import HERMES
+from tokenloom_worker.text.splitter import Calling, Splitter, Thinking
+
+HI = [{"role": "user", "content": "Hi"}]
+SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", "</think>"]
+NINE = "{{ raise_exception('bad id') if c.id | length != 9 }}"
+# How a template prints the call `c`, and what its model writes.
+FAMILIES = {
+    "hermes": (
+        "<tool_call>\n{{ c.function | tojson }}\n</tool_call>",
+        '<tool_call>\n{"name": "lookup", "arguments": {"sku": 7}}\n</tool_call>',
+    ),
+    "llama-3": (
+        "{{ raise_exception('one call') if loop.length > 1 }}"
+        '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
+        '<|python_tag|>{"name": "lookup", "parameters": {"sku": 7}}',
+    ),
+    "mistral": (
+        NINE + "[TOOL_CALLS][{{ c.function | tojson }}]",
+        '[TOOL_CALLS] [{"name": "lookup", "arguments": {"sku": 7}, "id": "abcde1234"}]',
+    ),
+    "mistral, with [ARGS]": (
+        NINE + "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+        '[TOOL_CALLS]lookup[ARGS]{"sku": 7}',
+    ),
+}
+
+
+def model_with(folder, template):
+    tokenizer = vocabulary.pretrained(template)
+    tokenizer.add_tokens(SPECIAL, special_tokens=True)
+    model = tiny_model(vocab_size=len(tokenizer), max_position_embeddings=1024)
+    return served(save_checkpoint(folder, model, tokenizer))
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    call, written = FAMILIES[request.param]
+    template = (
+        "{{ tools | tojson if tools }}{% for m in messages %}({{ m.role }}){{ m.content }}"
+        "{% for c in m.tool_calls %}" + call + "{% endfor %}</s>{% endfor %}(assistant)"
+    )
+    model = model_with(tmp_path_factory.mktemp("family"), template)
+    assert model.chat_format.call_format.name == request.param
+    return model, written
+
+
+def written_by(model, text, messages=HI, **options):
+    """The answer if the model tries to write `text`, which the grammar must allow."""
+    prepared, answer = prepare(_requests.chat_start(messages, options), model), JoinedDeltas()
+    for id_ in [*model.tokenizer.encode(text), vocabulary.EOS]:
+        if guide := prepared.sequence.guide:
+            guide.restrict(logits := np.zeros(model.info.vocab_size, np.float32))
+            assert logits[id_] == 0, f"refused after {answer.whole()}"
+            guide.advance(id_)
+        answer.add(prepared.transcript.push(id_))
+    return answer.whole()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tool_choice": "required"}, {"json_schema": {"type": "object"}}], ids=str
+)
+def test_a_call_is_allowed_and_parsed(family, options):
+    model, text = family
+    for spelling in {text, text.removeprefix("<|python_tag|>")}:
+        answer = written_by(model, spelling, tools=TOOLS, **options)
+
+        [call] = answer.tool_calls
+        assert (answer.text, call.name, json.loads(call.arguments)) == ("", "lookup", {"sku": 7})
+
+
+@pytest.mark.parametrize("options", [{}, {"json_schema": {"type": "object"}}], ids=str)
+def test_json_that_starts_like_a_call_is_text(family, options):
+    answer = written_by(family[0], '{"name": "lookup", "age": 3}', tools=TOOLS, **options)
+
+    assert (answer.text, len(answer.tool_calls)) == ('{"name": "lookup", "age": 3}', 0)
+
+
+def test_a_history_of_parallel_calls_goes_through_the_template(family):
+    model, _ = family
+    calls = [{"id": f"call_{n}", "name": "lookup", "arguments": {"sku": n}} for n in (1, 2)]
+    results = [
+        {"role": "tool", "content": f"item {n}", "tool_call_id": f"call_{n}"} for n in (1, 2)
+    ]
+    messages = [*HI, {"role": "assistant", "tool_calls": calls}, *results]
+
+    ids = model.encode(_requests.tokenize_request(messages, {"tools": TOOLS}))
+
+    prompt = model.tokenizer.decode(ids)
+    assert json.dumps(TOOLS) in prompt and "You can use" not in prompt
+    assert all(
+        part in prompt for part in ('{"sku": 1}', '{"sku": 2}', "(tool)item 1", "(tool)item 2")
+    )
+
+
+def test_a_template_that_opens_the_think_block_or_closes_it(tmp_path):
+    cue = "<think>\n{{ '</think>' if enable_thinking is false }}"
+    model = model_with(tmp_path, "{{ mood }}{{ messages[0].content }}" + cue)
+    switched_off = {"chat_template_kwargs": {"enable_thinking": False, "mood": "calm"}}
+
+    thought = written_by(model, "Hm\n</think>\n\n12", regex="[0-9]+")
+    ids = model.encode(_requests.tokenize_request(HI, switched_off))
+
+    assert (thought.reasoning, thought.text) == ("Hm", "12")
+    assert model.tokenizer.decode(ids) == "calmHi<think>\n</think>"
+    assert written_by(model, "Yes", **switched_off).text == "Yes"
+    assert written_by(model, "Yes", reasoning_effort="none").text == "Yes"
+
+
+def test_effort_is_refused_by_a_model_that_does_not_reason(family):
+    with pytest.raises(TokenloomError, match="reasoning_effort"):
+        written_by(family[0], "Yes", reasoning_effort="high")
+
+
+PIECES = ["<think>", "</think>", "<", "\n", " ", "a", FAMILIES["hermes"][1], "<tool_call"]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join), st.integers(1, 9))
+def test_how_text_is_cut_up_never_changes_the_parts(text, size):
+    def split(pieces):
+        calling = Calling(HERMES, ["lookup"], after_text=True, key=b"")
+        splitter, answer = Splitter(Thinking("<think>", "</think>", False), calling), JoinedDeltas()
+        for piece in [*pieces, ""]:
+            splitter.push(piece, delta := Delta(), last=not piece)
+            answer.add(delta)
+        return answer.whole()
+
+    assert split(text[at : at + size] for at in range(0, len(text), size)) == split(
+        filter(None, [text])
+    )
