@@ -11,7 +11,7 @@ run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -42,6 +42,8 @@ check-protos: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(BIN)/pip install --editable '.[dev]'
+	# TGI's client works with today's huggingface-hub, although it asks for an older one.
+	$(BIN)/pip install --no-deps text-generation==0.7.0
 	touch $@
 
 # The generator sets users' minimum grpcio and protobuf, so it is pinned, apart from the rest.

@@ -15,12 +15,16 @@ from tokenloom_gateway.anthropic import replies as anthropic_replies
 from tokenloom_gateway.anthropic.routes import PREFIX as ANTHROPIC_PREFIX
 from tokenloom_gateway.anthropic.routes import anthropic_routes
 from tokenloom_gateway.choices import WORKER_HEADER
-from tokenloom_gateway.middleware import PUBLIC_PATHS, Admission, Traffic
+from tokenloom_gateway.fastchat import fastchat_routes
+from tokenloom_gateway.middleware import Admission, Traffic, is_public
+from tokenloom_gateway.model_paths import ModelPaths
 from tokenloom_gateway.openai import replies as openai_replies
 from tokenloom_gateway.openai.routes import openai_routes
 from tokenloom_gateway.openapi import describe
 from tokenloom_gateway.operations import operations_routes
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.tgi import replies as tgi_replies
+from tokenloom_gateway.tgi import routes as tgi_routes
 
 
 def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic) -> FastAPI:
@@ -28,12 +32,15 @@ def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic)
         title="tokenloom", version=__version__, redoc_url=None, swagger_ui_oauth2_redirect_url=None
     )
     needs_key = bool(settings.gate().tokens)
-    app.openapi = cache(lambda: describe(app, needs_key, PUBLIC_PATHS))  # type: ignore[method-assign]
+    app.openapi = cache(lambda: describe(app, needs_key, is_public))  # type: ignore[method-assign]
     app.include_router(anthropic_routes(client, settings.sse_ping_interval))
     app.include_router(openai_routes(client, settings.sse_ping_interval))
+    app.include_router(tgi_routes.tgi_routes(client, settings.sse_ping_interval))
+    app.include_router(fastchat_routes(client))
     app.include_router(operations_routes(client._mesh, traffic))
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(Admission, settings.gate(), settings.origins(), traffic, _error_response)
+    app.add_middleware(ModelPaths, settings.default_model, client._mesh.is_served)
     if settings.origins():  # outermost, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -46,9 +53,11 @@ def create_app(client: AsyncClient, settings: GatewaySettings, traffic: Traffic)
 
 
 def _error_response(path: str, error: TokenloomError) -> Response:
-    dialect = anthropic_replies if path.startswith(ANTHROPIC_PREFIX) else openai_replies
-    response: Response = dialect.error_response(error)
-    return response
+    if path in tgi_routes.PATHS:
+        return tgi_replies.error_response(error)
+    if path.startswith(ANTHROPIC_PREFIX):
+        return anthropic_replies.error_response(error)
+    return openai_replies.error_response(error)
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -32,15 +32,18 @@ class Step:
     logprobs: tuple[Logprob, ...] = ()
 
 
-async def steps(generation: AsyncGeneration) -> AsyncIterator[Step]:
+async def steps(generation: AsyncGeneration, with_reasoning: bool = True) -> AsyncIterator[Step]:
     block: Block | None = None
     held: list[Logprob] = []  # of tokens whose text has not been released yet
     async for delta in generation:
         held += delta.logprobs
         for kind, call, piece in _pieces(delta):
+            if kind == "reasoning" and not with_reasoning:
+                continue
             if block is None or block.kind != kind or call.id:
                 if block:
                     yield Step("close", block)
+                    held = held[-1:]  # the others spelt the marker between the two
                 block = Block(block.index + 1 if block else 0, kind, call)
                 yield Step("open", block)
             if piece:

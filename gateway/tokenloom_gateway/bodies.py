@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -12,6 +13,7 @@ from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from tokenloom._rpc.failures import invalid, quoted
+from tokenloom_gateway.model_paths import model_for
 from tokenloom_gateway.unsupported import refuse_unsupported
 
 MAX_DEPTH = 128
@@ -26,10 +28,16 @@ _MEMBER_OF_A_UNION = r"[a-z-]+\[.*\]|str|[A-Z][a-z]+([A-Z][a-z]+)+"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-async def read(request: Request, model: type[Body]) -> Body:
+async def read(request: Request, model: type[Body], lenient: bool = False) -> Body:
+    """`lenient` ignores every unknown field."""
+
     def parse() -> Body:
         fields = read_object(raw)
-        refuse_unsupported(fields, field_names(model))
+        if not lenient:
+            refuse_unsupported(fields, field_names(model))
+        _refuse_two_spellings(fields, model)
+        if isinstance(named := fields.get("model"), str | None):
+            fields["model"] = model_for(request, named)
         return validate(model, fields)
 
     raw = await request.body()
@@ -40,6 +48,13 @@ async def read(request: Request, model: type[Body]) -> Body:
 def field_names(model: type[pydantic.BaseModel]) -> frozenset[str]:
     aliases = (getattr(f.validation_alias, "choices", ()) for f in model.model_fields.values())
     return frozenset(model.model_fields).union(*aliases)
+
+
+def _refuse_two_spellings(fields: dict[str, Any], model: type[pydantic.BaseModel]) -> None:
+    for field in model.model_fields.values():
+        given = [name for name in getattr(field.validation_alias, "choices", ()) if name in fields]
+        if given[1:] and fields[given[0]] != fields[given[1]]:
+            raise invalid(given[1], f"is another name for {given[0]}, and differs from it")
 
 
 def read_object(raw: bytes) -> dict[str, Any]:
@@ -94,6 +109,8 @@ def _check_values(value: Any, location: Location) -> None:
             raise invalid(_path(location), "has a key with a lone surrogate")
         if isinstance(item, dict | list):
             _check_values(item, (*location, key))
+        elif location and isinstance(item, float) and not math.isfinite(item):
+            raise invalid(_path((*location, key)), f"must be a finite number, not {item}")
         elif isinstance(item, str) and (match := _SURROGATE.search(item)):
             problem = f"holds the lone surrogate {match[0]!a}, which is half of a character"
             raise invalid(_path((*location, key)), problem)

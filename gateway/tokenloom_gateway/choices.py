@@ -2,14 +2,15 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from tokenloom import AsyncGeneration, Result
 from tokenloom.v1.generate_pb2 import Delta
 
 WORKER_HEADER = "x-tokenloom-worker"
 
+Answer = TypeVar("Answer")
 Begin = Callable[..., Coroutine[Any, Any, AsyncGeneration]]
 Piece = tuple[int, Delta | Result]  # the choice's index, and its next delta or its end
 
@@ -45,9 +46,12 @@ class Choices:
             generation.cancel()
 
     async def results(self) -> list[Result]:
+        return await self.read(AsyncGeneration.result)
+
+    async def read(self, reader: Callable[[AsyncGeneration], Awaitable[Answer]]) -> list[Answer]:
         try:
             # Read together: a generation that nobody reads is paused.
-            return await asyncio.gather(*(generation.result() for generation in self.generations))
+            return await asyncio.gather(*map(reader, self.generations))
         finally:
             self.cancel()
 

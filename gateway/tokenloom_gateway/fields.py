@@ -10,6 +10,8 @@ from tokenloom._rpc.failures import quoted
 
 Json = dict[str, Any]
 
+IMPOSSIBLE_LOGPROB = -9999.0  # JSON has no infinity
+
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
 
 
@@ -64,6 +66,7 @@ class SamplingBody(BaseModel):
     top_k: Integer | None = None
     top_p: Number | None = None
     min_p: Number | None = None
+    typical_p: Number | None = None
     repetition_penalty: Number | None = None
     presence_penalty: Number | None = None
     frequency_penalty: Number | None = None
@@ -75,13 +78,19 @@ class SamplingBody(BaseModel):
     include_stop_text: bool | None = Field(
         None, validation_alias=AliasChoices("include_stop_text", "include_stop_str_in_output")
     )
+    truncate_prompt_tokens: Integer | None = None
     priority: Integer | None = None
     cache_salt: str | None = None
     timeout: Number | None = None
 
     def options(self) -> ChatOptions:
         return self._given(
-            *Parameters.__annotations__, "model", "priority", "cache_salt", "timeout"
+            *Parameters.__annotations__,
+            "model",
+            "priority",
+            "cache_salt",
+            "timeout",
+            "truncate_prompt_tokens",
         )
 
     def field_names(self) -> Mapping[str, str]:

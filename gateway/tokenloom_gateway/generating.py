@@ -30,11 +30,15 @@ class Reply(Protocol):
 async def start(
     request: Request, body: SamplingBody, begin: Begin, inputs: Sequence[Any], n: int = 1
 ) -> Choices:
-    if len(await request.body()) * n > _FAN_OUT_BYTES:
-        raise invalid("n", f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
+    await check_fan_out(request, n, "n")
     begin = partial(begin, **body.options(), request_id=request.state.request_id)
     with renaming(body.field_names()):
         return await Choices.start(begin, inputs, n)
+
+
+async def check_fan_out(request: Request, count: int, field: str) -> None:
+    if len(await request.body()) * count > _FAN_OUT_BYTES:
+        raise invalid(field, f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
 
 
 async def respond(reply: Reply, stream: bool, ping_seconds: float) -> Response:

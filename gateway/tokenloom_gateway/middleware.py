@@ -18,9 +18,13 @@ from tokenloom._rpc.security import Gate
 
 log = logging.getLogger(__name__)
 
-# Every other path, present or future, needs an API key.
-PUBLIC_PATHS = frozenset({"/health", "/livez", "/docs", "/openapi.json"})
+_PUBLIC_PATHS = frozenset({"/", "/health", "/ping", "/livez", "/docs", "/openapi.json"})
 _PLAIN_HOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?")
+
+
+def is_public(method: str, path: str) -> bool:
+    """Every other route, present or future, needs an API key."""
+    return method in ("GET", "HEAD") and path in _PUBLIC_PATHS
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Admission:
 
         self.traffic.open_requests += 1
         try:
-            if scope["path"] not in PUBLIC_PATHS:
+            if not is_public(scope["method"], scope["path"]):
                 self._check(headers)
             if (body := await _read_body(headers, receive)) is not None:
                 await self._run_until_disconnect(scope, body, receive, send_with_id)

@@ -1,5 +1,6 @@
 """The OpenAPI description. Routes read their own bodies, so they declare their shapes here."""
 
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI
@@ -8,12 +9,18 @@ from pydantic import TypeAdapter
 
 from tokenloom_gateway.fields import Json
 
-_EVENTS = {"schema": {"type": "string"}}
+_EVENT = {
+    "data": {"type": "string", "description": "JSON, or [DONE]."},
+    "event": {"type": "string"},
+}
+_EVENTS = {"schema": {"type": "object", "properties": _EVENT}}
 
 
 def documented(reply: Any, error: Any, body: Any = None, streams: bool = False) -> Json:
     """Arguments for a route's decorator."""
-    success = _content(reply) | ({"text/event-stream": _EVENTS} if streams else {})
+    success = (_content(reply) if reply else {}) | (
+        {"text/event-stream": _EVENTS} if streams else {}
+    )
     extra: Json = {
         "responses": {
             "200": {"description": "The answer.", "content": success},
@@ -26,13 +33,13 @@ def documented(reply: Any, error: Any, body: Any = None, streams: bool = False) 
     return {"openapi_extra": extra}
 
 
-def describe(app: FastAPI, needs_key: bool, public_paths: frozenset[str]) -> Json:
+def describe(app: FastAPI, needs_key: bool, is_public: Callable[[str, str], bool]) -> Json:
     spec = get_openapi(title=app.title, version=app.version, routes=app.routes)
     schemas: Json = {}
     for path, operations in spec["paths"].items():
-        for operation in operations.values():
+        for method, operation in operations.items():
             operation["responses"].pop("422", None)  # FastAPI's own, which is never sent
-            if needs_key and path not in public_paths:
+            if needs_key and not is_public(method.upper(), path):
                 operation["security"] = [{"bearer": []}, {"x-api-key": []}]
     spec["paths"] = _without_definitions(spec["paths"], schemas)
     schemes = {

@@ -18,11 +18,13 @@ Status = dict[Literal["status"], Literal["ok", "draining", "no_workers"]]
 def operations_routes(mesh: Mesh, traffic: Traffic) -> APIRouter:
     router = APIRouter(tags=["Operations"])
 
-    @router.get("/health", **documented(Status, Status))
-    @router.head("/health", include_in_schema=False)
     async def health() -> Response:
         status = "draining" if traffic.draining else "ok" if mesh.can_serve() else "no_workers"
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
+
+    for path in ("/health", "/ping", "/"):  # the last two are TGI's
+        router.add_api_route(path, health, **documented(Status, Status))
+        router.add_api_route(path, health, methods=["HEAD"], include_in_schema=False)
 
     @router.get("/livez", response_model=Status)
     @router.head("/livez", include_in_schema=False)

@@ -25,6 +25,9 @@ class GatewaySettings(MeshAccess):
     host: str = host_option()
     port: int = port_option(8000, "The HTTP port.", "GATEWAY")
     grpc_port: int = port_option(50051, "The gRPC port.", "GATEWAY_GRPC")
+    default_model: str | None = option(
+        None, "The model for HTTP requests that name none. Default: the only one.", metavar="NAME"
+    )
     sse_ping_interval: float = option(
         5.0, "Seconds of silence before a stream gets a comment line. 0 sends none.", min=0
     )

@@ -91,6 +91,9 @@ def _start(options: Options) -> pb.Start:
         if (value := options.get(name)) is not None:
             with _field(name):
                 setattr(start if name == "request_id" else start.spec, name, value)
+    if (keep := options.get("truncate_prompt_tokens")) is not None:
+        with _field("truncate_prompt_tokens"):
+            start.spec.truncate_prompt_tokens = min(keep, _INT32_MAX)
     if (timeout := options.get("timeout")) is not None:
         if not timeout > 0:
             raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
@@ -111,7 +114,7 @@ def _set_format(output_format: pb.OutputFormat, options: Mapping[str, Any]) -> N
         with _field(name):
             value: Any = _json(options[name]) if name == "json_schema" else options[name]
             if name == "choice":
-                value = pb.Choice(texts=[value] if isinstance(value, str) else value)
+                value = pb.Texts(texts=[value] if isinstance(value, str) else value)
             output_format.CopyFrom(pb.OutputFormat(**{name: value}))
 
 
@@ -150,6 +153,8 @@ def _chat(messages: Messages, options: Mapping[str, Any]) -> pb.Chat:
         else:
             chat.tool_choice = pb.TOOL_CHOICE_REQUIRED
             chat.tool_name = choice.get("function", choice)["name"]
+            if not chat.tool_name:
+                raise ValueError("its name is empty")
     for name in _PLAIN_CHAT_OPTIONS:
         if (value := options.get(name)) is not None:
             with _field(name):

@@ -54,7 +54,10 @@ class Client(_Client):
         return Generation(self._mesh, start)._await_acceptance()
 
     def tokenize(self, text: Messages, **options: Unpack[ChatOptions]) -> list[int]:
-        """The ids that `complete` starts from for a string, or `chat` for a list of messages."""
+        """The ids that `complete` starts from for a string, or `chat` for a list of messages.
+
+        It takes a generation's options as they are, and reads those that a template does.
+        """
         request = _requests.tokenize_request(text, options)
         return list(self._mesh.tokenize(request).result().token_ids)
 

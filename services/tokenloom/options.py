@@ -13,6 +13,7 @@ class Parameters(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
@@ -33,6 +34,7 @@ class Options(Parameters, total=False):
     cache_salt: str | None  # only equal salts share cached prefixes
     timeout: float | None  # seconds for the whole generation
     request_id: str | None  # names it in logs
+    truncate_prompt_tokens: int | None  # keeps the last so many of a longer prompt
     # What the answer must be. At most one of these four.
     json_schema: Mapping[str, Any] | None
     regex: str | None

@@ -1,3 +1,3 @@
-from tokenloom_cli.main import app
+from tokenloom_cli.main import run
 
-app(prog_name="tokenloom")
+run()

@@ -1,14 +1,17 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from tokenloom import TokenloomError, __version__
+from tokenloom import ChatOptions, TokenloomError, __version__
 from tokenloom._process import ServiceError
+from tokenloom_cli.compat import fastchat, tgi
+from tokenloom_cli.compat.rules import Translation
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.options import build, flag, option_names, with_options
 from tokenloom_cli.service import require_torch, run_service
@@ -58,6 +61,7 @@ def serve(
         list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}")
     ] = None,
     workers: Annotated[int, flag("workers", help="Replicas of each model.", min=1)] = 1,
+    lora_adapters: Annotated[str, flag("lora_adapters", hidden=True)] = "",
     **values: Any,
 ) -> None:
     """Run a registry, workers and a gateway, and restart any that crashes."""
@@ -65,7 +69,12 @@ def serve(
 
     with _reporting_errors():
         # Read here, because typer would split a path at its spaces.
-        serve(models or [os.environ.get("TOKENLOOM_MODEL") or DEFAULT_MODEL], workers, values)
+        serve(
+            models or [os.environ.get("TOKENLOOM_MODEL") or DEFAULT_MODEL],
+            workers,
+            values,
+            lora_adapters,
+        )
 
 
 @app.command()
@@ -130,16 +139,33 @@ def chat(
     model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
     system: Annotated[str | None, flag("system", help="A system message.")] = None,
     temperature: Annotated[float | None, flag("temperature", help="0 is greedy.")] = None,
+    repetition_penalty: Annotated[
+        float | None, flag("repetition_penalty", help="1 is neutral.")
+    ] = None,
     max_tokens: Annotated[int | None, flag("max_tokens", help="The longest answer.")] = None,
+    style: Annotated[
+        Literal["markdown", "plain", "programmatic"] | None,
+        flag("style", help="Default: markdown in a terminal, plain in a pipe."),
+    ] = None,
+    no_history: Annotated[bool, flag("no_history", help="Answer each message by itself.")] = False,
     **values: Any,
 ) -> None:
     """Chat with a model on a running mesh, or on one started for the purpose."""
-    from tokenloom_cli.chat import connect_or_start, converse
+    from tokenloom_cli.chat.conversation import Conversation
+    from tokenloom_cli.chat.mesh import connect_or_start
 
     settings = build(ConnectionSettings, values)
     worker_values = {name: values[name] for name in _MODEL_OPTIONS}
+    options = ChatOptions(
+        model=model,
+        temperature=temperature,
+        repetition_penalty=repetition_penalty,
+        max_tokens=max_tokens,
+    )
+    style = style or ("markdown" if sys.stdout.isatty() else "plain")
+    turns = [{"role": "system", "content": system}] if system else []
     with _reporting_errors(), connect_or_start(model, settings, worker_values) as client:
-        converse(client, system, model=model, temperature=temperature, max_tokens=max_tokens)
+        Conversation(client, options, style, remembers=not no_history, turns=turns).run()
 
 
 @app.command()
@@ -156,6 +182,27 @@ def doctor(
     with _reporting_errors():
         healthy = diagnose(worker, build(ConnectionSettings, values), as_json=json)
     raise typer.Exit(0 if healthy else 1)
+
+
+def run() -> None:
+    """The `tokenloom` program. Command lines of TGI and FastChat become our own first."""
+    command, arguments = "".join(sys.argv[1:2]), sys.argv[2:]
+    try:
+        if command == "serve":
+            options = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
+            valued = {flag for o in options if not getattr(o, "is_flag", 0) for flag in o.opts}
+            translation = tgi.translate(arguments, os.environ, valued)
+        elif command in fastchat.PROGRAMS or command in fastchat.INSTEAD:
+            translation = fastchat.translate(command, arguments)
+        else:
+            translation = Translation(sys.argv[1:])
+    except ServiceError as error:
+        sys.exit(f"error: {error}")
+    for note in translation.notes:
+        typer.echo(note, err=True)
+    os.environ.update(translation.environment)
+    defaults = dict.fromkeys(translation.arguments[:1], translation.defaults)
+    app(translation.arguments, prog_name="tokenloom", default_map=defaults)
 
 
 @contextmanager

@@ -6,6 +6,8 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tokenloom import Client
@@ -27,15 +29,19 @@ class _Terminated(BaseException):
     pass
 
 
-def serve(models: Sequence[str], replicas: int, values: Mapping[str, Any]) -> None:
+def serve(
+    models: Sequence[str], replicas: int, values: Mapping[str, Any], adapters: str = ""
+) -> None:
     configure_logging("serve")
     supervisor, gateway = Supervisor(), None
     signal.signal(signal.SIGTERM, _raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
     try:
         try:
-            registry, workers = start_workers(supervisor, models, replicas, values)
+            registry, workers = start_workers(supervisor, models, replicas, values, adapters)
             settings = build(GatewaySettings, values, registry=registry)
+            if adapters and not settings.default_model:
+                settings = replace(settings, default_model=workers[0].settings.names()[0])
             gateway = supervisor.start(["gateway"], settings)
             supervisor.tend_until(lambda: gateway.ports and all(w.ports for w in workers))
             await_listing(supervisor, registry, workers)
@@ -53,24 +59,40 @@ def serve(models: Sequence[str], replicas: int, values: Mapping[str, Any]) -> No
 
 
 def start_workers(
-    supervisor: Supervisor, models: Sequence[str], replicas: int, values: Mapping[str, Any]
+    supervisor: Supervisor,
+    models: Sequence[str],
+    replicas: int,
+    values: Mapping[str, Any],
+    adapters: str = "",
 ) -> tuple[str, list[Child]]:
     """Starts a registry and the workers. Returns the registry's address, and the workers."""
     require_torch()
-    _check_names([build(WorkerSettings, values, model=model) for model in models])
+    served = [build(WorkerSettings, values, model=model) for model in models]
+    served += [_adapter(entry, served[0]) for entry in adapters.split(",") if entry.strip()]
+    _check_names(served)
     registry = supervisor.start(["registry"], build(RegistrySettings, values, **_INTERNAL))
     supervisor.tend_until(lambda: registry.ports)
     address = f"127.0.0.1:{registry.ports['port']}"
-    shared = {**_INTERNAL, "registry": address, "neighbours": len(models) * replicas}
+    shared: dict[str, Any] = {
+        **_INTERNAL,
+        "registry": address,
+        "neighbours": len(served) * replicas,
+    }
     return address, [
-        supervisor.start(
-            ["worker", "--", model],
-            build(WorkerSettings, values, model=model, **shared),
-            keep_ports=False,
-        )
-        for model in models
+        supervisor.start(["worker", "--", one.model], replace(one, **shared), keep_ports=False)
+        for one in served
         for _ in range(replicas)
     ]
+
+
+def _adapter(entry: str, base: WorkerSettings) -> WorkerSettings:
+    """`entry` is [NAME=]MODEL[@REVISION]."""
+    name, _, place = entry.strip().rpartition("=")
+    model, _, revision = (place, "", "") if Path(place).is_dir() else place.partition("@")
+    base_model = f"{base.model}@{base.revision}" if base.revision else base.model
+    return replace(
+        base, model=model, name=name or None, revision=revision or None, base_model=base_model
+    )
 
 
 def await_listing(supervisor: Supervisor, registry: str, workers: Sequence[Child]) -> None:

@@ -37,7 +37,7 @@ class WorkerSettings(MeshServer):
     )
     revision: str | None = option(None, "A hub model's branch, tag or commit.")
     base_model: str | None = option(
-        None, "An adapter's base, in place of the one that it names.", metavar="MODEL"
+        None, "An adapter's base, in place of the one that it names.", metavar="MODEL[@REVISION]"
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "The precision of the weights. auto keeps the one that they are stored in."

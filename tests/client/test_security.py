@@ -45,7 +45,12 @@ def test_every_http_route_but_the_public_ones_needs_a_key(closed):
     paths = create_app(client, GatewaySettings(), Traffic()).openapi()["paths"]
     client._mesh.close()
     open_paths = set()
-    for path, methods in [*paths.items(), ("/no/such/route", ["get"]), ("/docs", ["get"])]:
+    for path, methods in [
+        *paths.items(),
+        ("/no/such/route", ["get"]),
+        ("/docs", ["get"]),
+        ("/models/stub", ["get", "post"]),
+    ]:
         for method in methods:
             for headers in (
                 {},
@@ -55,10 +60,10 @@ def test_every_http_route_but_the_public_ones_needs_a_key(closed):
             ):
                 url = closed.door.url + path
                 if httpx2.request(method, url, headers=headers, trust_env=False).status_code != 401:
-                    open_paths.add(path)
+                    open_paths.add(f"{method} {path}")
 
     assert len(paths) >= 7
-    assert open_paths == {"/health", "/livez", "/docs"}
+    assert open_paths == {f"get {path}" for path in ("/", "/health", "/ping", "/livez", "/docs")}
 
 
 def test_anthropics_client_sends_its_key_in_its_own_way(closed):

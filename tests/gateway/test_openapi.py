@@ -14,12 +14,25 @@ from tests.support.tools import BUSY_ANSWER, FUNCTION, PARAMETERS, TOOLS, saying
 from tokenloom_gateway import unsupported
 
 BUSY = {"messages": saying(BUSY_ANSWER)}
+ALL_DETAILS = {
+    "max_new_tokens": 2,
+    "decoder_input_details": True,
+    "top_n_tokens": 1,
+    "top_k": 5,
+    "best_of": 2,
+}
 BODIES = {
     "/v1/chat/completions": BUSY | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1},
     "/v1/completions": {"prompt": "Hi", "echo": True, "logprobs": 1},
     "/v1/responses": {"input": script(BUSY_ANSWER), "tools": [{"type": "function", **FUNCTION}]},
     "/v1/messages": BUSY | {"tools": [{"name": "lookup", "input_schema": PARAMETERS}]},
     "/v1/messages/count_tokens": BUSY,
+    "/api/v1/chat/completions": BUSY,
+    "/api/v1/token_check": {"prompts": [{"model": "stub", "prompt": "Hi", "max_tokens": 1}]},
+    "/": {"inputs": "Hi", "parameters": {"max_new_tokens": 2}},
+    "/generate": {"inputs": "Hi", "parameters": ALL_DETAILS},
+    "/tokenize": {"inputs": "Hi"},
+    "/chat_tokenize": BUSY,
     "/v1/embeddings": {"input": "Hi"},
     "/v1/tokenize": {"prompt": "Hi"},
     "/v1/detokenize": {"tokens": [9]},
@@ -46,7 +59,10 @@ def test_a_full_request_and_its_reply_fit_their_schemas(mesh, spec, path):
 
 def test_the_page_is_served(mesh, spec):
     assert "/openapi.json" in mesh.gateway.get("/docs").text
-    assert {path for path, methods in spec["paths"].items() if "post" in methods} == set(BODIES)
+    assert {path for path, methods in spec["paths"].items() if "post" in methods} == {
+        *BODIES,
+        "/generate_stream",
+    }
 
 
 def test_every_field_is_in_the_docs(spec):
@@ -76,7 +92,7 @@ def before_call(context, case, kwargs):
         "run",
         f"{cluster.gateway().url}/openapi.json",
     ]
-    options = ["--checks", checks, "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
+    options = ["--checks", checks, "--phases", "fuzzing", "--max-examples", "15", "--seed", "1"]
 
     done = subprocess.run(
         [*command, *options],

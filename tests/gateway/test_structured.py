@@ -134,3 +134,9 @@ def test_an_update_cannot_add_a_stop(mesh):
 
     with generation, pytest.raises(TokenloomError, match="stop cannot be combined"):
         generation.update(stop="a")
+
+
+def test_min_tokens_holds_beside_a_reasoning_budget(mesh):
+    assert (
+        len(mesh.client.chat(script("a"), min_tokens=9, reasoning_budget=5).result().token_ids) > 9
+    )

@@ -60,7 +60,7 @@ def test_text_that_only_resembles_a_marker_is_kept(mesh, text):
         ({"tool_choice": "required", "parallel_tool_calls": False}, {"lookup", "clock"}, 1),
         ({"tool_choice": {"type": "function", "function": {"name": "lookup"}}}, {"lookup"}, 1),
     ],
-    ids=str,
+    ids=["required", "one", "named"],
 )
 def test_required_calls_are_valid_on_a_model_of_noise(mesh, options, names, most):
     ready_to_end = {"2": 30}

@@ -18,6 +18,8 @@ from tokenloom_worker.models import decoder
 from tokenloom_worker.models.trial import run_alone
 from tokenloom_worker.settings import WorkerSettings
 
+ADAPTER_IDS = [1, 40, 41, 42]
+
 
 def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
     """No size is a multiple of a tile, and no weight is left at 0 or 1."""
@@ -75,6 +77,29 @@ def save_vicuna(folder):
         torch.save({n: w for n, w in weights.items() if shards[n] == shard}, folder / shard)
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
     return model
+
+
+def save_adapter(folder, added_tokens=0, tied=False, **lora):
+    """Saves a base and an adapter. Returns the adapter's folder, and peft's own logits."""
+    import peft  # slow, and few need it
+
+    base = tiny_model(tie_word_embeddings=tied)
+    save_checkpoint(folder / "base", base)
+    base.name_or_path = str(folder / "base")
+    if added_tokens:
+        tokenizer = vocabulary.pretrained()
+        tokenizer.add_tokens([f"<new{n}>" for n in range(added_tokens)])
+        tokenizer.save_pretrained(folder / "adapter")
+        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    lora = {"target_modules": ["q_proj", "down_proj"]} | lora
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **lora)).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn_like(weight) * 0.1
+    model.save_pretrained(folder / "adapter")
+    return folder / "adapter", model(
+        torch.tensor([[*ADAPTER_IDS, 270 + added_tokens]]), use_cache=False
+    ).logits[0, -1].detach()
 
 
 def edit_json(path, **values):

@@ -43,7 +43,8 @@ def error_response(error: TokenloomError) -> JSONResponse:
 
 
 class MessageReply:
-    def __init__(self, choices: Choices, model: str | None) -> None:
+    def __init__(self, choices: Choices, model: str | None, shows_thinking: bool) -> None:
+        self._shows_thinking = shows_thinking
         self.choices = choices
         self._generation = choices.generations[0]
         accepted = self._generation.accepted
@@ -60,14 +61,15 @@ class MessageReply:
 
     async def whole(self) -> Json:
         with self._generation as generation:
-            content = [_block(s.block) async for s in steps(generation) if s.action == "close"]
+            all_steps = steps(generation, self._shows_thinking)
+            content = [_block(step.block) async for step in all_steps if step.action == "close"]
             result = await generation.result()
         return self._empty | _ending(result) | {"content": content, "usage": _usage(result)}
 
     async def events(self) -> AsyncGenerator[bytes]:
         yield sse.named_event({"type": "message_start", "message": self._empty})
         try:
-            async for step in steps(self._generation):
+            async for step in steps(self._generation, self._shows_thinking):
                 yield sse.named_event({"index": step.block.index, **_event(step)})
         except TokenloomError as error:
             yield sse.named_event(error_body(error))
@@ -98,7 +100,10 @@ def _block(block: Block) -> Json:
 
 def _arguments(text: str) -> object:
     """As far as they go: max_tokens may have cut them short."""
-    return to_jsonable_python(from_json(text or "{}", allow_partial=True), inf_nan_mode="null")
+    try:
+        return to_jsonable_python(from_json(text, allow_partial=True), inf_nan_mode="null")
+    except ValueError:  # nothing yet, or nested without end
+        return {}
 
 
 def _ending(result: Result) -> Json:

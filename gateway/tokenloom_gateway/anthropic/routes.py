@@ -25,7 +25,8 @@ def anthropic_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
     async def create_message(request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
         choices = await start(request, body, client.chat, [body.turns()])
-        return await respond(MessageReply(choices, body.model), body.stream, ping_seconds)
+        reply = MessageReply(choices, body.model, body.thinking.type != "disabled")
+        return await respond(reply, body.stream, ping_seconds)
 
     @router.post("/count_tokens", **_gives(shapes.TokenCount))
     async def count_tokens(request: Request) -> Response:

@@ -15,6 +15,8 @@ from tokenloom_gateway.openai.logprobs import CompletionLogprobs, chat_entries
 from tokenloom_gateway.openai.replies import error_body
 from tokenloom_gateway.openai.requests import GenerationBody
 
+DONE = b"data: [DONE]\n\n"
+
 
 class _Reply(ABC):
     id_prefix: str
@@ -72,7 +74,7 @@ class _Reply(ABC):
         if include_usage:
             usage = self._usage([results[index] for index in sorted(results)])
             yield sse.event(head | {"choices": [], "usage": usage})
-        yield b"data: [DONE]\n\n"
+        yield DONE
 
     def _usage(self, results: Sequence[Result]) -> Json:
         prompts = [result.usage for result in results[:: self._body.n]]  # each counts once
@@ -97,7 +99,7 @@ class ChatReply(_Reply):
         calls = list(map(_call, result.tool_calls))
         return {"message": message | _message_parts(result, calls), **_chat_logprobs(result)}
 
-    def _opening(self, index: int) -> Json:
+    def _opening(self, index: int) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _piece(self, index: int, delta: Delta) -> Json:
@@ -125,7 +127,7 @@ class CompletionReply(_Reply):
     def _piece(self, index: int, delta: Delta | Result) -> Json:
         if not (delta.logprobs or delta.prompt_logprobs):
             return {"text": delta.text}
-        logprobs = self._logprobs[index].of(delta.prompt_logprobs, delta.logprobs)
+        logprobs = self._logprobs[index].of(delta.prompt_logprobs, delta.logprobs, delta.text)
         return {"text": delta.text, "logprobs": logprobs}
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Iterable
 
 from tokenloom.v1.generate_pb2 import Logprob
-from tokenloom_gateway.fields import Json
-
-_IMPOSSIBLE = -9999.0  # JSON has no infinity
+from tokenloom_gateway.fields import IMPOSSIBLE_LOGPROB, Json
 
 
 def chat_entries(logprobs: Iterable[Logprob]) -> list[Json]:
@@ -20,9 +18,10 @@ class CompletionLogprobs:
         self._echoed_chars = len(echoed)
         self._passed = self._offset = self._answer_offset = 0
 
-    def of(self, prompt: Iterable[Logprob], answer: Iterable[Logprob]) -> Json:
+    def of(self, prompt: Iterable[Logprob], answer: Iterable[Logprob], text: str) -> Json:
+        """`text` is what the tokens of `answer` released."""
         placed = [(token, self._in_prompt(token.token)) for token in prompt]
-        placed += [(token, self._in_answer(token.token)) for token in answer]
+        placed += [(token, self._in_answer(token, text)) for token in answer]
         return {
             "tokens": [_spelt(token.token) for token, _ in placed],
             "token_logprobs": [_value(t) if t.HasField("logprob") else None for t, _ in placed],
@@ -40,9 +39,11 @@ class CompletionLogprobs:
                 break
         return offset
 
-    def _in_answer(self, token: bytes) -> int:
-        offset = self._echoed_chars + self._answer_offset
-        self._answer_offset += _characters(token)
+    def _in_answer(self, token: Logprob, text: str) -> int:
+        offset, spelling = self._echoed_chars + self._answer_offset, token.token
+        if not self._answer_offset and text and not text.startswith(" "):
+            spelling = spelling.removeprefix(b" ")
+        self._answer_offset += 0 if token.control else _characters(spelling)
         return offset
 
 
@@ -60,7 +61,7 @@ def _alternatives(token: Logprob) -> Json | None:
 
 
 def _value(token: Logprob) -> float:
-    return max(token.logprob, _IMPOSSIBLE)
+    return max(token.logprob, IMPOSSIBLE_LOGPROB)
 
 
 def _spelt(token: bytes) -> str:

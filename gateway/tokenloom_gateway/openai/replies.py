@@ -9,9 +9,10 @@ from starlette.responses import JSONResponse, Response
 
 from tokenloom import TokenloomError
 from tokenloom.v1.embed_pb2 import EmbedResponse
-from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.model_pb2 import CAPABILITY_TOOLS, Model
 from tokenloom_gateway.errors import http_headers, http_status
 from tokenloom_gateway.fields import Json
+from tokenloom_gateway.model_paths import PROVIDER
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -28,6 +29,11 @@ def error_response(error: TokenloomError) -> JSONResponse:
 
 
 def model_entry(name: str, model: Model) -> Json:
+    provider = {
+        "provider": PROVIDER,
+        "context_length": model.context_length,
+        "supports_tools": CAPABILITY_TOOLS in model.capabilities,
+    }
     return {
         "id": name,
         "object": "model",
@@ -35,6 +41,11 @@ def model_entry(name: str, model: Model) -> Json:
         "owned_by": "tokenloom",
         "root": model.names[0],
         "max_model_len": model.context_length,
+        # FastChat's clients read these two, and chat-ui the next two.
+        "parent": None,
+        "permission": [],
+        "providers": [provider],
+        "architecture": {"input_modalities": ["text"]},
     }
 
 

@@ -9,6 +9,7 @@ from tokenloom import ChatOptions
 from tokenloom._rpc.failures import invalid
 from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_MESSAGES
 from tokenloom_gateway.fields import FIRST_ERROR, Integer, Json, SamplingBody, Text, Texts, present
+from tokenloom_gateway.tgi.requests import Grammar
 
 MAX_CHOICES = 128
 
@@ -43,21 +44,28 @@ class NamedSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]
+    value: Schema | None = None  # TGI's, for any type but text
     json_schema: NamedSchema | None = None
     schema_: Json | None = Field(None, alias="schema")  # where Responses and llama.cpp have it
 
     @model_validator(mode="after")
     def _check(self) -> "ResponseFormat":
+        if self.value is not None:
+            return self
+        if self.type in ("json", "regex"):
+            raise ValueError(f"of type {self.type} must have a value")
         if self.type == "json_schema" and not self.json_schema and self.schema_ is None:
             raise ValueError('of type json_schema must have "json_schema": {"schema": ...}')
         return self
 
-    def enforced(self) -> Json | None:
+    def options(self) -> ChatOptions:
         if self.type == "text":
-            return None
+            return {}
+        if self.value is not None:
+            return Grammar(type=self.type, value=self.value).options()
         given = self.json_schema.schema_ if self.json_schema else self.schema_
-        return {"type": "object"} if given is None else given
+        return {"json_schema": {"type": "object"} if given is None else given}
 
 
 class StructuredOutputs(BaseModel, extra="forbid"):
@@ -82,9 +90,7 @@ class GenerationBody(SamplingBody):
 
     def options(self) -> ChatOptions:
         formats = {
-            "response_format": present(
-                json_schema=self.response_format and self.response_format.enforced()
-            ),
+            "response_format": self.response_format.options() if self.response_format else {},
             "structured_outputs": present(**dict(self.structured_outputs or ())),
             **{name: self._given(name) for name in StructuredOutputs.model_fields},
         }
@@ -98,7 +104,7 @@ class GenerationBody(SamplingBody):
         if self.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         if self.response_format and self.response_format.type != "text":
-            names["json_schema"] = "response_format"
+            names["json_schema"] = names["regex"] = "response_format"
         return names
 
 
@@ -163,7 +169,7 @@ class ChatBody(GenerationBody):
         "tools[].parameters": "tools[].function.parameters",
     }
 
-    messages: Messages
+    messages: Messages | str = Field(description="As in FastChat, a string is a finished prompt.")
     tools: Annotated[list[FunctionTool], FIRST_ERROR] | None = None
     tool_choice: NamedToolChoice | Literal["auto", "none", "required"] | None = None
     parallel_tool_calls: bool | None = None
@@ -175,7 +181,9 @@ class ChatBody(GenerationBody):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def turns(self) -> list[Json]:
+    def turns(self) -> list[Json] | str:
+        if isinstance(self.messages, str):
+            return self.messages
         for index, message in enumerate(self.messages):
             if message.content is None and message.role != "assistant":
                 raise invalid(f"messages[{index}].content", "must be a string, or a list of parts")
@@ -191,6 +199,10 @@ class ChatBody(GenerationBody):
             *("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
             *("reasoning_budget", "chat_template_kwargs", "continue_final_message"),
         )
+        if isinstance(self.messages, str):
+            for name in filter(own.get, own):
+                raise invalid(name, "needs messages to be a list")
+            own = {}
         top = (self.top_logprobs or 0) if self.logprobs else None
         return super().options() | own | present(logprobs=top)
 

@@ -109,12 +109,16 @@ class ResponsesBody(SamplingBody):
         own = present(
             max_tokens=self.max_output_tokens,
             tools=[tool.model_dump(exclude={"type"}) for tool in self.tools],
-            json_schema=self.text.format and self.text.format.enforced(),
             reasoning_effort=self.reasoning.effort,
             logprobs=(self.top_logprobs or 0) if _LOGPROBS in (self.include or ()) else None,
         )
         named_alike = self._given("tool_choice", "parallel_tool_calls", "chat_template_kwargs")
-        return super().options() | named_alike | own
+        return (
+            super().options()
+            | named_alike
+            | own
+            | (self.text.format.options() if self.text.format else {})
+        )
 
 
 def _add_to_answer(turns: list[Json], item: InputItem) -> None:

@@ -11,8 +11,11 @@ from starlette.responses import JSONResponse, Response
 from tokenloom import AsyncClient, TokenloomError
 from tokenloom._requests import embed_request
 from tokenloom._rpc.failures import invalid
+from tokenloom.v1.model_pb2 import CAPABILITY_CHAT
 from tokenloom_gateway import bodies
+from tokenloom_gateway.choices import Begin
 from tokenloom_gateway.generating import renaming, respond, start
+from tokenloom_gateway.model_paths import model_for
 from tokenloom_gateway.openai import shapes
 from tokenloom_gateway.openai.completions import ChatReply, CompletionReply
 from tokenloom_gateway.openai.replies import embeddings_response, model_entry
@@ -26,26 +29,34 @@ from tokenloom_gateway.openai.requests import (
 )
 from tokenloom_gateway.openai.responses import ResponsesReply
 from tokenloom_gateway.openai.responses_requests import ResponsesBody
+from tokenloom_gateway.openai.tgi_client import TgiClientReply, is_from_tgi_client
 from tokenloom_gateway.openapi import documented
 
 _gives = partial(documented, error=shapes.Error)
 
 
 def openai_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["OpenAI"])
+    router = APIRouter(tags=["OpenAI"])
     _add_generating_routes(router, client, ping_seconds)
     _add_model_routes(router, client)
     return router
 
 
 def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds: float) -> None:
-    @router.post("/chat/completions", **_gives(shapes.ChatCompletion, body=ChatBody, streams=True))
+    gives_a_chat = _gives(shapes.ChatCompletion, body=ChatBody, streams=True)
+
+    @router.post("/v1/chat/completions", **gives_a_chat)
+    @router.post("/api/v1/chat/completions", **gives_a_chat)  # FastChat's
     async def chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
-        choices = await start(request, body, client.chat, [body.turns()], body.n)
-        return await respond(ChatReply(choices, body), body.stream, ping_seconds)
+        begin: Begin = client.complete if isinstance(body.messages, str) else client.chat
+        choices = await start(request, body, begin, [body.turns()], body.n)
+        old = body.stream and is_from_tgi_client(await request.body())
+        return await respond(
+            (TgiClientReply if old else ChatReply)(choices, body), body.stream, ping_seconds
+        )
 
-    @router.post("/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
+    @router.post("/v1/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
     async def complete(request: Request) -> Response:
         body = await bodies.read(request, CompletionBody)
         if len(body.prompt) * body.n > MAX_CHOICES:
@@ -55,7 +66,7 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         choices = await start(request, body, client.complete, body.prompt, body.n)
         return await respond(CompletionReply(choices, body, echoes), body.stream, ping_seconds)
 
-    @router.post("/responses", **_gives(shapes.Response, body=ResponsesBody, streams=True))
+    @router.post("/v1/responses", **_gives(shapes.Response, body=ResponsesBody, streams=True))
     async def create_response(request: Request) -> Response:
         body = await bodies.read(request, ResponsesBody)
         choices = await start(request, body, client.chat, [body.turns()])
@@ -66,21 +77,28 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
 
 
 def _add_model_routes(router: APIRouter, client: AsyncClient) -> None:
-    @router.get("/models", **_gives(shapes.ModelList))
-    async def list_models() -> Response:
-        models = await client.models()
+    @router.get("/v1/models", **_gives(shapes.ModelList))
+    async def list_models(request: Request) -> Response:
+        # chat-ui uses the first one by default.
+        models = sorted(
+            await client.models(),
+            key=lambda m: (
+                model_for(request) not in m.names,
+                CAPABILITY_CHAT not in m.capabilities,
+            ),
+        )
         entries = {}
         for name in (name for model in models for name in model.names):
             with suppress(TokenloomError):  # an alias that two models share names neither
                 entries[name] = model_entry(name, await client.describe(name))
         return JSONResponse({"object": "list", "data": list(entries.values())})
 
-    @router.get("/models/{name:path}", **_gives(shapes.ModelEntry))
+    @router.get("/v1/models/{name:path}", **_gives(shapes.ModelEntry))
     async def get_model(name: str) -> Response:
         model = await client.describe(name)
         return JSONResponse(model_entry(name or model.names[0], model))
 
-    @router.post("/embeddings", **_gives(shapes.EmbeddingList, body=EmbeddingBody))
+    @router.post("/v1/embeddings", **_gives(shapes.EmbeddingList, body=EmbeddingBody))
     async def embed(request: Request) -> Response:
         body = await bodies.read(request, EmbeddingBody)
         wanted = embed_request(body.input, body.model, body.dimensions, body.truncate)
@@ -89,7 +107,7 @@ def _add_model_routes(router: APIRouter, client: AsyncClient) -> None:
         small = response.ByteSize() <= bodies.INLINE_BYTES
         return write() if small else await asyncio.to_thread(write)
 
-    @router.post("/tokenize", **_gives(shapes.Tokens, body=TokenizeBody))
+    @router.post("/v1/tokenize", **_gives(shapes.Tokens, body=TokenizeBody))
     async def tokenize(request: Request) -> Response:
         body = await bodies.read(request, TokenizeBody)
         if (body.prompt is None) == (not body.messages):
@@ -100,7 +118,7 @@ def _add_model_routes(router: APIRouter, client: AsyncClient) -> None:
         limit = (await client.describe(body.model)).context_length
         return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
 
-    @router.post("/detokenize", **_gives(shapes.Prompt, body=DetokenizeBody))
+    @router.post("/v1/detokenize", **_gives(shapes.Prompt, body=DetokenizeBody))
     async def detokenize(request: Request) -> Response:
         body = await bodies.read(request, DetokenizeBody)
         with renaming({"token_ids": "tokens"}):

@@ -25,6 +25,8 @@ class ModelEntry(BaseModel):
     owned_by: str
     root: str
     max_model_len: int
+    providers: list[dict[str, Any]]
+    architecture: dict[Literal["input_modalities"], list[str]]
 
 
 class ModelList(BaseModel):

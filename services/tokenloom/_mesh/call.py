@@ -86,7 +86,7 @@ class Call:
         """Records an event from the current worker, and passes it on unless it is a repeat."""
         if kind == "delta":
             self.history.token_ids.extend(event.delta.token_ids)
-            self.history.prompt_logprobs += len(event.delta.prompt_logprobs)
+            self.history.prompt_logprob_count += len(event.delta.prompt_logprobs)
             self.credit -= credit_cost(event)
             self.progressed, self.fruitless_tries = True, 0
         elif kind == "accepted":

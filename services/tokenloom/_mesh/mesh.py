@@ -80,6 +80,11 @@ class Mesh:
         with self._lock:
             return any(map(self._dispatcher.usable, self._directory.routes))
 
+    def is_served(self, name: str) -> bool:
+        """Never waits."""
+        with self._lock:
+            return any(name in m.names for r in self._directory.routes for m in r.worker.models)
+
     def await_settled(self) -> None:
         """Waits until the list of workers is complete."""
         with self._lock:

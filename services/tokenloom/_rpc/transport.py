@@ -5,6 +5,7 @@ from tokenloom.v1.generate_pb2 import Event
 # The largest HTTP body or generation spec.
 MAX_REQUEST_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
+MAX_STOPS = 64
 MAX_EMBED_INPUTS = 2048
 # Well above a request, so that an oversized one fails alone, and leaves its stream up.
 _MAX_MESSAGE_BYTES = 64 * 2**20

@@ -15,6 +15,7 @@ _PARAMETER_BY_KEY = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "typical_p": "typical_p",
     "repetition_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
@@ -26,7 +27,6 @@ _NOT_APPLIED = {
     "num_beams": 1,
     "stop_strings": [],
     "suppress_tokens": [],
-    "typical_p": 1,
 }
 
 

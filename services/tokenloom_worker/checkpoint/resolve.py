@@ -56,6 +56,8 @@ def _with_base(adapter: Path, settings: WorkerSettings) -> Source:
         raise _not_found(f"{settings.model} is an adapter that names no base model", remedy)
     try:
         revision = None if settings.base_model else config.get("revision")
+        if "@" in base and not Path(base).expanduser().is_dir():
+            base, revision = base.rsplit("@", 1)
         return Source(_with_config(_locate(base, revision, settings), base), adapter, base)
     except Fault as fault:
         raise _not_found(f"{settings.model} is an adapter for {base}: {fault}", remedy) from fault

@@ -29,9 +29,12 @@ def sample(logits: Floats, sequence: Sequence) -> int | None:
         return best
     weights = softmax_numerators(logits, logits[best], rules.temperature)
     point = uniform(rules.seed, rules.choice_index, sequence.generated)
-    if not (0 < rules.top_k < len(weights) or rules.top_p < 1 or rules.min_p > 0):
+    filtered = 0 < rules.top_k < len(weights) or rules.top_p < 1 or rules.min_p > 0
+    if not (filtered or rules.typical_p < 1):
         return _pick(weights, point)
-    kept = _filter(weights, rules)
+    kept = _filter(weights, rules) if filtered else np.arange(len(weights))
+    if rules.typical_p < 1:
+        kept = _typical(kept[weights[kept] > 0], logits, weights, rules.typical_p)
     return int(kept[_pick(weights[kept], point)])
 
 
@@ -55,8 +58,11 @@ def _adjust(logits: Floats, sequence: Sequence) -> bool:
         ids, counts = np.unique(sequence.token_ids[sequence.prompt_tokens :], return_counts=True)
         logits[ids] -= rules.presence_penalty + rules.frequency_penalty * counts
         adjusted = True
-    if sequence.generated < rules.min_tokens and not sequence.guide:  # which may allow no other
-        logits[list(rules.ending_ids)] = -np.inf
+    if sequence.generated < rules.min_tokens:
+        ending = list(rules.ending_ids)
+        before, logits[ending] = logits[ending], -np.inf
+        if sequence.guide and logits.max() == -np.inf:  # a grammar has nothing left to say
+            logits[ending] = before
         adjusted = True
     return adjusted
 
@@ -85,6 +91,18 @@ def _filter(weights: Floats, rules: Rules) -> NDArray[np.intp]:
     ties = np.flatnonzero(candidates == ranked[count - 1])
     keep[ties[: count - np.count_nonzero(keep)]] = True
     return ids.compress(keep)
+
+
+def _typical(
+    ids: NDArray[np.intp], logits: Floats, weights: Floats, mass: float
+) -> NDArray[np.intp]:
+    """Surprise is a logit scaled and shifted, so the logits rank it with no logarithm."""
+    own_logits, own_weights = logits[ids].astype(np.float64), weights[ids].astype(np.float64)
+    total = own_weights.sum()
+    distance = np.abs(own_logits - (own_weights * own_logits).sum() / total)
+    order = np.argsort(distance, kind="stable")
+    count = int(own_weights[order].cumsum().searchsorted(mass * total)) + 1
+    return np.sort(ids[order[:count]])
 
 
 def _pick(weights: Floats, point: float) -> int:

@@ -23,6 +23,11 @@ log = logging.getLogger(__name__)
 
 # Every update is kept for a resume, and that must fit in one message.
 _MAX_UPDATE_BYTES = 2**20
+_AT_A_STOP = "it began with one of the request's stop strings"
+_AT_AN_END_TOKEN = (
+    "the model ended it at once. The prompt is probably not in the format that it was trained on, "
+    "which `tokenloom doctor` shows"
+)
 
 
 class Generation:
@@ -119,6 +124,7 @@ class Generation:
                 transcript = self.prepared.transcript
                 self.credit -= 1
                 delta = transcript.push(token_id)
+                delta.last = transcript.finished is not None
                 if score:
                     delta.logprobs.append(self._logprob(score))
                 self._emit(pb.Event(delta=delta))
@@ -141,6 +147,7 @@ class Generation:
             token_id=score.token_id,
             token=self._model.tokenizer.token_bytes(score.token_id),
             logprob=score.logprob,
+            control=score.token_id in self._model.tokenizer.control_tokens,
             top=map(self._logprob, score.top),
         )
 
@@ -162,6 +169,9 @@ class Generation:
 
     def _finish(self, finished: pb.Finished) -> None:
         assert self.prepared
+        if finished.reason != pb.FINISH_REASON_LENGTH and self.prepared.transcript.blank:
+            cause = _AT_A_STOP if finished.stop else _AT_AN_END_TOKEN
+            log.warning("request %s got an empty answer: %s", self.request_id, cause)
         finished.usage.prompt_tokens = self.prepared.sequence.prompt_tokens
         finished.usage.completion_tokens = self.prepared.transcript.tokens
         finished.usage.reasoning_tokens = self.prepared.transcript.reasoning_tokens

@@ -8,11 +8,11 @@ from google.protobuf.message import Message
 
 from tokenloom._requests import PARAMETER_COLLECTIONS
 from tokenloom._rpc.failures import invalid, quoted
+from tokenloom._rpc.transport import MAX_STOPS
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.engine.sequence import Rules
 
-MAX_STOPS = 64
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 
@@ -36,6 +36,7 @@ _RANGES = {
     "top_k": (-1, None),
     "top_p": (0, 1),
     "min_p": (0, 1),
+    "typical_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
@@ -99,6 +100,8 @@ def resolve(given: pb.Parameters, model: Model, prompt_tokens: int) -> pb.Parame
     resolved.max_tokens = min(resolved.max_tokens, model.context_length - prompt_tokens)
     resolved.min_tokens = min(resolved.min_tokens, resolved.max_tokens)
     resolved.stop[:] = [stop for stop in dict.fromkeys(given.stop) if stop]
+    if resolved.typical_p == 1:  # unset while neutral, so that an older replica can resume
+        resolved.ClearField("typical_p")
     return resolved
 
 
@@ -137,6 +140,7 @@ def to_rules(resolved: pb.Parameters, model: Model, choice_index: int) -> Rules:
         top_k=resolved.top_k,
         top_p=resolved.top_p,
         min_p=resolved.min_p,
+        typical_p=resolved.typical_p if resolved.HasField("typical_p") else 1,
         repetition_penalty=resolved.repetition_penalty,
         presence_penalty=resolved.presence_penalty,
         frequency_penalty=resolved.frequency_penalty,

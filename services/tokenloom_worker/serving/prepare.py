@@ -35,7 +35,7 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
         prompt, given = list(resume.accepted.prompt_token_ids), resume.accepted.parameters
     else:
         parameters.check(spec.parameters, info.vocab_size)  # before the slow part
-        prompt, given = _encode(spec, model), spec.parameters
+        prompt, given = _truncate(_encode(spec, model), spec, model), spec.parameters
     reads_only = given.HasField("max_tokens") and not given.max_tokens
     if reads_only and spec.HasField("chat"):
         raise invalid("max_tokens", "must be at least 1 in a chat, not 0")
@@ -53,7 +53,7 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
         cache_salt=spec.cache_salt,
         guide=guide,
         top_logprobs=spec.logprobs.top if spec.HasField("logprobs") else None,
-        first_unscored=resume.prompt_logprobs if spec.logprobs.prompt else None,
+        first_unscored=resume.prompt_logprob_count if spec.logprobs.prompt else None,
     )
     accepted = pb.Accepted(
         prompt_token_ids=prompt,
@@ -73,6 +73,8 @@ def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
     parameters.check_known_fields(spec, "spec")
     if len(spec.cache_salt) > _MAX_SALT_CHARS:
         raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
+    if spec.HasField("truncate_prompt_tokens") and spec.truncate_prompt_tokens < 1:
+        raise invalid("truncate_prompt_tokens", "must be at least 1")
     if not 0 <= spec.logprobs.top <= _MAX_TOP_LOGPROBS:
         problem = f"must be between 0 and {_MAX_TOP_LOGPROBS}, not {spec.logprobs.top}"
         raise invalid("logprobs", problem)
@@ -85,6 +87,10 @@ def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
 def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
     if spec.HasField("prompt_token_ids"):
         return list(spec.prompt_token_ids.ids)
+    if spec.HasField("truncate_prompt_tokens") and spec.HasField("prompt"):
+        # No token is longer, and the cut is then too far back to change those that are kept.
+        most_chars = 2 * model.info.context_length * model.tokenizer.longest_token_chars
+        return model.tokenizer.encode_prompt(spec.prompt[-most_chars:])
     # Megabytes that cannot fit are refused without the seconds that tokenizing them takes.
     texts = (text for m in spec.chat.messages for text in (m.content, m.name, m.tool_call_id))
     characters = len(spec.prompt) + sum(map(len, texts))
@@ -92,6 +98,16 @@ def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
     if fewest_tokens > model.info.context_length:
         raise _too_long(f"at least {fewest_tokens}", spec, model)
     return model.encode(spec)
+
+
+def _truncate(ids: list[int], spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
+    if not spec.HasField("truncate_prompt_tokens"):
+        return ids
+    keep, context = min(spec.truncate_prompt_tokens, len(ids)), model.info.context_length
+    if keep >= context:
+        keep = context - max(1, min(spec.parameters.max_tokens or context, context // 2))
+    bos = ids[:1] if keep > 1 and ids[0] == model.tokenizer.bos_id else []
+    return bos + ids[len(ids) - keep + len(bos) :]
 
 
 def _check_prompt(

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 from tokenloom._rpc import failures
@@ -17,6 +18,7 @@ from tokenloom_worker.serving.parameters import check_known_fields, check_token_
 from tokenloom_worker.serving.worker import Worker
 
 _TOKENIZE_SLOTS = 128
+_MAX_SPANS = 2**18  # each is an object in the gateway's JSON
 
 Result = TypeVar("Result")
 
@@ -42,7 +44,7 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with reports_failures(context):
-            return pb.TokenizeResponse(token_ids=await self._in_thread(self._model.encode, request))
+            return await self._in_thread(self._encode, request)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -60,6 +62,22 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
         self._drain()
         return DrainResponse(generations=self._worker.generations)
+
+    def _encode(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        tokenizer, ids = self._model.tokenizer, self._model.encode(request)
+        response = pb.TokenizeResponse(token_ids=ids)
+        if not request.with_spans:
+            return response
+        if len(ids) > _MAX_SPANS:
+            raise failures.invalid("inputs", f"may have {_MAX_SPANS} tokens here, not {len(ids)}")
+        spans = tokenizer.byte_spans(request.prompt) if request.HasField("prompt") else None
+        response.text = request.prompt
+        if spans is None:
+            pieces = list(map(tokenizer.token_bytes, ids))
+            response.text = b"".join(pieces).decode(errors="replace")
+            spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
+        response.spans.extend(pb.Span(start=start, end=end) for start, end in spans)
+        return response
 
     def _decode(self, request: pb.DetokenizeRequest) -> str:
         ids = list(request.token_ids)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from tokenloom_worker.text import tools
 from tokenloom_worker.text.templates import Template, Turn, try_render
 
-_NAME_THEN_JSON = re.compile(rf'"name": ?"({tools.NAME})", ?"(?:arguments|parameters)": ?(?=\{{)')
+_NAME_THEN_JSON = re.compile(
+    rf'"name"\s*:\s*"({tools.NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,11 +77,18 @@ MISTRAL_ARGS = CallFormat(
 
 
 def openings(form: CallFormat, names: Sequence[str]) -> list[str]:
-    """The texts with which calls begin."""
+    """The texts with which calls begin, without the white space that JSON allows."""
     if form.trigger:
         return [form.trigger]
-    heads = [f'{{"name": "{name}", "parameters": ' for name in names]
-    return [*heads, *(form.markers[0] + head for head in heads)]
+    return [form.markers[0], *(head for name in names for head in untriggered_heads(name))]
+
+
+def untriggered_heads(name: str) -> list[str]:
+    return [
+        f'{{{kind}"name":"{name}","{key}":'
+        for kind in ("", '"type":"function",')
+        for key in ("parameters", "arguments")
+    ]
 
 
 def native_format(template: Template, with_tools: bool) -> CallFormat | None:

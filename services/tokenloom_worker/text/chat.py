@@ -14,7 +14,7 @@ from tokenloom_worker.text.json_text import read_object
 from tokenloom_worker.text.shield import Shield
 from tokenloom_worker.text.templates import Template, Turn, try_render
 from tokenloom_worker.text.tokenizer import Tokenizer
-from tokenloom_worker.text.turns import fold_system, join_repeats, to_turn
+from tokenloom_worker.text.turns import fill_gaps, fold_system, join_repeats, merge_system, to_turn
 
 EXAMPLE = [ChatMessage(role="user", content="What is the capital of France?")]
 
@@ -39,6 +39,7 @@ class ChatFormat:
         self._has_system_role = self._prints("system")
         # Mistral's print it with the last turn, and only if that is the user's.
         self._always_prints_system = self._prints("system", {"role": "assistant", "content": "Hi"})
+        self._prints_later_system = self._prints_every_system_turn()
         # Many templates print any role that they are given, trained on or not.
         named = re.search(r"""["']developer["']""", template.source)
         self._has_developer_role = bool(named) and self._prints("developer")
@@ -99,7 +100,7 @@ class ChatFormat:
         self, turns: list[Turn], definitions: list[dict[str, Any]], variables: dict[str, Any]
     ) -> Iterator[tuple[list[Turn], dict[str, Any]]]:
         """The conversation as it is, then in ever plainer forms."""
-        forms = []
+        forms, turns = [], turns if self._prints_later_system else merge_system(turns)
         if native := self._native[bool(definitions)]:
             listed = {"tools": definitions} if definitions else {}
             forms.append((native.reshape(turns), variables | listed))
@@ -109,13 +110,20 @@ class ChatFormat:
         prints_system = self._has_system_role if by_user else self._always_prints_system
         for form, values in forms:
             yield form if prints_system else fold_system(form), values
-            yield join_repeats(fold_system(form)), values
+            yield (plain := join_repeats(fold_system(form))), values
+            yield fill_gaps(plain), values
 
     def _prints(self, role: str, *later: Turn) -> bool:
         """Whether a first turn in this role reaches the prompt: some templates drop it."""
         probe = secrets.token_hex(8)
         turns = [{"role": role, "content": probe}, {"role": "user", "content": "Hi"}, *later]
         return probe in try_render(self.template, turns, cue=not later)
+
+    def _prints_every_system_turn(self) -> bool:
+        roles = ("system", "system", "user", "assistant", "system", "user")
+        turns = [{"role": role, "content": secrets.token_hex(8)} for role in roles]
+        text = try_render(self.template, turns, cue=True)
+        return all(turn["content"] in text for turn in turns)
 
     def _end_of_turn(self) -> list[str]:
         """The control token after an answer. Fine-tunes often leave it out of their configs."""

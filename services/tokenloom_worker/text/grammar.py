@@ -1,10 +1,12 @@
 """The grammar of a whole answer: reasoning, then text in a format, or tool calls."""
 
 import json
+import re
+from collections import Counter
 from typing import NamedTuple
 
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom_worker.text.call_formats import openings
+from tokenloom_worker.text.call_formats import untriggered_heads
 from tokenloom_worker.text.grammar_parts import Part, arguments_part, format_part, literal
 from tokenloom_worker.text.splitter import Calling, Thinking
 
@@ -17,50 +19,68 @@ class Grammar(NamedTuple):
 
 
 def answer_grammar(
-    spec: pb.GenerationSpec, thinking: Thinking | None, calling: Calling | None
+    spec: pb.GenerationSpec,
+    thinking: Thinking | None,
+    calling: Calling | None,
+    failures: Counter[str],
+    spaced: bool = False,
 ) -> Grammar:
-    """A request's own text only ever stands in a part of its own, or in a literal."""
+    """A request's own text only ever stands in a part of its own, or in a literal.
+
+    `failures` counts by field the parts that did not compile. `spaced` allows a first space.
+    """
     parts: Parts = {}
-    rules = [f"start: {'thoughts ' if thinking else ''}answer", "ANY: /(?s:.*)/"]
+    required, answers = spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED, []
+    free_text = not (required or spec.output_format.WhichOneof("kind"))
+    space, thoughts = '" "?' if spaced else "", "thoughts" if thinking else ""
+    rules = [f"start: {space} {thoughts} answer", "ANY: /(?s:.*)/"]
     if thinking:
-        begin = "" if thinking.begun else "begin "
+        begin, padding = "" if thinking.begun else "begin", r"/\s*/" if free_text else ""
         rules += [
-            f"thoughts: ({begin}think /\\n\\n?/?){'' if thinking.begun else '?'}",
-            f"begin[lazy]: /[ \\n]?/ {literal(thinking.start)}",
+            f"thoughts: ({begin} think /\\n\\n?/?){'' if thinking.begun else '?'}",
+            f"begin[lazy]: {padding} {literal(thinking.start)}",
             f"think[lazy]: ANY {literal(thinking.end)}",
         ]
-    required, answers = spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED, []
     if formatted := spec.output_format.WhichOneof("kind"):
         parts[formatted] = format_part(spec.output_format) | {"name": "format"}
     if not required:
         answers.append("@format" if formatted else "ANY")
     if calling:
         answers.append("calls")
-        rules += _call_rules(spec.chat, calling, parts, free_text=not (required or formatted))
+        rules += _call_rules(spec.chat, calling, parts, failures, free_text)
     rules.append(f"answer: {' | '.join(answers)}")
     whole = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *parts.values()]})
     return Grammar(whole, {field: json.dumps({"grammars": [p]}) for field, p in parts.items()})
 
 
-def _call_rules(chat: pb.Chat, calling: Calling, parts: Parts, free_text: bool) -> list[str]:
+def _call_rules(
+    chat: pb.Chat, calling: Calling, parts: Parts, failures: Counter[str], free_text: bool
+) -> list[str]:
     """Beside free text, a lazy lexeme takes over at the moment that it matches."""
     form, required = calling.form, chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     rules, calls = [], []
     for index, tool in enumerate(chat.tools):
         if tool.name not in calling.names:
             continue
-        part = arguments_part(tool, index, required) | {"name": f"arguments{index}"}
-        parts[f"tools[{index}].parameters"] = part
-        calls.append(f"head{index} @arguments{index} {form.close}")
+        field = f"tools[{index}].parameters"
+        part = arguments_part(tool, index, required, failures[field])
+        parts[field] = part | {"name": f"arguments{index}"}
+        # Beside free text, a head can be spelt in many ways, and so can what follows it.
+        gap = r"/\s{1,8}/?" if free_text and not form.trigger else ""
+        calls.append(f"head{index} {gap} @arguments{index} {gap} {form.close}")
         if free_text and not form.trigger:
-            starts = " | ".join(map(literal, openings(form, [tool.name])))
-            rules.append(f"head{index}[lazy]: /\\s*/ ({starts})")
+            heads = (re.findall(r'"[^"]*"|.', head) for head in untriggered_heads(tool.name))
+            either = " | ".join(" BLANK ".join(map(literal, head)) for head in heads)
+            rules.append(f"head{index}[lazy]: BLANK ({either})")
         else:
             rules.append(f"head{index}: {form.head.replace('NAME', tool.name)}")
     trigger = literal(form.trigger) if form.trigger else ""
     if trigger and free_text:
         rules.append(f"trigger[lazy]: ANY {trigger}")
         trigger = "trigger"
+    elif free_text:
+        rules += [r"BLANK: /\s*/", f"tag[lazy]: BLANK {literal(form.markers[0])}"]
+        trigger = "tag?"
     single = chat.tool_name or (
         chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
     )

@@ -14,6 +14,7 @@ from tokenloom_worker.text.json_text import read_object
 Part = dict[str, Any]
 
 MAX_FORMAT_BYTES = 2**17
+_BOUNDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # One optional space after a separator is all the whitespace that a model can spend tokens on.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -39,14 +40,36 @@ def format_part(output_format: pb.OutputFormat) -> Part:
     return {"lark_grammar": lark}
 
 
-def arguments_part(tool: pb.Tool, index: int, required: bool) -> Part:
-    if not (tool.strict or required):  # a schema would also fix the order of the arguments
+def arguments_part(tool: pb.Tool, index: int, required: bool, failures: int) -> Part:
+    """A schema that is not strict is loosened for each time that it has failed to compile."""
+    # Where the model chose the call, a schema would only fix the order of the arguments.
+    if failures > 1 or not (tool.strict or required):
         return _json({"type": "object"})
     schema = tools.parameters_of(tool, index) | {"type": "object"}
-    if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+    declared = schema.get("properties")
+    complete = isinstance(declared, dict) and not schema.keys() & {
+        "$ref",
+        "allOf",
+        "anyOf",
+        "oneOf",
+    }
+    if complete and not failures:
         schema = {"additionalProperties": False} | schema  # or a small model makes some up
-    loose = {} if tool.strict else {"lenient": True, "coerce_one_of": True}
-    return _json(schema, **loose)
+    if tool.strict:
+        return _json(schema)
+    return _json(_without_bounds(schema) if failures else schema, lenient=True, coerce_one_of=True)
+
+
+def _without_bounds(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_bounds, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item if key in ("const", "enum") else _without_bounds(item)
+        for key, item in value.items()
+        if key not in _BOUNDS or isinstance(item, dict)  # which is a property of that name
+    }
 
 
 def literal(text: str) -> str:

@@ -17,7 +17,8 @@ from tokenloom_worker.text.grammar_trial import LIMITS, GrammarTrials, first_lin
 from tokenloom_worker.text.splitter import Thinking
 from tokenloom_worker.text.tokenizer import Tokenizer
 
-_MAX_MASK_SECONDS = 0.5
+# Of processor time. The whole batch waits for each mask; a usual one takes under a millisecond.
+_SECONDS_A_MASK, _SPARE_SECONDS = 0.02, 1.0
 # What each byte of a bit mask adds to its eight logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _PENALTIES = np.where(_BITS, 0, -np.inf).astype(np.float32)
@@ -44,6 +45,11 @@ class Guides:
         except GuideError as error:
             raise invalid(field, f"cannot be enforced: {error}") from error
 
+    def may_start_with_a_space(self, grammar: Grammar) -> bool:
+        """For a grammar that `following` has taken."""
+        mask = np.frombuffer(self._compile(grammar.whole).deep_copy().compute_bitmask(), np.uint8)
+        return bool(np.unpackbits(mask, bitorder="little")[self._vocabulary.spaced_ids].any())
+
     def _new_matcher(self, grammar: str) -> LLMatcher:
         with self._building:
             tokenizer = self._vocabulary.for_llguidance
@@ -58,13 +64,16 @@ class _GrammarGuide:
     def __init__(self, matcher: LLMatcher, end_ids: list[int]) -> None:
         self._matcher = matcher
         self._end_ids = end_ids
+        self._allowance = _SPARE_SECONDS
 
     def restrict(self, logits: Floats) -> None:
         started = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _check(self._matcher)
-        if time.thread_time() - started > _MAX_MASK_SECONDS:  # the whole batch waits for it
-            raise GuideError(f"one token took more than {_MAX_MASK_SECONDS:g} s")
+        self._allowance += _SECONDS_A_MASK - (time.thread_time() - started)
+        self._allowance = min(self._allowance, _SPARE_SECONDS)
+        if self._allowance < 0:
+            raise GuideError(f"it takes more than {_SECONDS_A_MASK * 1000:g} ms for each token")
         penalties = _PENALTIES.take(mask, axis=0).ravel()[: len(logits)]
         penalties[self._end_ids] = 0 if self._matcher.is_accepting() else -np.inf
         logits += penalties
@@ -141,6 +150,7 @@ class _Vocabulary:
         self.special_token_ids = sorted(special)
         self.tokens = [b"<[%d]>" % i if i in special else t for i, t in enumerate(spelt)]
         self._ids = {token: id_ for id_, token in enumerate(spelt) if id_ not in special}
+        self.spaced_ids = [id_ for id_, token in enumerate(self.tokens) if token.startswith(b" ")]
         return LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:

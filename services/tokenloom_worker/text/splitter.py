@@ -1,6 +1,7 @@
 """Takes a chat's answer apart as it arrives: reasoning, then text, then tool calls."""
 
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -49,7 +50,7 @@ class Splitter:
             self._state = following
         if last and self.in_reasoning:
             delta.reasoning += self._take()
-        elif last and not self.in_calls:
+        elif last and not self.in_calls and self._state != self._gap:
             delta.text += self._take()
 
     def _before_reasoning(self, delta: pb.Delta) -> "State | None":
@@ -72,13 +73,18 @@ class Splitter:
         return self._gap if found else None
 
     def _gap(self, delta: pb.Delta) -> "State | None":
-        self._buffer = self._buffer.lstrip("\n")
-        return self._answer if self._buffer else None
+        """As in the grammar, up to two line breaks belong to the marker."""
+        if self._buffer in ("", "\n"):
+            return None
+        self._buffer = self._buffer.removeprefix("\n").removeprefix("\n")
+        return self._answer
 
     def _answer(self, delta: pb.Delta) -> "State | None":
         if self._calling and self._calling.after_text:
             return self._text_or_calls
-        text = self._buffer.lstrip()
+        if not self._calling:
+            return self._text
+        text = re.sub(r'("[^"]*"?)|\s+', r"\1", self._buffer)
         if text.startswith(tuple(self._openings)):
             return self._head
         return None if any(opening.startswith(text) for opening in self._openings) else self._text

@@ -15,21 +15,30 @@ def undecided_from(text: str, stops: Sequence[str]) -> int:
 
 class StopFinder:
     def __init__(self) -> None:
-        self._held = ""
+        self._tail = ""  # could be the start of a stop string
+        self._released = 0  # characters of the tail
 
-    def push(self, text: str, stops: Sequence[str], may_stop: bool) -> tuple[str, str | None]:
-        """The text that is safe to release, and the stop string that follows it if one does."""
-        text, self._held = self._held + text, ""
+    def push(
+        self, text: str, stops: Sequence[str], may_stop: bool, keep: bool = False
+    ) -> tuple[str, str | None]:
+        """The text that is safe to release, and the stop string that ends it if one does.
+
+        With `keep`, the stop string is part of that text, so nothing need be held back.
+        """
+        text, start = self._tail + text, self._released
+        self._tail, self._released = "", 0
         if may_stop:
             # The match that ends first, so that the result is the same however text is cut up.
             matches = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
             if matches:
-                _, at, stop = min(matches)
-                return text[:at], stop
+                end, at, stop = min(matches)
+                return text[start : end if keep else at], stop
         cut = undecided_from(text, stops)
-        self._held = text[cut:]
-        return text[:cut], None
+        end = len(text) if keep else max(start, cut)
+        self._tail, self._released = text[cut:], end - cut
+        return text[start:end], None
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held = self._tail[self._released :]
+        self._tail, self._released = "", 0
         return held

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
@@ -75,6 +76,16 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids)
 
+    def byte_spans(self, text: str) -> list[tuple[int, int]] | None:
+        """Where each token of `encode_prompt` is in the UTF-8 of `text`, if the tokenizer knows."""
+        if not isinstance(self._core, _RustCore):
+            return None
+        ids, offsets = self._core.encode_with_offsets(text)
+        at = [0, *accumulate(len(char.encode()) for char in text)]
+        before = len(self.wrap(ids)) - len(ids) - len(self.suffix)
+        spans = [(at[start], at[end]) for start, end in offsets]
+        return [*[(0, 0)] * before, *spans, *[(at[-1], at[-1])] * len(self.suffix)]
+
     def token_bytes(self, id_: int) -> bytes:
         """What a token adds to a text, in UTF-8."""
         if id_ not in self._token_bytes:
@@ -82,6 +93,12 @@ class Tokenizer:
             partial = _bytes_spelt(self._spelling(id_)) if "\ufffd" in text else None
             self._token_bytes[id_] = partial or self.control_tokens.get(id_, text).encode()
         return self._token_bytes[id_]
+
+    @cached_property
+    def drops_first_space(self) -> bool:
+        """SentencePiece begins a text with a space, which decoding leaves out."""
+        spaced = (id_ for id_ in self.encode("a a") if self.token_bytes(id_).startswith(b" "))
+        return any(not self.decode([id_]).startswith(" ") for id_ in spaced)
 
     @cached_property
     def _anchor_text(self) -> str:
@@ -99,6 +116,10 @@ class _RustCore:
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return _encode(self._core, text, add_special_tokens)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        encoding = self._core.encode_batch([text], add_special_tokens=False)[0]
+        return encoding.ids, encoding.offsets
 
     def encode_literally(self, text: str) -> list[int]:
         return _encode(self._literal_core, text)

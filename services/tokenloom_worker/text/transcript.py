@@ -40,10 +40,18 @@ class Transcript:
         self.parameters = parameters
         self.tokens = 0
         self.reasoning_tokens = 0
+        self.blank = True  # it has said nothing but white space
         self.finished: pb.Finished | None = None
 
     def push(self, token_id: int) -> pb.Delta:
         """The token, and what it releases."""
+        delta = self._release(token_id)
+        if self.blank:
+            said = delta.text.removesuffix(self.finished.stop) if self.finished else delta.text
+            self.blank = not (said.strip() or delta.reasoning or delta.tool_calls)
+        return delta
+
+    def _release(self, token_id: int) -> pb.Delta:
         self.tokens += 1
         reason, splitter = self._reason_to_end(token_id), self._splitter
         may_stop = self.tokens >= self.parameters.min_tokens
@@ -53,12 +61,13 @@ class Transcript:
 
         parameters = self.parameters
         stops = [*parameters.stop, *(() if parameters.ignore_eos else self._end_texts)]
-        delta.text, stop = self._stops.push(delta.text, stops, may_stop)
+        keep = parameters.include_stop_text and not self._end_texts
+        delta.text, stop = self._stops.push(delta.text, stops, may_stop, keep)
         if stop is not None:
             delta.ClearField("tool_calls")
             if stop in parameters.stop:
                 self.finished = pb.Finished(reason=pb.FINISH_REASON_STOP_STRING, stop=stop)
-                delta.text += stop if parameters.include_stop_text else ""
+                delta.text += stop if parameters.include_stop_text and not keep else ""
             else:
                 self.finished = pb.Finished(reason=pb.FINISH_REASON_END_TOKEN)
             return delta

@@ -56,3 +56,21 @@ def join_repeats(turns: list[Turn]) -> list[Turn]:
         else:
             joined.append(dict(turn))
     return joined
+
+
+def merge_system(turns: list[Turn]) -> list[Turn]:
+    """Moves all system text into one first turn."""
+    system = [turn["content"] for turn in turns if turn["role"] == "system"]
+    first = [{"role": "system", "content": "\n\n".join(system)}] if system else []
+    return first + [turn for turn in turns if turn["role"] != "system"]
+
+
+def fill_gaps(turns: list[Turn]) -> list[Turn]:
+    """Gives a greeting something to answer, and has results answered before the user speaks."""
+    greets = turns[0]["role"] == "assistant" and any(turn["role"] == "user" for turn in turns)
+    filled = [{"role": "user", "content": "Hello."}] if greets else []
+    for turn in turns:
+        if turn["role"] == "user" and filled and filled[-1]["role"] == "tool":
+            filled.append({"role": "assistant", "content": "OK."})
+        filled.append(turn)
+    return filled

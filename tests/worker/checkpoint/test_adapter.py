@@ -1,44 +1,22 @@
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 
 from tests.support import vocabulary
 from tests.support.checkpoints import (
+    ADAPTER_IDS,
     edit_json,
     edit_weights,
     logits_after,
-    save_checkpoint,
+    save_adapter,
     served,
     tiny_model,
 )
 from tokenloom._process import ServiceError
 
-IDS = [1, 40, 41, 42]
 ADAPTER = "adapter_model.safetensors"
-
-
-def train(folder, added_tokens=0, tied=False, **lora):
-    """Saves a base and an adapter. Returns the adapter's folder, and peft's own logits."""
-    base = tiny_model(tie_word_embeddings=tied)
-    save_checkpoint(folder / "base", base)
-    base.name_or_path = str(folder / "base")
-    if added_tokens:
-        tokenizer = vocabulary.pretrained()
-        tokenizer.add_tokens([f"<new{n}>" for n in range(added_tokens)])
-        tokenizer.save_pretrained(folder / "adapter")
-        base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    lora = {"target_modules": ["q_proj", "down_proj"]} | lora
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, **lora)).eval()
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight.data += torch.randn_like(weight) * 0.1
-    model.save_pretrained(folder / "adapter")
-    return folder / "adapter", model(
-        torch.tensor([[*IDS, 270 + added_tokens]]), use_cache=False
-    ).logits[0, -1].detach()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -60,30 +38,30 @@ def train(folder, added_tokens=0, tied=False, **lora):
     ids=str,
 )
 def test_an_adapter_folder_gives_pefts_logits(tmp_path, options):
-    adapter, expected = train(tmp_path, **options)
+    adapter, expected = save_adapter(tmp_path, **options)
 
     model = served(adapter)
 
     np.testing.assert_allclose(
-        logits_after(model, [*IDS, model.info.vocab_size - 1]), expected, atol=1e-3
+        logits_after(model, [*ADAPTER_IDS, model.info.vocab_size - 1]), expected, atol=1e-3
     )
     assert model.info.vocab_size == len(vocabulary.TOKENS) + options.get("added_tokens", 0)
     assert model.info.model_fingerprint != served(tmp_path / "base").info.model_fingerprint
 
 
 def test_a_base_that_has_moved_is_named_with_the_flag(tmp_path):
-    adapter, expected = train(tmp_path)
+    adapter, expected = save_adapter(tmp_path)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
 
     with pytest.raises(ServiceError, match=f"{tmp_path / 'base'}.*--base-model"):
         served(adapter)
 
-    logits = logits_after(served(adapter, base_model=str(moved)), [*IDS, 270])
+    logits = logits_after(served(adapter, base_model=str(moved)), [*ADAPTER_IDS, 270])
     np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
 def test_full_weights_beside_an_adapter_are_its_merge(tmp_path, caplog):
-    adapter, _ = train(tmp_path)
+    adapter, _ = save_adapter(tmp_path)
     before = served(tmp_path / "base").info.model_fingerprint
 
     shutil.copytree(tmp_path / "base", adapter, dirs_exist_ok=True)
@@ -92,7 +70,7 @@ def test_full_weights_beside_an_adapter_are_its_merge(tmp_path, caplog):
 
 
 def test_an_adapters_own_template_is_used(tmp_path):
-    adapter, _ = train(tmp_path)
+    adapter, _ = save_adapter(tmp_path)
     (adapter / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
 
     assert served(adapter).chat_format.template.source.startswith("Q:")
@@ -100,7 +78,7 @@ def test_an_adapters_own_template_is_used(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_added_tokens_whose_embeddings_were_not_saved_are_refused(tmp_path):
-    adapter, _ = train(tmp_path, added_tokens=2, target_modules=["lm_head"])
+    adapter, _ = save_adapter(tmp_path, added_tokens=2, target_modules=["lm_head"])
 
     with pytest.raises(ServiceError, match="adds 2 tokens, but holds no embeddings"):
         served(adapter)
@@ -119,7 +97,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_broken_adapter_is_refused_in_a_short_line(tmp_path, cause):
-    adapter, _ = train(tmp_path)
+    adapter, _ = save_adapter(tmp_path)
     FAULTS[cause](adapter)
 
     with pytest.raises(ServiceError, match=cause) as refusal:

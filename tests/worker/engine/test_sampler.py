@@ -104,3 +104,16 @@ def test_bias_and_min_tokens():
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_non_finite_logits_give_no_token(temperature, bad):
     assert draw([9, bad, 1], temperature=temperature) is None
+
+
+@pytest.mark.parametrize("typical_p", [0.2, 0.9])
+def test_typical_p_keeps_the_tokens_that_transformers_keeps(typical_p):
+    logits = np.random.default_rng(1).normal(0, 1.5, 12).astype(np.float32)
+    scores = transformers.TypicalLogitsWarper(typical_p)(None, torch.tensor(logits)[None] / 0.8)
+    rules = {"max_tokens": 1, "temperature": 0.8, "typical_p": typical_p}
+
+    drawn = {
+        sample(logits.copy(), Sequence([0], Rules(seed=s, **rules), credit=1)) for s in range(600)
+    }
+
+    assert drawn == set(np.flatnonzero(scores[0].isfinite()))

@@ -92,6 +92,36 @@ def test_json_that_starts_like_a_call_is_text(family, options):
     assert (answer.text, len(answer.tool_calls)) == ('{"name": "lookup", "age": 3}', 0)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"type": "function", "name": "lookup", "parameters": {"sku": 7}}',
+        '<|python_tag|>{"name":"lookup","arguments":{"sku":7}}',
+        '\n{\n  "name": "lookup",\n  "parameters": {"sku": 7}\n}',
+    ],
+)
+@pytest.mark.parametrize("family", ["llama-3"], indirect=True)
+def test_llama_3_spells_its_calls_in_many_ways(family, text):
+    answer = written_by(family[0], text, tools=TOOLS)
+
+    assert (answer.text, json.loads(answer.tool_calls[0].arguments)) == ("", {"sku": 7})
+
+
+@pytest.mark.parametrize(("regex", "text"), [("go", "go"), (" ?go", " go")])
+def test_a_first_sentencepiece_space_is_allowed_and_sent_only_if_it_fits(family, regex, text):
+    assert written_by(family[0], " go", regex=regex).text == text
+
+
+def test_a_required_tool_that_is_not_strict_is_enforced_as_far_as_it_can_be(family):
+    model, text = family
+    properties = {"sku": {"type": "integer"}, "mail": {"type": "string", "pattern": "^(?!x)"}}
+    tools = [{"name": "lookup", "parameters": {"properties": properties, "required": ["sku"]}}]
+
+    assert written_by(model, text, tools=tools, tool_choice="required").tool_calls
+    with pytest.raises(AssertionError, match="refused"):
+        written_by(model, text.replace("7", '"7"'), tools=tools, tool_choice="required")
+
+
 def test_a_history_of_parallel_calls_goes_through_the_template(family):
     model, _ = family
     calls = [{"id": f"call_{n}", "name": "lookup", "arguments": {"sku": n}} for n in (1, 2)]

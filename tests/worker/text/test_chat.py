@@ -94,6 +94,24 @@ def test_system_text_survives_a_template_that_prints_it_with_a_last_user_turn_on
     assert "Be brief" in render(template, ("system", "Be brief"), ("user", "Hi"), ("tool", "7"))
 
 
+def test_a_template_that_prints_one_system_turn_gets_them_all_in_it():
+    template = EACH.replace(
+        "BODY", "{% if loop.first or m.role != 'system' %}" + PRINT + "{% endif %}"
+    )
+
+    assert (
+        render(template, ("system", "A"), ("developer", "B"), ("user", "Hi"))
+        == "[system]A\n\nB[user]Hi"
+    )
+
+
+def test_a_strict_template_gets_something_for_a_greeting_to_answer():
+    assert (
+        render(ALTERNATING, ("assistant", "Yes?"), ("user", "Hi"))
+        == "[user]Hello.[assistant]Yes?[user]Hi"
+    )
+
+
 def test_a_template_that_still_refuses_gives_its_reason():
     with pytest.raises(TokenloomError, match="roles must alternate") as refusal:
         render(ALTERNATING, ("assistant", "Me first"))

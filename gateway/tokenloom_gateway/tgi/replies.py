@@ -1,0 +1,155 @@
+"""The JSON that TGI's routes send."""
+
+import statistics
+import time
+from collections.abc import AsyncGenerator
+
+from starlette.responses import JSONResponse
+
+from tokenloom import AsyncGeneration, Result, TokenloomError
+from tokenloom.v1.generate_pb2 import Delta, Logprob
+from tokenloom.v1.model_pb2 import TokenizeResponse
+from tokenloom_gateway import sse
+from tokenloom_gateway.choices import Choices
+from tokenloom_gateway.errors import http_headers, http_status
+from tokenloom_gateway.fields import IMPOSSIBLE_LOGPROB, Json
+from tokenloom_gateway.tgi.requests import GenerateParameters
+
+_FINISH_REASONS = {"length": "length", "stop_string": "stop_sequence"}
+
+
+def error_body(error: TokenloomError) -> Json:
+    status = _status(error)
+    kind, lead = {
+        422: ("validation", "Input validation error: "),
+        424: ("generation", "Request failed during generation: "),
+        429: ("overloaded", "Model is overloaded: "),
+    }.get(status, (error.reason, ""))
+    return {"error": lead + error.message, "error_type": kind}
+
+
+def error_response(error: TokenloomError) -> JSONResponse:
+    return JSONResponse(error_body(error), _status(error), http_headers(error))
+
+
+def _status(error: TokenloomError) -> int:
+    # Never 503: @huggingface/inference takes it for an empty answer, or retries without end.
+    status = http_status(error)
+    return 422 if status == 400 else 424 if status >= 500 else status
+
+
+def tokens_with_offsets(response: TokenizeResponse) -> list[Json]:
+    text = response.text.encode()
+    return [
+        {
+            "id": id_,
+            "text": text[span.start : span.end].decode(errors="replace"),
+            "start": span.start,
+            "stop": span.end,
+        }
+        for id_, span in zip(response.token_ids, response.spans, strict=True)
+    ]
+
+
+class GenerateReply:
+    """`before` goes in front of generated_text."""
+
+    def __init__(self, choices: Choices, given: GenerateParameters, before: str) -> None:
+        self.choices = choices
+        self._given = given
+        self._before = before
+        self._accepted_at = self._first_token_at = time.monotonic()
+
+    async def whole(self, started_at: float, characters: int) -> tuple[Json, dict[str, str]]:
+        """The body, and its headers."""
+        sequences = await self.choices.read(self._sequence)
+        best, *others = sorted(sequences, key=_mean_logprob, reverse=True)
+        body: Json = {"generated_text": best.pop("generated_text")}
+        if self._given.details or self._given.decoder_input_details:
+            body["details"] = best | ({"best_of_sequences": others} if others else {})
+        now, tokens = time.monotonic(), best["generated_tokens"]
+        milliseconds = {
+            "total-time": now - started_at,
+            "validation-time": self._accepted_at - started_at,
+            "queue-time": self._first_token_at - self._accepted_at,  # the prefill too
+            "inference-time": now - self._first_token_at,
+            "time-per-token": (now - self._first_token_at) / max(1, tokens - 1),
+        }
+        headers = {f"x-{name}": str(round(value * 1000)) for name, value in milliseconds.items()}
+        return body, headers | {
+            "x-compute-time": f"{now - started_at:.6f}",
+            "x-compute-characters": str(characters),
+            "x-prompt-tokens": str(len(self.choices.generations[0].accepted.prompt_token_ids)),
+            "x-generated-tokens": str(tokens),
+        }
+
+    async def events(self) -> AsyncGenerator[bytes]:
+        generation, index = self.choices.generations[0], 0
+        try:
+            async for delta in generation:
+                index += 1
+                event = {
+                    "index": index,
+                    "token": _token(delta),
+                    "generated_text": None,
+                    "details": None,
+                }
+                event |= {"top_tokens": top} if (top := _top_tokens(delta)) else {}
+                if delta.last:
+                    # An old chat-ui whose first event is the last overwrites the user's message.
+                    if index == 1 and not self._given.details:
+                        blank = _token(delta) | {"text": "", "special": False}
+                        yield sse.event(event | {"index": 0, "token": blank})
+                    event |= self._ending(generation, await generation.result())
+                yield sse.event(event)
+        except TokenloomError as error:
+            yield sse.event(error_body(error))
+
+    def _ending(self, generation: AsyncGeneration, result: Result) -> Json:
+        details = self._summary(generation, result) | {"input_length": result.usage.prompt_tokens}
+        text = self._before + result.text
+        return {"generated_text": text, "details": details if self._given.details else None}
+
+    async def _sequence(self, generation: AsyncGeneration) -> Json:
+        deltas = []
+        async for delta in generation:
+            if delta.token_ids:
+                deltas.append(delta)
+                if len(deltas) == 1 and generation is self.choices.generations[0]:
+                    self._first_token_at = time.monotonic()
+        result = await generation.result()
+        top = {"top_tokens": list(map(_top_tokens, deltas))} if self._given.top_n_tokens else {}
+        return self._summary(generation, result) | {
+            "generated_text": self._before + result.text,
+            "prefill": list(map(_entry, result.prompt_logprobs)),
+            "tokens": list(map(_token, deltas)),
+            **top,
+        }
+
+    def _summary(self, generation: AsyncGeneration, result: Result) -> Json:
+        return {
+            "finish_reason": _FINISH_REASONS.get(result.finish_reason, "eos_token"),
+            "generated_tokens": result.usage.completion_tokens,
+            "seed": generation.accepted.parameters.seed if self._given.samples else None,
+        }
+
+
+def _token(delta: Delta) -> Json:
+    """Its text is what it released, so that the texts join up to whole characters."""
+    token = delta.logprobs[0]
+    return (
+        _entry(token) | {"special": token.control} | ({} if token.control else {"text": delta.text})
+    )
+
+
+def _top_tokens(delta: Delta) -> list[Json]:
+    return [_entry(token) | {"special": token.control} for token in delta.logprobs[0].top]
+
+
+def _entry(token: Logprob) -> Json:
+    logprob = max(token.logprob, IMPOSSIBLE_LOGPROB) if token.HasField("logprob") else None
+    return {"id": token.token_id, "text": token.token.decode(errors="replace"), "logprob": logprob}
+
+
+def _mean_logprob(sequence: Json) -> float:
+    return statistics.fmean(token["logprob"] for token in sequence["tokens"])

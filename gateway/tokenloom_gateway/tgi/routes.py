@@ -1,0 +1,117 @@
+"""TGI's own routes. Its health checks are with ours, in operations.py."""
+
+import asyncio
+import time
+from functools import partial
+
+from fastapi import APIRouter, Request
+from starlette.responses import JSONResponse, Response
+
+from tokenloom import AsyncClient, __version__
+from tokenloom._requests import tokenize_request
+from tokenloom._rpc.transport import MAX_STOPS
+from tokenloom.v1 import model_pb2 as pb
+from tokenloom_gateway import bodies
+from tokenloom_gateway.choices import Begin, Choices
+from tokenloom_gateway.fields import Json, present
+from tokenloom_gateway.generating import check_fan_out, renaming
+from tokenloom_gateway.model_paths import model_for
+from tokenloom_gateway.openai.requests import MAX_CHOICES, ChatBody
+from tokenloom_gateway.openapi import documented
+from tokenloom_gateway.sse import EventStream
+from tokenloom_gateway.tgi import shapes
+from tokenloom_gateway.tgi.replies import GenerateReply, tokens_with_offsets
+from tokenloom_gateway.tgi.requests import FIELD_NAMES, MAX_BEST_OF, GenerateBody
+
+PATHS = frozenset({"/", "/generate", "/generate_stream", "/tokenize", "/chat_tokenize", "/info"})
+
+_gives = partial(documented, error=shapes.Error)
+
+
+def tgi_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
+    router = APIRouter(tags=["TGI"])
+    answer = partial(_answer, client, ping_seconds)
+
+    @router.post("/", **_gives(list[shapes.Generated], body=GenerateBody, streams=True))
+    async def generate_or_stream(request: Request) -> Response:
+        return await answer(request, stream=None)
+
+    @router.post("/generate", **_gives(shapes.Generated, body=GenerateBody))
+    async def generate(request: Request) -> Response:
+        return await answer(request, stream=False)
+
+    @router.post("/generate_stream", **_gives(None, body=GenerateBody, streams=True))
+    async def generate_stream(request: Request) -> Response:
+        return await answer(request, stream=True)
+
+    @router.post("/tokenize", **_gives(list[shapes.PlacedToken], body=GenerateBody))
+    async def tokenize_inputs(request: Request) -> Response:
+        body = await bodies.read(request, GenerateBody, lenient=True)
+        model = body.parameters.adapter_id or model_for(request)
+        response = await with_spans(tokenize_request(body.inputs, present(model=model)))
+        return await asyncio.to_thread(lambda: JSONResponse(tokens_with_offsets(response)))
+
+    @router.post("/chat_tokenize", **_gives(shapes.TokenizedChat, body=ChatBody))
+    async def tokenize_chat(request: Request) -> Response:
+        body = await bodies.read(request, ChatBody)
+        response = await with_spans(tokenize_request(body.turns(), body.options()))
+        tokens = await asyncio.to_thread(tokens_with_offsets, response)
+        return JSONResponse({"tokenize_response": tokens, "templated_text": response.text})
+
+    @router.get("/info", **_gives(shapes.Info))
+    async def info(request: Request) -> Response:
+        model = await client.describe(model_for(request))
+        replicas = [w for w in await client.workers() if w.models[0].names[0] == model.names[0]]
+        return JSONResponse(_info(model, sum(worker.load.max_running for worker in replicas)))
+
+    async def with_spans(request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        request.with_spans = True
+        return await client._mesh.awaiting(client._mesh.tokenize, request)
+
+    return router
+
+
+async def _answer(
+    client: AsyncClient, ping_seconds: float, request: Request, stream: bool | None
+) -> Response:
+    """`stream` is None on the route where the body decides."""
+    started_at, at_root = time.monotonic(), stream is None
+    body = await bodies.read(request, GenerateBody, lenient=True)
+    given, stream = body.parameters, body.stream if stream is None else stream
+    options = body.options(model_for(request), stream)
+    if (full_text := given.return_full_text) is None:
+        full_text = at_root and _continues(await client.describe(options.get("model")))
+    await check_fan_out(request, given.best_of, "best_of")
+    complete: Begin = client.complete
+    begin = partial(complete, **options, request_id=request.state.request_id)
+    with renaming(FIELD_NAMES):
+        choices = await Choices.start(begin, [body.inputs], given.best_of)
+    reply = GenerateReply(choices, given, body.inputs if full_text else "")
+    headers = choices.headers | {"x-compute-type": "tokenloom"}
+    if stream:
+        return EventStream(reply.events(), headers, ping_seconds, on_close=choices.cancel)
+    answer, timings = await reply.whole(started_at, len(body.inputs))
+    return JSONResponse([answer] if at_root else answer, headers=headers | timings)
+
+
+def _continues(model: pb.Model) -> bool:
+    return pb.CAPABILITY_PROMPT_LOGPROBS in model.capabilities  # only a causal model has it
+
+
+def _info(model: pb.Model, places: int) -> Json:
+    task = "text-generation" if _continues(model) else "text2text-generation"
+    generates = pb.CAPABILITY_COMPLETION in model.capabilities
+    return shapes.Info(
+        model_id=model.names[0],
+        model_sha=model.model_fingerprint,
+        model_pipeline_tag=task if generates else "feature-extraction",
+        max_concurrent_requests=places,
+        max_best_of=MAX_BEST_OF,
+        max_stop_sequences=MAX_STOPS,
+        max_input_tokens=model.context_length - 1,
+        max_total_tokens=model.context_length,
+        validation_workers=1,
+        max_client_batch_size=MAX_CHOICES,
+        router="tokenloom",
+        version=__version__,
+    ).model_dump()

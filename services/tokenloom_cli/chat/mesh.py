@@ -1,0 +1,61 @@
+"""Finds a running mesh that serves the model, or starts one."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tokenloom import Client, TokenloomError
+from tokenloom._process import ServiceError
+from tokenloom._settings import LOCAL_MESH
+from tokenloom_cli.connection import ConnectionSettings
+from tokenloom_cli.serve import await_listing, start_workers
+from tokenloom_cli.service import configure_logging
+from tokenloom_cli.supervisor import Supervisor
+from tokenloom_worker.settings import DEFAULT_MODEL
+
+_LOADING_OPTIONS = ("revision", "base_model", "dtype", "chat_template")
+
+
+@contextmanager
+def connect_or_start(
+    model: str | None, settings: ConnectionSettings, worker_values: Mapping[str, Any]
+) -> Iterator[Client]:
+    named_mesh = settings.registry != LOCAL_MESH
+    loading = [name for name in _LOADING_OPTIONS if worker_values[name] not in (None, "auto")]
+    # As variables, they are probably those that the running mesh was started with.
+    loading = [name for name in loading if f"TOKENLOOM_{name.upper()}" not in os.environ]
+    if loading and named_mesh:
+        raise ServiceError(f"--{loading[0].replace('_', '-')} is for the workers of that mesh")
+    with settings.connect() as client:
+        if not loading and _serves(client, model, insist=named_mesh):
+            yield client
+            return
+    configure_logging("chat")
+    print(f"No running mesh serves {model or 'a model'} as asked: starting one.", file=sys.stderr)
+    supervisor, done = Supervisor(), threading.Event()
+    tending = threading.Thread(target=supervisor.tend_until, args=(done.is_set,))
+    try:
+        registry, workers = start_workers(supervisor, [model or DEFAULT_MODEL], 1, worker_values)
+        supervisor.tend_until(lambda: workers[0].ports)
+        await_listing(supervisor, registry, workers)
+        tending.start()
+        with Client(registry) as client:
+            yield client
+    finally:
+        done.set()
+        if tending.is_alive():
+            tending.join()
+        supervisor.stop()
+
+
+def _serves(client: Client, model: str | None, insist: bool) -> bool:
+    try:
+        client.describe(model)
+    except TokenloomError as error:
+        if insist or error.reason not in ("no_registry", "no_workers", "model_not_found"):
+            raise
+        return False
+    return True

@@ -1,0 +1,117 @@
+"""text-generation-launcher's flags and variables, on `tokenloom serve`."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from tokenloom._rpc.transport import MAX_REQUEST_BYTES
+from tokenloom_cli.compat import rules
+from tokenloom_cli.compat.rules import Rule, Translation, becomes, pointless, refused
+
+_ONE_DEVICE = "a model runs on one device"
+_NO_LIMIT = "the limits are tokenloom's own, which /info gives"
+_SCHEDULED = "prompts are read in chunks, between the steps of running streams"
+_NO_GPU = "no GPU is used"
+
+
+def _limit_requests(translation: Translation, flag: str, value: str) -> None:
+    running = min(int(value), translation.defaults.get("max_running", 64))
+    translation.defaults |= {"max_running": running, "max_waiting": int(value) - running}
+
+
+def _limit_payload(translation: Translation, flag: str, value: str) -> None:
+    why = f"the limit is {MAX_REQUEST_BYTES} bytes"
+    (refused if int(value) > MAX_REQUEST_BYTES else pointless)(why).apply(translation, flag, value)
+
+
+def _quantize(translation: Translation, flag: str, value: str) -> None:
+    stored = value in ("awq", "compressed-tensors", "gptq", "marlin")
+    rule = (
+        pointless("the checkpoint says so") if stored else refused("quantise the checkpoint first")
+    )
+    rule.apply(translation, flag, value)
+
+
+_RULES: dict[str, Rule] = {
+    "--model-id": Rule(lambda t, _, model: t.arguments.extend(["--", model])),
+    "--lora-adapters": becomes("lora_adapters"),
+    "--tokenizer-config-path": becomes("chat_template"),
+    "--huggingface-hub-cache": Rule(lambda t, _, path: t.environment.update(HF_HUB_CACHE=path)),
+    "--hostname": becomes("host"),
+    "-p": becomes("port"),
+    "--api-key": becomes("api_keys"),
+    "--cors-allow-origin": becomes("cors_origins", repeats=True),
+    "--max-total-tokens": becomes("max_model_len"),
+    "--max-batch-size": becomes("max_running", int),
+    "--max-concurrent-requests": Rule(_limit_requests),
+    "--graceful-termination-timeout -g": becomes("grace_period"),
+    "--payload-limit": Rule(_limit_payload),
+    "--quantize": Rule(_quantize),
+    "--num-shard": refused(_ONE_DEVICE, unless=["1"]),
+    "--sharded": refused(_ONE_DEVICE, unless=["false"]),
+    "--rope-scaling": refused("set rope_scaling in the checkpoint's config.json"),
+    "--rope-factor": refused("set rope_scaling in the checkpoint's config.json"),
+    "--kv-cache-dtype": refused("the cache is not quantised"),
+    "--weights-cache-override": refused("give the folder as --model-id"),
+    "--otlp-endpoint": refused("no traces are sent"),
+    "--ngrok": refused("run ngrok beside it", switch=True),
+    "--max-input-tokens --max-input-length": pointless("a prompt may fill the context"),
+    "--speculate": pointless("it would not change an answer"),
+    "--prometheus-port": pointless("no metrics are served"),
+    "--usage-stats": pointless("nothing is ever reported"),
+    "--json-output": pointless("logs are plain text", switch=True),
+    "--env -e": pointless("run `tokenloom doctor`", switch=True),
+    "--disable-custom-kernels": pointless(_NO_GPU, switch=True),
+    "--disable-grammar-support": pointless("grammars cost nothing until used", switch=True),
+    "--enable-prefill-logprobs": pointless("they are always available", switch=True),
+    **{
+        f"--{name}": pointless(why)
+        for names, why in {
+            "cuda-graphs cuda-memory-fraction": _NO_GPU,
+            "master-addr master-port shard-uds-path": _ONE_DEVICE,
+            "max-best-of max-stop-sequences max-top-n-tokens max-client-batch-size": _NO_LIMIT,
+            "max-batch-prefill-tokens max-waiting-tokens waiting-served-ratio": _SCHEDULED,
+            "max-batch-total-tokens": "--kv-cache-gb sizes the cache",
+            "validation-workers": "workers tokenize on threads of their own",
+            "ngrok-authtoken ngrok-edge otlp-service-name": "what it sets up is not used",
+            "watermark-gamma watermark-delta": "a request for a watermark is refused",
+        }.items()
+        for name in names.split()
+    },
+}
+# Our own flags of the same names need only their variables.
+_SHARED = {
+    "--revision": becomes("revision"),
+    "--dtype": becomes("dtype"),
+    "--port": becomes("port"),
+    "--trust-remote-code": becomes("trust_remote_code", switch=True),
+}
+# Containers set HOSTNAME to their own name, and shells ENV to a file.
+_NO_VARIABLE = ("--hostname", "--env", "-p", "-g", "-e")
+
+
+def translate(
+    arguments: Sequence[str], environment: Mapping[str, str], our_valued_flags: Collection[str]
+) -> Translation:
+    given, rest = rules.parse(_RULES, arguments, abbreviations=False)
+    translation = Translation(["serve", *rest])
+    names_a_model = "TOKENLOOM_MODEL" in environment or any(
+        not word.startswith("-") and before not in our_valued_flags
+        for before, word in zip(["", *rest], rest, strict=False)
+    )
+    # Variables such as PORT and REVISION count only where this is clearly the launcher's line.
+    if "--model-id" in given or (environment.get("MODEL_ID") and not names_a_model):
+        given = _from_variables(environment) | given
+        translation.defaults = {"port": 3000, "grpc_port": 0}  # TGI claims no second port
+        if "--hostname" not in given and not any(word.startswith("--host") for word in rest):
+            translation.notes.append("note: --hostname 0.0.0.0 listens beyond this machine")
+    in_order = {key: given[key] for key in _SHARED | _RULES if key in given}
+    return rules.apply_all(_SHARED | _RULES, in_order, translation)
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    given = {}
+    for key, rule in (_SHARED | _RULES).items():
+        for flag in set(key.split()).difference(_NO_VARIABLE):
+            value = environment.get(flag[2:].upper().replace("-", "_"), "")
+            if value and not (rule.switch and value.lower() in ("false", "0")):
+                given[key] = value
+    return given

@@ -1,0 +1,158 @@
+"""The command lines of TGI and FastChat."""
+
+import shlex
+
+import pytest
+import text_generation
+
+from tests.support.cluster import TOKENLOOM, Gateway, eventually, free_port, run
+from tokenloom._process import ServiceError
+from tokenloom_cli.compat import fastchat, tgi
+
+
+def launcher(line, **environment):
+    return tgi.translate(shlex.split(line), environment, {"--port", "--host"})
+
+
+def program(line):
+    name, *arguments = shlex.split(line)
+    return fastchat.translate(name, arguments)
+
+
+def test_the_launcher_with_an_adapter(cluster, tmp_path):
+    from tests.support.checkpoints import save_adapter
+
+    adapter, _ = save_adapter(tmp_path)
+    port = free_port()
+    line = [
+        "--model-id",
+        tmp_path / "base",
+        "--num-shard",
+        1,
+        "--port",
+        port,
+        "--trust-remote-code",
+    ]
+    env = {
+        "MAX_TOTAL_TOKENS": "64",
+        "LORA_ADAPTERS": f"mine={adapter}",
+        "HOSTNAME": "pod-7",
+        "MAX_BEST_OF": "2",
+    }
+    server = cluster.start([*TOKENLOOM, "serve", *line], Gateway, env=env)
+    server.logged("tokenloom is ready")
+
+    def tokens(**parameters):
+        body = {"inputs": "Hi", "parameters": {"details": True, "max_new_tokens": 4} | parameters}
+        return server.post("/generate", body).json()["details"]["tokens"]
+
+    base = text_generation.Client(f"http://127.0.0.1:{port}").generate("Hi", max_new_tokens=4)
+    assert (
+        [token.model_dump() for token in base.details.tokens]
+        == tokens()
+        != tokens(adapter_id="mine")
+    )
+    assert server.get("/info").json()["max_total_tokens"] == 64
+    assert "--max-best-of has no effect" in server.log
+
+
+def test_fastchats_three_programs_and_its_cli(cluster, tiny_checkpoint):
+    port, worker_port = free_port(), free_port()
+    controller = ["--controller", f"http://localhost:{port}"]
+    registry = cluster.start(
+        [*TOKENLOOM, "controller", "--port", port, "--dispatch-method", "lottery"]
+    )
+    worker = [
+        *(
+            "--model-path",
+            tiny_checkpoint,
+            "--model-name",
+            "gpt-3.5-turbo,other",
+            "--device",
+            "cpu",
+        ),
+        *(
+            "--port",
+            worker_port,
+            "--worker",
+            f"http://localhost:{worker_port}",
+            "--conv-template",
+            "raw",
+        ),
+    ]
+    cluster.start([*TOKENLOOM, "model_worker", *worker, *controller])
+    api = [*TOKENLOOM, "openai_api_server", "--host", "localhost", "--port", 0, "--api-keys", "k"]
+    gateway = cluster.start([*api, *controller], Gateway)
+    eventually(lambda: gateway.get("/health").status_code == 200, 120)
+
+    reply = gateway.openai("k").chat.completions.create(
+        model="gpt-3.5-turbo", messages=[{"role": "user", "content": "Hi"}], max_tokens=3
+    )
+    line = ["--model", "other", "--max-new-tokens", 3, "--style", "programmatic"]
+    cli = run(
+        "cli",
+        *line,
+        "--registry",
+        f"localhost:{port}",
+        input="a\nb __END_OF_A_MESSAGE_47582648__\n",
+    )
+
+    assert reply.usage.prompt_tokens == 3
+    assert cli.stdout.startswith("[!OP:USER]: a\nb\n[!OP:ASSISTANT]: ")
+    assert "warning: as in FastChat" in registry.log and "--dispatch-method has no" in registry.log
+
+
+def test_the_launchers_variables_count_only_on_its_own_line():
+    variables = {"MODEL_ID": "org/m", "PORT": "80", "TRUST_REMOTE_CODE": "false", "ENV": "prod"}
+
+    ours, theirs = launcher("--port 1 mine", **variables), launcher("--port 1", **variables)
+
+    assert (ours.arguments, ours.defaults, ours.notes) == (["serve", "--port", "1", "mine"], {}, [])
+    assert theirs.arguments == ["serve", "--port", "1", "--", "org/m"]
+    assert theirs.defaults == {"port": "80", "grpc_port": 0}
+
+
+def test_flags_are_mapped():
+    origins = "--cors-allow-origin a --cors-allow-origin=b"
+    mapped = launcher(
+        f"--model-id=m --hostname 0.0.0.0 -p 80 --max-concurrent-requests 128 {origins}"
+    )
+    wild = program("model_worker --controller http://0.0.0.0:1/ --worker http://0.0.0.0:2")
+
+    assert mapped.defaults == {
+        "host": "0.0.0.0",
+        "port": "80",
+        "grpc_port": 0,
+        "cors_origins": "a,b",
+        "max_running": 64,
+        "max_waiting": 64,
+    }
+    assert wild.defaults["registry"] == "127.0.0.1:1" and "advertise" not in wild.defaults
+    assert (
+        program("""openai_api_server --allowed-origins '["*"]'""").defaults["cors_origins"] == "*"
+    )
+
+
+@pytest.mark.parametrize(
+    ("translate", "line", "named"),
+    [
+        (launcher, "--model-id m --num-shard 2", "--num-shard 2"),
+        (launcher, "--model-id m --quantize eetq", "--quantize eetq"),
+        (launcher, "--model-id m --max-concurrent-requests many", "'many'"),
+        (program, "model_worker --load-8bit", "--load-8bit"),
+        (program, "model_worker --device cuda", "--device cuda"),
+        (program, "model_worker --controller https://a:1", "--mesh-ca"),
+        (program, "multi_model_worker --model-path a", "serve A B"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(translate, line, named):
+    with pytest.raises(ServiceError, match=named):
+        translate(line)
+
+
+def test_none_of_it_is_in_the_help():
+    text = run("--help").stdout + run("serve", "--help").stdout
+
+    assert "--workers" in text
+    assert not any(word in text for word in ("model_worker", "--model-id", "--lora"))
