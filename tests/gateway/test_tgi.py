@@ -23,7 +23,7 @@ def tgi(mesh):
 
 @pytest.fixture(scope="module")
 def hub(mesh):
-    return InferenceClient(mesh.gateway.url, token="none")
+    return InferenceClient(mesh.gateway.url, token="none", provider="hf-inference")
 
 
 def generate(mesh, inputs="Hi", **parameters):
