@@ -89,6 +89,8 @@ def read_model(
                 options["config"] = config.get_text_config()
             with files.state_dict(dtype) as state:
                 model, report = model_class.from_pretrained(None, state_dict=state, **options)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # older releases default to one that skips the cap
     model.requires_grad_(False).eval()
     return model, [*_mismatches(model, report), *(_tie_conflict(model) if tied else ())]
 
