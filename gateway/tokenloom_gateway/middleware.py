@@ -58,7 +58,7 @@ class Admission:
 
         self.traffic.open_requests += 1
         try:
-            if not is_public(scope["method"], scope["path"]):
+            if scope["state"]["path_model"] or not is_public(scope["method"], scope["path"]):
                 self._check(headers)
             if (body := await _read_body(headers, receive)) is not None:
                 await self._run_until_disconnect(scope, body, receive, send_with_id)

@@ -11,7 +11,7 @@ PROVIDER = "tokenloom"  # chat-ui appends it to a model's name when a user picks
 
 _PLACEHOLDERS = ("tgi", "dummy")  # what text-generation and InferenceClient send for no model
 _UNDER_A_MODEL = re.compile(
-    r"/models/(.+?)(/generate|/generate_stream|/tokenize|/chat_tokenize|/info"
+    r"/models/(.+?)/*?(/health|/v1/models|/generate|/generate_stream|/tokenize|/chat_tokenize|/info"
     r"|/v1/(?:chat/completions|completions|embeddings)|/?)"
 )
 _ENGINE = re.compile(r"/v1/engines/(.+)/embeddings")  # FastChat's
@@ -31,9 +31,7 @@ class ModelPaths:
         if match := _ENGINE.fullmatch(scope["path"]):
             state["path_model"], scope["path"] = match[1], "/v1/embeddings"
         elif match := _UNDER_A_MODEL.fullmatch(scope["path"]):
-            route = match[2] or "/"
-            if scope["method"] == "POST" or route != "/":  # GET / is a public health check
-                state["path_model"], scope["path"] = match[1], route
+            state["path_model"], scope["path"] = match[1], match[2] or "/"
         await self.app(scope, receive, send)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from starlette.responses import JSONResponse, Response
 
 from tokenloom._mesh.mesh import Mesh
@@ -18,8 +18,9 @@ Status = dict[Literal["status"], Literal["ok", "draining", "no_workers"]]
 def operations_routes(mesh: Mesh, traffic: Traffic) -> APIRouter:
     router = APIRouter(tags=["Operations"])
 
-    async def health() -> Response:
-        status = "draining" if traffic.draining else "ok" if mesh.can_serve() else "no_workers"
+    async def health(request: Request) -> Response:
+        ready = mesh.can_serve(request.state.path_model)
+        status = "draining" if traffic.draining else "ok" if ready else "no_workers"
         return JSONResponse({"status": status}, 200 if status == "ok" else 503)
 
     for path in ("/health", "/ping", "/"):  # the last two are TGI's

@@ -11,7 +11,6 @@ import typer
 from tokenloom import ChatOptions, TokenloomError, __version__
 from tokenloom._process import ServiceError
 from tokenloom_cli.compat import fastchat, tgi
-from tokenloom_cli.compat.rules import Translation
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.options import build, flag, option_names, with_options
 from tokenloom_cli.service import require_torch, run_service
@@ -190,18 +189,25 @@ def run() -> None:
     try:
         if command == "serve":
             options = typer.main.get_command(app).commands["serve"].params  # type: ignore[attr-defined]
-            valued = {flag for o in options if not getattr(o, "is_flag", 0) for flag in o.opts}
+            valued = {
+                flag
+                for o in options
+                if not getattr(o, "is_flag", 0)
+                for flag in o.opts
+                if flag[0] == "-"
+            }
             translation = tgi.translate(arguments, os.environ, valued)
         elif command in fastchat.PROGRAMS or command in fastchat.INSTEAD:
             translation = fastchat.translate(command, arguments)
         else:
-            translation = Translation(sys.argv[1:])
+            app(prog_name="tokenloom")
+            return
     except ServiceError as error:
         sys.exit(f"error: {error}")
     for note in translation.notes:
         typer.echo(note, err=True)
     os.environ.update(translation.environment)
-    defaults = dict.fromkeys(translation.arguments[:1], translation.defaults)
+    defaults = {translation.command: translation.defaults}
     app(translation.arguments, prog_name="tokenloom", default_map=defaults)
 
 

@@ -86,6 +86,16 @@ def test_another_file_is_named_and_never_overwritten(tmp_path, text, cause):
     assert path.read_bytes() == text.encode()
 
 
+def test_a_failed_or_empty_save_leaves_the_old_chat(tmp_path):
+    (path := tmp_path / "chat.json").write_bytes(VERSION_1.encode())
+
+    for turns in ([], [{"role": "user", "content": "\ud800"}]):
+        with pytest.raises(ServiceError):
+            saved.save(path, turns)
+
+    assert path.read_bytes() == VERSION_1.encode() and list(tmp_path.iterdir()) == [path]
+
+
 def test_in_a_terminal(mesh, tmp_path):
     env = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     command = [*TOKENLOOM[1:], "chat", "--registry", mesh.registry]

@@ -11,7 +11,7 @@ from tokenloom_cli.compat import fastchat, tgi
 
 
 def launcher(line, **environment):
-    return tgi.translate(shlex.split(line), environment, {"--port", "--host"})
+    return tgi.translate(shlex.split(line), environment, {"--port", "--host", "--api-keys"})
 
 
 def program(line):
@@ -107,9 +107,25 @@ def test_the_launchers_variables_count_only_on_its_own_line():
 
     ours, theirs = launcher("--port 1 mine", **variables), launcher("--port 1", **variables)
 
-    assert (ours.arguments, ours.defaults, ours.notes) == (["serve", "--port", "1", "mine"], {}, [])
-    assert theirs.arguments == ["serve", "--port", "1", "--", "org/m"]
+    assert (ours.arguments, ours.defaults, ours.notes) == (["serve", "--port=1", "mine"], {}, [])
+    assert theirs.arguments == ["serve", "--port=1", "--", "org/m"]
     assert theirs.defaults == {"port": "80", "grpc_port": 0}
+
+
+def test_a_key_that_looks_like_one_of_their_flags_stays_a_key():
+    assert launcher("m --api-keys -esecret").arguments == ["serve", "m", "--api-keys=-esecret"]
+
+
+def test_a_typed_flag_wins_over_our_variable(cluster):
+    command = [*TOKENLOOM, "openai_api_server", "--port", 0, "--api-keys", "new"]
+    command += ["--controller-address", cluster.addresses]
+    gateway = cluster.start(command, Gateway, env={"TOKENLOOM_API_KEYS": "old"})
+
+    statuses = [
+        gateway.get("/v1/models", headers={"x-api-key": k}).status_code for k in ("old", "new")
+    ]
+
+    assert statuses == [401, 200]
 
 
 def test_flags_are_mapped():
@@ -119,18 +135,16 @@ def test_flags_are_mapped():
     )
     wild = program("model_worker --controller http://0.0.0.0:1/ --worker http://0.0.0.0:2")
 
-    assert mapped.defaults == {
+    assert mapped.options == {
+        "model": "m",
         "host": "0.0.0.0",
         "port": "80",
-        "grpc_port": 0,
         "cors_origins": "a,b",
         "max_running": 64,
         "max_waiting": 64,
     }
-    assert wild.defaults["registry"] == "127.0.0.1:1" and "advertise" not in wild.defaults
-    assert (
-        program("""openai_api_server --allowed-origins '["*"]'""").defaults["cors_origins"] == "*"
-    )
+    assert wild.options["registry"] == "127.0.0.1:1" and "advertise" not in wild.options
+    assert program("""openai_api_server --allowed-origins '["*"]'""").options["cors_origins"] == "*"
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ CASES = [
     (tool(parameters={"not": {}}, strict=True), "tools[0].function.parameters", "not"),
     ({"tools": tool()["tools"] * 2}, "tools[1].function.name", "repeats"),
     ({"tool_choice": "required"}, "tool_choice", "no tools"),
-    ({"tool_choice": "always"}, "tool_choice", "'auto'"),
+    ({"tool_choice": "always"}, "tool_choice", "'always'"),
     (tool() | {"tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g'"),
     (tool() | {"ignore_eos": True}, "ignore_eos", "tools"),
     ({"functions": [{"name": "f"}]}, "functions", "use tools"),

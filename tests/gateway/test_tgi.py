@@ -12,7 +12,7 @@ from text_generation.types import Grammar
 
 from tests.support.cluster import eventually
 from tests.support.stub_worker import script
-from tests.support.tools import saying
+from tests.support.tools import TOOLS, call, saying
 from tests.support.vocabulary import BOS, EOS, ID, byte_ids
 
 
@@ -127,6 +127,21 @@ def test_both_clients_chat(tgi, hub):
     assert answers == ["Hello"] * 4
 
 
+def test_the_old_client_streams_a_tool_that_it_names(tgi):
+    chunks = tgi.chat(saying(call(sku=7)), tools=TOOLS, tool_choice="lookup", stream=True)
+
+    calls = [piece for chunk in chunks if (piece := chunk.choices[0].delta.tool_calls)]
+
+    assert calls[0].function.name == "lookup"
+    assert "".join(piece.function.arguments for piece in calls) == '{"sku": 7}'
+
+
+def test_a_schema_with_properties_means_an_object(tgi):
+    grammar = Grammar(type="json", value={"properties": {"a": {"const": 1}}, "required": ["a"]})
+
+    assert tgi.generate(script("12345"), grammar=grammar).generated_text.startswith('{"a":')
+
+
 def test_the_hubs_client(hub):
     prompt = script("Yes")
     events = list(hub.text_generation(prompt, stream=True, details=True, return_full_text=False))
@@ -177,4 +192,6 @@ def test_several_models_and_none(cluster):
     )
     assert gateway.get("/models/a/info").json()["model_id"] == "org/a"
     assert gateway.get("/v1/models").json()["data"][0]["id"] == "org/b"
+    assert served_by("/models/a//generate") == a.address
+    assert [gateway.get(f"/models/{name}/health").status_code for name in "ac"] == [200, 503]
     assert gateway.post("/models/c/generate", body).status_code == 404

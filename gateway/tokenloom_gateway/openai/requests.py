@@ -171,7 +171,9 @@ class ChatBody(GenerationBody):
 
     messages: Messages | str = Field(description="As in FastChat, a string is a finished prompt.")
     tools: Annotated[list[FunctionTool], FIRST_ERROR] | None = None
-    tool_choice: NamedToolChoice | Literal["auto", "none", "required"] | None = None
+    tool_choice: NamedToolChoice | str | None = Field(
+        None, description="auto, none or required; or a tool, which TGI's clients give by name."
+    )
     parallel_tool_calls: bool | None = None
     logprobs: bool = False
     top_logprobs: Integer | None = None
@@ -203,6 +205,9 @@ class ChatBody(GenerationBody):
             for name in filter(own.get, own):
                 raise invalid(name, "needs messages to be a list")
             own = {}
+        names = {tool.function.name for tool in self.tools or ()} - {"auto", "none", "required"}
+        if isinstance(self.tool_choice, str) and self.tool_choice in names:
+            own["tool_choice"] = {"name": self.tool_choice}
         top = (self.top_logprobs or 0) if self.logprobs else None
         return super().options() | own | present(logprobs=top)
 

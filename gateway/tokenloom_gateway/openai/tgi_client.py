@@ -37,4 +37,9 @@ class TgiClientReply(ChatReply):
     def _piece(self, index: int, delta: Delta) -> Json:
         piece = super()._piece(index, delta)
         whole = {"role": "assistant", "content": "", **piece["delta"]}
-        return piece | {"delta": whole | {"tool_calls": whole.get("tool_calls", [None])[0]}}
+        call = None
+        if delta.tool_calls:  # it takes one a chunk, and a token never ends one and names the next
+            first = delta.tool_calls[0]
+            function = {"name": first.name or None, "arguments": first.arguments}
+            call = {"index": first.index, "id": first.id, "type": "function", "function": function}
+        return piece | {"delta": whole | {"tool_calls": call}}

@@ -76,9 +76,11 @@ class Mesh:
             workers = [r.worker for r in self._directory.routes if not r.gateway]
             return WatchResponse(workers=workers, warming=not self._directory.settled)
 
-    def can_serve(self) -> bool:
+    def can_serve(self, name: str | None = None) -> bool:
+        """That model, or any."""
         with self._lock:
-            return any(map(self._dispatcher.usable, self._directory.routes))
+            usable = filter(self._dispatcher.usable, self._directory.routes)
+            return any(not name or name in m.names for r in usable for m in r.worker.models)
 
     def is_served(self, name: str) -> bool:
         """Never waits."""

@@ -42,6 +42,8 @@ class Conversation:
             try:
                 if command:
                     self._obey(command[1] or command[2], command[3] or "")
+                elif interactive and re.fullmatch(r"(/|!!)[a-z]+", text):
+                    remark(f"There is no command {text}.\n{_HELP}")
                 else:
                     self._answer(self.turns if self.remembers else self._system, text)
             except KeyboardInterrupt:
@@ -60,8 +62,8 @@ class Conversation:
         if command == "help":
             remark(_HELP)
         elif command == "save":
-            saved.save(path := saved.path_of(name), self.turns)
-            remark(f"Saved to {path}")
+            replaced = saved.save(path := saved.path_of(name), self.turns)
+            remark(f"Saved to {path}{', in place of the chat that was there' * replaced}")
         elif command == "load":
             self.turns, self._forgotten = saved.load(saved.path_of(name)), 0
             for turn in self.turns:

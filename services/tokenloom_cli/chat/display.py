@@ -16,8 +16,9 @@ Show = Callable[[Delta], None]
 
 # A model's output must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# Without HTML, which rich would leave out.
+# Without HTML and link definitions, which rich would leave out.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_PARSER.disable("reference")
 
 
 def printable(text: str) -> str:
@@ -81,4 +82,7 @@ def _split_off_last_block(text: str) -> tuple[str, str]:
 def _markdown(text: str) -> Markdown:
     markdown = Markdown("", hyperlinks=False)  # a link's address is shown, not hidden behind it
     markdown.parsed = _PARSER.parse(text)
+    for child in (child for token in markdown.parsed for child in token.children or ()):
+        if child.type == "softbreak":  # a model means its line breaks
+            child.type = "hardbreak"
     return markdown

@@ -1,6 +1,9 @@
 """Saved chats. Every later release must read each version that is written here."""
 
 import json
+import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +17,34 @@ FORMAT, VERSION = "tokenloom-chat", 1
 def path_of(name: str) -> Path:
     if not (name := name.strip().strip("'\"")):
         raise ServiceError("give a file's name")
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     return path if "." in path.name or not path.name else path.with_suffix(".json")
 
 
-def save(path: Path, turns: list[Turn]) -> None:
-    if path.exists():
-        try:
-            load(path)
-        except ServiceError as error:
-            raise ServiceError(f"will not overwrite it: {error}") from error
+def save(path: Path, turns: list[Turn]) -> bool:
+    """Returns whether it replaced a chat. Whatever fails, the old file stays whole."""
     chat = {"format": FORMAT, "version": VERSION, "messages": turns}
     try:
-        path.write_text(json.dumps(chat, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise ServiceError(f"cannot write {path}: {error.strerror}") from error
+        if replaces := path.exists():
+            _check_replaceable(path, turns)
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
+            draft = Path(folder, "chat")
+            draft.write_text(json.dumps(chat, ensure_ascii=False, indent=2) + "\n", "utf-8")
+            if replaces:
+                shutil.copymode(path, draft)
+            draft.replace(path.resolve())
+    except (OSError, ValueError) as error:
+        raise ServiceError(f"cannot write {path}: {error}") from error
+    return replaces
+
+
+def _check_replaceable(path: Path, turns: list[Turn]) -> None:
+    try:
+        load(path)
+    except ServiceError as error:
+        raise ServiceError(f"will not overwrite it: {error}") from error
+    if all(turn["role"] == "system" for turn in turns):
+        raise ServiceError(f"will not overwrite {path} with an empty chat")
 
 
 def load(path: Path) -> list[Turn]:

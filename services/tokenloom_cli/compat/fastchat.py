@@ -12,6 +12,7 @@ from tokenloom_cli.compat.rules import Rule, Translation, becomes, pointless, re
 
 _DEFAULT_MODEL = "lmsys/vicuna-7b-v1.5"
 _TEMPLATES = {"one_shot": "zero_shot", "qwen-7b-chat": "chatml", "TinyLlama": "zephyr"}
+_STYLES = {"simple": "plain", "rich": "markdown"}
 _MESH_TLS = "give the mesh TLS with --mesh-ca, --mesh-cert and --mesh-key, and plain addresses"
 _QUANTISED = "serve a quantised checkpoint in transformers' format"
 _NO_GPU = "no GPU is used"
@@ -35,27 +36,20 @@ def _advertise(translation: Translation, flag: str, address: str) -> None:
     if addresses.is_wildcard(host):
         pointless("a worker is listed where the registry sees it").apply(translation, flag, address)
     else:
-        translation.defaults["advertise"] = addresses.join(host, port)
+        translation.options["advertise"] = addresses.join(host, port)
 
 
 def _ssl(translation: Translation, flag: str, _: str) -> None:
     for option, variable in (("tls_cert", "SSL_CERTFILE"), ("tls_key", "SSL_KEYFILE")):
         if not os.environ.get(variable):
             raise ServiceError(f"{flag} needs {variable}")
-        translation.defaults[option] = os.environ[variable]
+        translation.options[option] = os.environ[variable]
 
 
 def _origins(array: str) -> str:
     if not isinstance(origins := json.loads(array), list):
         raise ValueError("it must be a JSON array")
     return ",".join(origins)
-
-
-def _style(translation: Translation, flag: str, style: str) -> None:
-    styles = {"simple": "plain", "rich": "markdown", "programmatic": "programmatic"}
-    if style not in styles:
-        raise ValueError(f"give one of {', '.join(styles)}")
-    translation.defaults["style"] = styles[style]
 
 
 _SERVER = {
@@ -65,7 +59,7 @@ _SERVER = {
 }
 _MODEL = {
     "--model-path": becomes("model"),
-    "--revision": Rule(lambda t, _, value: value == "main" or t.defaults.update(revision=value)),
+    "--revision": Rule(lambda t, _, value: value == "main" or t.options.update(revision=value)),
     "--dtype": becomes("dtype"),
     "--conv-template": becomes("chat_template", lambda name: _TEMPLATES.get(name, name)),
     "--device": refused("models run on the CPU", unless=["cpu"]),
@@ -119,7 +113,7 @@ _CLI = {
     "--temperature": becomes("temperature"),
     "--repetition_penalty": becomes("repetition_penalty"),
     "--max-new-tokens": becomes("max_tokens"),
-    "--style": Rule(_style),
+    "--style": becomes("style", lambda name: _STYLES.get(name, name)),
     "--no-history": becomes("no_history", switch=True),
     "--multiline": pointless("Alt+Enter always starts a new line", switch=True),
     "--mouse": pointless("the terminal keeps the mouse", switch=True),
@@ -143,9 +137,10 @@ def translate(program: str, arguments: Sequence[str]) -> Translation:
     if program in INSTEAD:
         raise ServiceError(f"there is no {program}: {INSTEAD[program]}")
     command, flags, defaults = PROGRAMS[program]
-    given, rest = rules.parse(flags, arguments, abbreviations=True)
-    translation = rules.apply_all(flags, given, Translation([command, *rest], dict(defaults)))
-    if defaults.get("insecure"):
+    given, rest = rules.parse(flags, arguments, (), abbreviations=True)
+    translation = rules.apply_all(flags, given, Translation(command, rest, defaults=dict(defaults)))
+    guarded = os.environ.get("TOKENLOOM_MESH_TOKEN") or any("--mesh-token" in word for word in rest)
+    if defaults.get("insecure") and not guarded:
         translation.notes.append(
             f"warning: as in FastChat, anyone who can reach this {program} can use it or join. "
             f"`tokenloom {command}` with --mesh-token closes it."

@@ -1,7 +1,7 @@
 """What can become of another tool's flag: it is mapped, noted as pointless, or refused."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -10,10 +10,23 @@ from tokenloom._process import ServiceError
 
 @dataclass
 class Translation:
-    arguments: list[str]
-    defaults: dict[str, Any] = field(default_factory=dict)  # which our flags and variables override
+    command: str
+    rest: list[str]  # arguments that are ours already
+    options: dict[str, Any] = field(default_factory=dict)  # from flags, under our names
+    defaults: dict[str, Any] = field(default_factory=dict)  # which our own variables override
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def arguments(self) -> list[str]:
+        flags = [
+            f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+            for name, value in self.options.items()
+            if name != "model"
+        ]
+        separator = [] if "--" in self.rest else ["--"]
+        model = [*separator, self.options["model"]] if "model" in self.options else []
+        return [self.command, *flags, *self.rest, *model]
 
 
 # Takes the flag as it was spelt, and its value.
@@ -29,7 +42,7 @@ class Rule:
 
 def becomes(option: str, convert: Callable[[str], Any] = str, **details: bool) -> Rule:
     def apply(translation: Translation, flag: str, value: str) -> None:
-        translation.defaults[option] = convert(value)
+        translation.options[option] = details.get("switch") or convert(value)
 
     return Rule(apply, **details)
 
@@ -40,7 +53,7 @@ def pointless(why: str, switch: bool = False) -> Rule:
 
 def refused(why: str, unless: Sequence[str] = (), switch: bool = False) -> Rule:
     def apply(translation: Translation, flag: str, value: str) -> None:
-        if value.lower() not in unless:
+        if value and value.lower() not in unless:
             raise ServiceError(f"{flag}{'' if switch else f' {value}'} is not supported: {why}")
 
     return Rule(apply, switch)
@@ -52,23 +65,34 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(
-    rules: Mapping[str, Rule], arguments: Sequence[str], abbreviations: bool
+    rules: Mapping[str, Rule], arguments: Sequence[str], ours: Collection[str], abbreviations: bool
 ) -> tuple[dict[str, str], list[str]]:
-    """The values by key of `rules`, which lists a flag's spellings; and all other arguments."""
+    """The values by key of `rules`, which lists a flag's spellings; and all other arguments.
+
+    `ours` are our own flags that take a value, which may look like one of theirs.
+    """
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    theirs: list[str] = []
+    for word in arguments[:end]:
+        if theirs and theirs[-1] in ours:
+            theirs[-1] += f"={word}"
+        else:
+            theirs.append(word)
     parser = _Parser(add_help=False, allow_abbrev=abbreviations)
     for spellings, rule in rules.items():
         how: dict[str, Any] = {"action": "append"}
         if rule.switch:
             how = {"action": "append_const", "const": "true"}
         parser.add_argument(*spellings.split(), dest=spellings, **how)
-    found, rest = parser.parse_known_args(arguments)
+    found, rest = parser.parse_known_args(theirs)
+    rest += arguments[end:]
     given = {key: values for key, values in vars(found).items() if values}
     return {key: ",".join(v) if rules[key].repeats else v[-1] for key, v in given.items()}, rest
 
 
 def apply_all(rules: Mapping[str, Rule], given: Mapping[str, str], to: Translation) -> Translation:
-    for key, value in given.items():
-        flag = key.split()[0]
+    for key in filter(given.__contains__, rules):  # in the table's order
+        flag, value = key.split()[0], given[key]
         try:
             rules[key].apply(to, flag, value)
         except (ValueError, TypeError) as error:

@@ -9,12 +9,13 @@ from tokenloom_cli.compat.rules import Rule, Translation, becomes, pointless, re
 _ONE_DEVICE = "a model runs on one device"
 _NO_LIMIT = "the limits are tokenloom's own, which /info gives"
 _SCHEDULED = "prompts are read in chunks, between the steps of running streams"
+_LOOPBACK = "note: listening on this machine only. Add --hostname 0.0.0.0 to open it to others."
 _NO_GPU = "no GPU is used"
 
 
 def _limit_requests(translation: Translation, flag: str, value: str) -> None:
-    running = min(int(value), translation.defaults.get("max_running", 64))
-    translation.defaults |= {"max_running": running, "max_waiting": int(value) - running}
+    running = min(int(value), translation.options.get("max_running", 64))
+    translation.options |= {"max_running": running, "max_waiting": int(value) - running}
 
 
 def _limit_payload(translation: Translation, flag: str, value: str) -> None:
@@ -31,8 +32,8 @@ def _quantize(translation: Translation, flag: str, value: str) -> None:
 
 
 _RULES: dict[str, Rule] = {
-    "--model-id": Rule(lambda t, _, model: t.arguments.extend(["--", model])),
-    "--lora-adapters": becomes("lora_adapters"),
+    "--model-id": becomes("model"),
+    "--lora-adapters": becomes("lora_adapters", repeats=True),
     "--tokenizer-config-path": becomes("chat_template"),
     "--huggingface-hub-cache": Rule(lambda t, _, path: t.environment.update(HF_HUB_CACHE=path)),
     "--hostname": becomes("host"),
@@ -91,20 +92,23 @@ _NO_VARIABLE = ("--hostname", "--env", "-p", "-g", "-e")
 def translate(
     arguments: Sequence[str], environment: Mapping[str, str], our_valued_flags: Collection[str]
 ) -> Translation:
-    given, rest = rules.parse(_RULES, arguments, abbreviations=False)
-    translation = Translation(["serve", *rest])
-    names_a_model = "TOKENLOOM_MODEL" in environment or any(
-        not word.startswith("-") and before not in our_valued_flags
-        for before, word in zip(["", *rest], rest, strict=False)
-    )
+    if "--help" in arguments:
+        return Translation("serve", ["--help"])
+    given, rest = rules.parse(_RULES, arguments, our_valued_flags, abbreviations=False)
+    translation = Translation("serve", rest)
+    names_a_model = environment.get("TOKENLOOM_MODEL") or any(w[:1] != "-" for w in rest)
     # Variables such as PORT and REVISION count only where this is clearly the launcher's line.
     if "--model-id" in given or (environment.get("MODEL_ID") and not names_a_model):
-        given = _from_variables(environment) | given
-        translation.defaults = {"port": 3000, "grpc_port": 0}  # TGI claims no second port
-        if "--hostname" not in given and not any(word.startswith("--host") for word in rest):
-            translation.notes.append("note: --hostname 0.0.0.0 listens beyond this machine")
-    in_order = {key: given[key] for key in _SHARED | _RULES if key in given}
-    return rules.apply_all(_SHARED | _RULES, in_order, translation)
+        variables = {k: v for k, v in _from_variables(environment).items() if k not in given}
+        rules.apply_all(_SHARED | _RULES, variables, translation)
+        model = {"model": translation.options.pop("model")} if "--model-id" in variables else {}
+        # TGI claims no second port.
+        translation.defaults = {"port": 3000, "grpc_port": 0} | translation.options
+        translation.options = model
+        hosts = [word for word in (*given, *rest) if word.startswith("--host")]
+        if not (hosts or environment.get("TOKENLOOM_HOST")):
+            translation.notes.append(_LOOPBACK)
+    return rules.apply_all(_RULES, given, translation)
 
 
 def _from_variables(environment: Mapping[str, str]) -> dict[str, str]:
