@@ -28,7 +28,7 @@ def by_choice(lines):
 
 
 def test_json_tool_calls_and_several_choices(cluster):
-    workers = {w.address: w for w in cluster.workers(1 + len(BODIES), "--step-seconds", 0.005)}
+    workers = {w.address: w for w in cluster.workers(1 + len(BODIES), "--step-seconds", 0.01)}
     gateway = cluster.gateway()
     eventually(lambda: len(gateway.workers()) == len(workers))
 

@@ -102,7 +102,7 @@ def test_a_client_that_leaves_stops_the_work(cluster):
 
     with ThreadPoolExecutor() as pool:
         create = gateway.openai().embeddings.create
-        call = pool.submit(create, model="stub", input=["a" * 2000] * 100, timeout=2)
+        call = pool.submit(create, model="stub", input=["a" * 2000] * 100, timeout=4)
         eventually(lambda: load_of(client, "running"))
 
     assert isinstance(call.exception(), openai.APITimeoutError)

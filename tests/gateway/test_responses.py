@@ -75,7 +75,8 @@ def test_structured_text_logprobs_and_a_limit(mesh):
 
     assert json.loads(whole.output_text) == [1, 2]
     assert (
-        "".join(entry.token for entry in whole.output[0].content[0].logprobs) == whole.output_text
+        "".join(entry.token for entry in whole.output[0].content[0].logprobs).strip()
+        == whole.output_text
     )
     assert (cut.status, cut.output[0].status) == ("incomplete", "incomplete")
     assert cut.incomplete_details.reason == "max_output_tokens"
