@@ -37,7 +37,9 @@ async def tokens_per_second(url: str, load: Workload, seed: str) -> float:
     rng = random.Random(seed)
     shared = rng.choices(WORDS, k=load.shared_words)
     prompts = [shared + rng.choices(WORDS, k=load.own_words) for _ in range(load.requests + 1)]
-    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+    # llama.cpp drops a connection after a stream, sometimes under the next request.
+    options = {"api_key": "none", "max_retries": 0, "default_headers": {"Connection": "close"}}
+    async with openai.AsyncOpenAI(base_url=url, **options) as client:
         model = (await client.models.list()).data[0].id
 
         async def ask(words: list[str], tokens: int) -> int:
