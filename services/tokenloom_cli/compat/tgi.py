@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from tokenloom._rpc.transport import MAX_REQUEST_BYTES
 from tokenloom_cli.compat import rules
 from tokenloom_cli.compat.rules import Rule, Translation, becomes, pointless, refused
+from tokenloom_worker.settings import WorkerSettings
 
 _ONE_DEVICE = "a model runs on one device"
 _NO_LIMIT = "the limits are tokenloom's own, which /info gives"
@@ -14,7 +15,7 @@ _NO_GPU = "no GPU is used"
 
 
 def _limit_requests(translation: Translation, flag: str, value: str) -> None:
-    running = min(int(value), translation.options.get("max_running", 64))
+    running = min(int(value), translation.options.get("max_running", WorkerSettings.max_running))
     translation.options |= {"max_running": running, "max_waiting": int(value) - running}
 
 

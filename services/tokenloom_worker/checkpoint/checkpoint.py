@@ -35,6 +35,11 @@ class Checkpoint:
     findings: list[Finding]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As --dtype spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def compute_threads(settings: WorkerSettings) -> int:
     return settings.threads or max(1, resources.available_cores() // settings.neighbours)
 

@@ -7,6 +7,7 @@ import torch
 
 from tokenloom._findings import CHECKPOINT, SETUP, Fault
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats
+from tokenloom_worker.checkpoint.checkpoint import dtype_name
 from tokenloom_worker.engine.sampler import sample
 from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.models.trial import run_alone
@@ -22,7 +23,7 @@ def overflow_fault(arithmetic: torch.dtype) -> Fault:
         return Fault("generation", message, "Serve it with --dtype bfloat16 or float32.", SETUP)
     message = (
         "the model gives NaN or infinite values although it computes in "
-        f"{str(arithmetic).removeprefix('torch.')}: its weights are at fault, not the dtype"
+        f"{dtype_name(arithmetic)}: its weights are at fault, not the dtype"
     )
     remedy = "Run `tokenloom doctor` on it to find the layer."
     return Fault("generation", message, remedy, CHECKPOINT)

@@ -15,7 +15,12 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom_worker import resources
 from tokenloom_worker.batch import BLOCK_TOKENS, Network
 from tokenloom_worker.checkpoint import gate, pooling, sizing
-from tokenloom_worker.checkpoint.checkpoint import Checkpoint, compute_threads, open_checkpoint
+from tokenloom_worker.checkpoint.checkpoint import (
+    Checkpoint,
+    compute_threads,
+    dtype_name,
+    open_checkpoint,
+)
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.fingerprint import fingerprint, short_digest
@@ -71,7 +76,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
         names=settings.names(),
         vocab_size=checkpoint.vocab_size,
         architecture=config.model_type,
-        dtype=str(checkpoint.model.dtype).removeprefix("torch."),
+        dtype=dtype_name(checkpoint.model.dtype),
         model_fingerprint=fingerprint(checkpoint),
         capabilities=[pb.CAPABILITY_TOKENIZE],
         defaults=checkpoint.defaults,

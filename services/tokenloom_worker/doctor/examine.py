@@ -4,7 +4,7 @@ import gc
 from collections.abc import Generator, Iterator
 
 from tokenloom._findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name, open_checkpoint
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.load import serve_checkpoint
 from tokenloom_worker.doctor import serving
@@ -62,7 +62,7 @@ def _summary(checkpoint: Checkpoint) -> Finding:
     return Finding(
         "files",
         f"{model.config.model_type} ({checkpoint.kind.value}), {model.num_parameters():,} "
-        f"parameters stored as {str(checkpoint.stored_dtype).removeprefix('torch.')} "
+        f"parameters stored as {dtype_name(checkpoint.stored_dtype)} "
         f"in {source.folder}{adapter}",
     )
 

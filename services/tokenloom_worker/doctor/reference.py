@@ -9,7 +9,7 @@ import transformers
 from tokenloom._findings import CHECKPOINT, SETUP, Finding
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.checkpoint import pooling
-from tokenloom_worker.checkpoint.checkpoint import Checkpoint
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.doctor.activations import Activations, watching
 from tokenloom_worker.models.encoder_decoder import decoder_prefix
@@ -41,13 +41,12 @@ def run_reference(checkpoint: Checkpoint, max_model_len: int | None) -> Referenc
         else:
             prompt, answer = text.tokenizer.encode_prompt(EXAMPLE[0].content), []
             outputs = pooling.encoder_of(checkpoint).embed([prompt])
-    stored = str(checkpoint.stored_dtype).removeprefix("torch.")
-    stored = "" if checkpoint.source.adapter else stored
+    stored = "" if checkpoint.source.adapter else dtype_name(checkpoint.stored_dtype)
     return Reference(prompt, answer, outputs, model.dtype, stored, activations)
 
 
 def judge(reference: Reference) -> list[Finding]:
-    seen, dtype = reference.activations, str(reference.dtype).removeprefix("torch.")
+    seen, dtype = reference.activations, dtype_name(reference.dtype)
     if np.isnan(reference.outputs).any() or np.isposinf(reference.outputs).any():
         place = seen.first_non_finite or "the output"
         message = f"plain transformers in {dtype} gives NaN or infinite values, first in {place}"

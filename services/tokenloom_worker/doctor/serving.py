@@ -8,7 +8,7 @@ from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.doctor.reference import Reference
 from tokenloom_worker.engine.sequence import Rules, Sequence
-from tokenloom_worker.models.trial import run_alone
+from tokenloom_worker.models.trial import relative_error, run_alone
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.text.transcript import Transcript
 
@@ -18,7 +18,7 @@ _PATIENCE_TOKENS = 200
 def compare(model: ServedModel, reference: Reference) -> Finding:
     size = reference.outputs.shape[1]
     outputs = np.stack([row[:size] for row in _outputs(model, reference)])
-    error = float(((outputs - reference.outputs).std(axis=1) / reference.outputs.std(axis=1)).max())
+    error = relative_error(outputs, reference.outputs)
     widened = CAPABILITY_BATCH_INVARIANT in model.info.capabilities
     full_precision = reference.dtype.itemsize == 4 and (
         model.info.dtype == "float32" or (widened and model.info.dtype == reference.lossless_dtype)

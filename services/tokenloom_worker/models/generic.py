@@ -13,6 +13,7 @@ from tokenloom_worker.batch import Chunk, Floats, Network
 from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.models.paged import Paged
 from tokenloom_worker.models.per_sequence import PerSequence, length_dependent_rotaries
+from tokenloom_worker.models.trial import relative_error
 
 _PAGED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Short chunks come late, where the loss of a convolution's or a recurrence's state shows most.
@@ -53,8 +54,7 @@ def _agrees(network: Network, expected: Floats, vocab_size: int, dtype: torch.dt
         logits = _trial(network, vocab_size)
     except Exception:  # the model was not written to be called in this way
         return False
-    error = (logits - expected).std(axis=1) / expected.std(axis=1)
-    return bool(error.max() < (1e-3 if dtype == torch.float32 else 0.1))
+    return relative_error(logits, expected) < (1e-3 if dtype == torch.float32 else 0.1)
 
 
 def _trial(network: Network, vocab_size: int) -> Floats:

@@ -1,4 +1,4 @@
-"""Runs one sequence through a network that no engine owns yet."""
+"""Runs one sequence through a network that no engine owns yet, and judges the result."""
 
 from collections.abc import Iterator
 
@@ -17,3 +17,8 @@ def run_alone(network: Network, sequence: Sequence) -> Iterator[Floats]:
         sequence.computed += count
         if last:
             yield logits[0]
+
+
+def relative_error(outputs: Floats, expected: Floats) -> float:
+    """Of the worst row of [rows, width]. A shift of a whole row changes no probability."""
+    return float(((outputs - expected).std(axis=1) / expected.std(axis=1)).max())
