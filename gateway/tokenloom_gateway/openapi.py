@@ -58,5 +58,6 @@ def _without_definitions(value: Any, schemas: Json) -> Any:
     if not isinstance(value, dict):
         return value
     for name, schema in value.get("$defs", {}).items():
-        assert schemas.setdefault(name, schema) == schema, f"two shapes are named {name}"
+        known = schemas.setdefault(name, schema)
+        assert known == schema, f"two shapes are named {name}"
     return {k: _without_definitions(v, schemas) for k, v in value.items() if k != "$defs"}
