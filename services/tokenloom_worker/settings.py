@@ -46,6 +46,9 @@ class WorkerSettings(Traced, MeshServer):
         "Where the model runs. auto takes a GPU if there is one.",
         metavar="auto|cpu|cuda[:N]",
     )
+    tensor_parallel: int = option(
+        1, "Split the model between this many processes, each with a GPU of its own if any.", min=1
+    )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "The precision of the weights. auto keeps the one that they are stored in."
     )

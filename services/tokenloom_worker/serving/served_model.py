@@ -1,5 +1,6 @@
 """A loaded model, with all that serving it takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -42,6 +43,7 @@ class ServedModel:
     continues_prompts: bool = True  # an encoder-decoder model answers them instead
     path: str = ""  # how it runs, in words
     non_finite: Finding = Finding("generation", "the model gives NaN or infinite values")
+    lost_rank: Callable[[], str | None] = lambda: None  # how one ended, if the model is split
 
     @cached_property
     def guides(self) -> Guides:

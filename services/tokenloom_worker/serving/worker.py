@@ -192,10 +192,15 @@ class Worker:
                 self.embedder.take(sequence, output)
 
     def _take_crash(self, error: Exception) -> None:
-        self.fatal_error = f"the engine crashed: {type(error).__name__}: {error}"
+        self._die(self.model.lost_rank() or f"the engine crashed: {type(error).__name__}: {error}")
+
+    def _die(self, cause: str) -> None:
+        self.fatal_error = self.fatal_error or cause
         self._fail_all(failures.unavailable("engine_crashed", self.fatal_error))
 
     def _watch_engine(self) -> None:
+        if cause := self.model.lost_rank():
+            self._die(cause)
         step, limit = self._engine.current_step, self._settings.stall_timeout
         self._step_ticks = self._step_ticks + 1 if step and step is self._watched_step else 0
         self._watched_step = step
