@@ -39,3 +39,11 @@ class Shutdown:
     def _on_sigterm(self) -> None:
         self.hurried |= self.requested.is_set()
         self.requested.set()
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "it was killed (SIGKILL), perhaps for lack of memory"
+    if status < 0:
+        return f"it was killed by a signal: {signal.strsignal(-status)}"
+    return f"it exited with status {status}"

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tokenloom._process import ServiceError
+from tokenloom._process import ServiceError, describe_exit
 from tokenloom_cli.options import as_environment
 from tokenloom_cli.service import SUPERVISOR_FD_VARIABLE
 
@@ -59,7 +59,7 @@ class Child:
         elif (status := self.process.poll()) is not None:
             self._listener.join()
             self.workers = 0
-            cause = self._error or _describe_exit(status)
+            cause = self._error or describe_exit(status)
             if not self.ports:
                 raise ServiceError(f"{self.name} could not start: {cause}")
             if now - self._started_at > _STABLE_SECONDS:
@@ -134,11 +134,3 @@ class Supervisor:
             except subprocess.TimeoutExpired:
                 child.process.kill()
                 child.process.wait()
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "it was killed (SIGKILL), perhaps for lack of memory"
-    if status < 0:
-        return f"it was killed by a signal: {signal.strsignal(-status)}"
-    return f"it exited with status {status}"

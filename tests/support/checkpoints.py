@@ -16,6 +16,7 @@ from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.models import decoder
 from tokenloom_worker.models.trial import run_alone
+from tokenloom_worker.ranks.group import Ranks
 from tokenloom_worker.settings import WorkerSettings
 
 ADAPTER_IDS = [1, 40, 41, 42]
@@ -133,7 +134,7 @@ def logits_after(model, ids):
 
 def tuned(model, threads=2, blocks=64, step_tokens=256, context=256, dtype=None):
     spec = decoder.attention_spec(model, context)
-    graph = CpuGraph(spec, dtype or model.dtype, step_tokens, threads)
+    graph = CpuGraph(spec, dtype or model.dtype, step_tokens, threads, Ranks())
     decoder.record(copy.deepcopy(model), spec, graph)
     graph.allocate_cache(blocks)
     return graph

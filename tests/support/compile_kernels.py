@@ -21,6 +21,7 @@ from tokenloom_worker.engine.sequence import Rules
 from tokenloom_worker.kernels.cuda.device import Device
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
 from tokenloom_worker.kernels.interface import AttentionSpec, Linear, Norm
+from tokenloom_worker.ranks.group import Ranks
 
 VOCABULARY, HIDDEN, INTERMEDIATE = 128256, 4096, 14336
 
@@ -53,7 +54,7 @@ def launch_a_layer(device, dtype, int8, head_dim=128):
 
     rotations = np.zeros((2, 2, head_dim // 2), np.float32)
     spec = AttentionSpec(1, HIDDEN // head_dim, 1024 // head_dim, head_dim, rotations)
-    graph, norm = CudaGraph(spec, dtype, int8, 384, device), Norm(torch.ones(HIDDEN), 1e-5)
+    graph, norm = CudaGraph(spec, dtype, int8, 384, device, Ranks()), Norm(torch.ones(HIDDEN), 1e-5)
     hidden, normed, qkv, gated = map(graph.rows, (HIDDEN, HIDDEN, 6144, INTERMEDIATE))
     graph.embed(head := graph.pack(linear(VOCABULARY, HIDDEN)), hidden)
     graph.rms_norm(hidden, norm, normed)

@@ -10,6 +10,7 @@ from triton.runtime import interpreter
 from tokenloom_worker.checkpoint import on_gpu
 from tokenloom_worker.engine.device_readout import DeviceRunner
 from tokenloom_worker.models import decoder
+from tokenloom_worker.ranks.group import Ranks
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -25,7 +26,7 @@ interpreter.InterpreterBuilder.create_dot = _dot_by_rows
 
 def gpu_graph(model, int8=False, blocks=64, step_tokens=128, context=256):
     spec = decoder.attention_spec(model, context)
-    graph = on_gpu.build(copy.deepcopy(model), spec, int8, step_tokens, DEVICE)
+    graph = on_gpu.build(copy.deepcopy(model), spec, int8, step_tokens, DEVICE, Ranks())
     graph.allocate_cache(blocks)
     return graph
 

@@ -1,34 +1,36 @@
 """Opens a checkpoint as plain transformers objects, and notes all that is wrong with it."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
-from tokenloom._findings import Finding
+from tokenloom._findings import SETUP, Fault, Finding
 from tokenloom.v1.generate_pb2 import Parameters
-from tokenloom_worker import resources
-from tokenloom_worker.checkpoint import defaults, weights
-from tokenloom_worker.checkpoint.adapter import apply_adapter
-from tokenloom_worker.checkpoint.config import Kind, auto_class, ignored_code, kind_of, read_config
+from tokenloom_worker.checkpoint import defaults, shards, weights
+from tokenloom_worker.checkpoint.config import (
+    Kind,
+    auto_class,
+    ignore_untrusted_code,
+    kind_of,
+    read_config,
+)
 from tokenloom_worker.checkpoint.faults import read_json
 from tokenloom_worker.checkpoint.files import WeightFiles, refuse_pointers
 from tokenloom_worker.checkpoint.placement import choose_device
 from tokenloom_worker.checkpoint.resolve import ADAPTER_FILES, Source, resolve
+from tokenloom_worker.checkpoint.stored import StoredModel, compute_threads, configure_libraries
 from tokenloom_worker.checkpoint.text import Text, check_sizes, load_text
+from tokenloom_worker.models import decoder
 from tokenloom_worker.settings import WorkerSettings
 
 
 @dataclass
 class Checkpoint:
-    source: Source
-    kind: Kind
-    model: Any  # in the host's memory, unless a quantiser has placed it
+    stored: StoredModel
+    model: Any  # rank 0's shard if it is split. In the host's memory, unless a quantiser placed it
     device: torch.device  # where it is to be served
     text: Text
-    stored_dtype: torch.dtype
     digests: list[dict[str, str]]  # of the stored tensors: the model's, then an adapter's
     generation_config: dict[str, Any]
     vocab_size: int  # tokens that both the tokenizer and the model have
@@ -36,14 +38,18 @@ class Checkpoint:
     defaults: Parameters
     findings: list[Finding]
 
+    @property
+    def source(self) -> Source:
+        return self.stored.source
+
+    @property
+    def kind(self) -> Kind:
+        return self.stored.kind
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     """As --dtype spells it."""
     return str(dtype).removeprefix("torch.")
-
-
-def compute_threads(settings: WorkerSettings) -> int:
-    return settings.threads or max(1, resources.available_cores() // settings.neighbours)
 
 
 def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Checkpoint:
@@ -51,37 +57,29 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
 
     Cheap checks come first, so that most faults are named before any weight is read.
     """
-    threads = compute_threads(settings)
-    torch.set_num_threads(threads)
-    transformers.logging.set_verbosity_error()  # its warnings become findings, or do not apply
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
+    configure_libraries(settings)
     device, source = choose_device(settings), resolve(settings)
     refuse_pointers(source.folder / "config.json")
     config = read_config(source.folder, settings.trust_remote_code)
     kind = kind_of(config, source.first_with("modules.json"))
-    auto = auto_class(config, kind)
+    auto_class(config, kind)  # refuses a model that does not continue text
+    unused_code = ignore_untrusted_code(config, settings.trust_remote_code)
+    _check_options(config, kind, settings)
     weights.check_packages(config)
     files = [WeightFiles(source.folder)]
     files += [WeightFiles(source.adapter, ADAPTER_FILES)] if source.adapter else []
     generation_config = _generation_config(source, kind)
     text = load_text(source, config, settings, kind)
 
-    quantised = weights.quantisation(config)
-    dtype = _choose_dtype(settings, files[0], bool(quantised), widen_if_room)
-    weights.check_memory(files[0].bytes_in(None if quantised else dtype), dtype)
-    digests = [part.digests(threads) for part in files]
-    model, findings = weights.read_model(
-        auto, source.folder, config, files[0], dtype, settings.trust_remote_code, device
-    )
-    if source.adapter:
-        model, adapter_findings = apply_adapter(model, source.adapter, files[1])
-        findings += adapter_findings
-    findings += weights.non_finite(model, files[0].dtype)
+    dtype = _choose_dtype(settings, files[0], bool(weights.quantisation(config)), widen_if_room)
+    stored = StoredModel(source, config, kind, files, dtype)
+    stored.check_memory(settings.tensor_parallel)
+    digests = [part.digests(compute_threads(settings)) for part in files]
+    model, findings = stored.read(settings, device)
 
     rows = _embedding_rows(model)
     vocab_size = min(text.tokenizer.size, rows)
-    findings += [*source.findings, *ignored_code(model.config, settings.trust_remote_code)]
+    findings += [*source.findings, *unused_code]
     findings += [check_sizes(text, rows), *text.findings]
     end_ids = []
     if kind != Kind.ENCODER:
@@ -94,12 +92,10 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
         )
         findings.append(Finding("pooling", message, remedy))
     return Checkpoint(
-        source=source,
-        kind=kind,
+        stored=stored,
         model=model,
         device=device,
         text=text,
-        stored_dtype=files[0].dtype,
         digests=digests,
         generation_config=generation_config,
         vocab_size=vocab_size,
@@ -107,6 +103,20 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
         defaults=defaults.default_parameters(generation_config, vocab_size),
         findings=findings,
     )
+
+
+def _check_options(config: Any, kind: Kind, settings: WorkerSettings) -> None:
+    lack = decoder.missing_feature(config) if kind == Kind.CAUSAL else f"{kind.value} models"
+    if lack and settings.quantize != "none":
+        message = f"--quantize {settings.quantize} needs the tuned decoder, which lacks {lack}"
+        remedy = "Leave it out, or serve a quantised checkpoint."
+        raise Fault("serving path", message, remedy, SETUP)
+    if (ranks := settings.tensor_parallel) > 1:
+        if lack:
+            message = f"--tensor-parallel {ranks} needs the tuned decoder, which lacks {lack}"
+            remedy = "Leave it out, or split the model in another engine, and use --upstream."
+            raise Fault("serving path", message, remedy, SETUP)
+        shards.check_heads(config, ranks)
 
 
 def _generation_config(source: Source, kind: Kind) -> dict[str, Any]:

@@ -38,7 +38,8 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def ignored_code(config: Any, trust_remote_code: bool) -> list[Finding]:
+def ignore_untrusted_code(config: Any, trust_remote_code: bool) -> list[Finding]:
+    """Takes it out of the config, so that the tuned decoder can be chosen."""
     if trust_remote_code or not hasattr(config, "auto_map"):
         return []
     del config.auto_map

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors
+import safetensors.torch
 import torch
 
 from tokenloom._findings import Fault
@@ -67,6 +67,15 @@ class WeightFiles:
                 with _open(path, mapped=True) as tensors:
                     digests |= zip(tensors, pool.map(_digest, tensors.values()), strict=True)
         return digests
+
+    def mapped(self) -> Iterator[dict[str, torch.Tensor]]:
+        """File by file. Only what is touched is read, and whatever is kept must be a copy."""
+        for path in self.paths:
+            if path.suffix == ".safetensors":
+                yield safetensors.torch.load_file(path)
+            else:
+                with _open(path, mapped=True) as tensors:
+                    yield tensors
 
     @contextmanager
     def state_dict(self, dtype: torch.dtype) -> Iterator[dict[str, Any]]:

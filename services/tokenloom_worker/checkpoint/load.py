@@ -10,19 +10,14 @@ import transformers
 from tokenloom._findings import Finding
 from tokenloom._process import ServiceError
 from tokenloom.v1 import model_pb2 as pb
-from tokenloom_worker import resources
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.checkpoint import gate, placement, pooling, sizing
-from tokenloom_worker.checkpoint.checkpoint import (
-    Checkpoint,
-    compute_threads,
-    dtype_name,
-    open_checkpoint,
-)
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name, open_checkpoint
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.fingerprint import fingerprint, short_digest
 from tokenloom_worker.checkpoint.paths import choose_path
+from tokenloom_worker.checkpoint.stored import compute_threads
 from tokenloom_worker.models.paged import Paged
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.settings import WorkerSettings
@@ -69,16 +64,16 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
     info.capabilities.extend([*path.capabilities, *_text_capabilities(checkpoint)])
     on_gpu, blocks = checkpoint.device.type == "cuda", 0
     if path.network:
-        available = resources.available_memory_bytes()
-        if on_gpu:
+        if (available := path.free_gpu_bytes) is None:
             available = placement.free_bytes(checkpoint.device, settings)
+        block_bytes = path.ranks.count * path.network.block_bytes
         blocks, info.context_length = sizing.size_cache(
-            info.context_length, path.network.block_bytes, available, settings, on_gpu
+            info.context_length, block_bytes, available, settings, on_gpu
         )
         path.network.allocate_cache(blocks)
     versions = f"transformers {transformers.__version__} {torch.__version__}"
-    numerics = path.numerics or f"{versions} {checkpoint.device.type}"
-    info.numerics_id = short_digest(f"{numerics} {loaded_dtype} {path.description}")
+    numerics = path.numerics or f"{versions} {checkpoint.device.type} {path.description}"
+    info.numerics_id = short_digest(f"{numerics} {loaded_dtype}")
     overflow = gate.overflow_fault(path.arithmetic)
     invariant = pb.CAPABILITY_BATCH_INVARIANT in path.capabilities
     model = ServedModel(
@@ -95,6 +90,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
         continues_prompts=checkpoint.kind == Kind.CAUSAL,
         path=path.description,
         non_finite=overflow.finding,
+        lost_rank=path.ranks.lost,
     )
     with blaming("generation", f"this {config.model_type} model", _REPORT_IT):
         vector = gate.trial_embedding(model)

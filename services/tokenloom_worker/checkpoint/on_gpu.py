@@ -7,12 +7,15 @@ import numpy as np
 import torch
 
 from tokenloom_worker.batch import Chunk, blocks_for
+from tokenloom_worker.checkpoint import placement
 from tokenloom_worker.engine.device_readout import DeviceRunner
 from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.kernels.cuda.device import Device
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
 from tokenloom_worker.kernels.interface import AttentionSpec
 from tokenloom_worker.models import decoder
+from tokenloom_worker.ranks.group import Ranks
+from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +34,22 @@ class _AnyToken:
 
 
 def build(
-    model: Any, spec: AttentionSpec, int8: bool, step_tokens: int, device: torch.device
+    model: Any,
+    spec: AttentionSpec,
+    int8: bool,
+    step_tokens: int,
+    device: torch.device,
+    ranks: Ranks,
 ) -> CudaGraph:
-    graph = CudaGraph(spec, model.dtype, int8, step_tokens, Device(device))
+    graph = CudaGraph(spec, model.dtype, int8, step_tokens, Device(device), ranks)
     decoder.record(model, spec, graph)
     return graph
+
+
+def free_bytes(graph: CudaGraph, settings: WorkerSettings) -> int:
+    """Of all ranks together. Their caches are equal, so the fullest card sets the size."""
+    own = placement.free_bytes(graph.device.torch, settings)
+    return graph.ranks.count * graph.ranks.least(own)
 
 
 def try_largest_step(graph: CudaGraph, vocab_size: int, tokens: int) -> bool:

@@ -1,19 +1,14 @@
 """Puts a checkpoint's model on the fastest path that computes it correctly."""
 
-import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from tokenloom._findings import SETUP, Fault
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom_worker.batch import Network
-from tokenloom_worker.checkpoint import placement, pooling
-from tokenloom_worker.checkpoint.checkpoint import (
-    Checkpoint,
-    compute_threads,
-)
+from tokenloom_worker.checkpoint import placement, pooling, tuned
+from tokenloom_worker.checkpoint.checkpoint import Checkpoint
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.engine.readout import Runner
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
@@ -21,9 +16,8 @@ from tokenloom_worker.models import decoder, generic
 from tokenloom_worker.models.cpu_products import pack_float32_weights, speed_up_16_bit_products
 from tokenloom_worker.models.encoder import Encoder
 from tokenloom_worker.models.encoder_decoder import EncoderDecoder, decoder_prefix
+from tokenloom_worker.ranks.group import Ranks
 from tokenloom_worker.settings import WorkerSettings
-
-log = logging.getLogger(__name__)
 
 _GENERATING = (
     pb.CAPABILITY_COMPLETION,
@@ -43,18 +37,14 @@ class ServingPath:
     capabilities: list["pb.Capability.ValueType"] = field(default_factory=list)
     numerics: str = ""  # of the tuned decoder
     device_runner: Runner | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+    free_gpu_bytes: int | None = None  # for the cache, on all ranks together
 
 
 def choose_path(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> ServingPath:
     model: Any = checkpoint.model
     if checkpoint.kind == Kind.CAUSAL and not (lack := decoder.missing_feature(model.config)):
         return _tuned_path(checkpoint, context, settings)
-    if settings.quantize != "none":
-        why = f"lacks {lack}" if checkpoint.kind == Kind.CAUSAL else "runs causal models only"
-        message = f"--quantize {settings.quantize} needs the tuned decoder, which {why}"
-        raise Fault(
-            "serving path", message, "Leave it out, or serve a quantised checkpoint.", SETUP
-        )
     on_gpu = checkpoint.device.type == "cuda"
     if not on_gpu:
         speed_up_16_bit_products(model)
@@ -76,23 +66,18 @@ def choose_path(checkpoint: Checkpoint, context: int, settings: WorkerSettings) 
 
 
 def _tuned_path(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> ServingPath:
-    log.info("preparing kernels (the first start compiles them)")
-    model, device, int8 = checkpoint.model, checkpoint.device, settings.quantize == "int8"
-    spec, dtype = decoder.attention_spec(model, context), model.dtype
-    exact = [*_GENERATING, pb.CAPABILITY_BATCH_INVARIANT]
-    _, step_tokens = settings.batch_limits(device.type == "cuda")
-    if device.type == "cpu":
-        graph = CpuGraph(
-            spec, torch.int8 if int8 else dtype, step_tokens, compute_threads(settings)
-        )
-        decoder.record(model, spec, graph)
-        return ServingPath("the tuned decoder", torch.float32, graph, None, exact, graph.numerics)
+    graph = tuned.build(checkpoint, context, settings)
+    how = "" if graph.ranks.count == 1 else f", split between {graph.ranks.count} ranks"
+    path = ServingPath(f"the tuned decoder{how}", torch.float32, graph, None, [*_GENERATING])
+    path.numerics, path.ranks, invariant = graph.numerics, graph.ranks, True
+    if not isinstance(graph, CpuGraph):
+        from tokenloom_worker.checkpoint import on_gpu
+        from tokenloom_worker.engine.device_readout import DeviceRunner
 
-    from tokenloom_worker.checkpoint import on_gpu
-    from tokenloom_worker.engine.device_readout import DeviceRunner
-
-    placement.check_room(device, model.num_parameters() * (1 if int8 else dtype.itemsize), settings)
-    card = on_gpu.build(model, spec, int8, step_tokens, device)
-    invariant = on_gpu.try_largest_step(card, checkpoint.vocab_size, min(step_tokens, context))
-    runner, able = DeviceRunner(card, checkpoint.vocab_size), exact if invariant else [*_GENERATING]
-    return ServingPath("the tuned decoder for GPUs", dtype, card, None, able, card.numerics, runner)
+        path.description, path.arithmetic = f"the tuned decoder for GPUs{how}", graph.dtype
+        tokens = min(settings.batch_limits(on_gpu=True)[1], context)
+        invariant = on_gpu.try_largest_step(graph, checkpoint.vocab_size, tokens)
+        path.device_runner = DeviceRunner(graph, checkpoint.vocab_size)
+        path.free_gpu_bytes = graph.ranks.everywhere(on_gpu.free_bytes, graph, settings)
+    path.capabilities += [pb.CAPABILITY_BATCH_INVARIANT] if invariant else []
+    return path

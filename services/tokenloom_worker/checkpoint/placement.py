@@ -6,6 +6,7 @@ import re
 import torch
 
 from tokenloom._findings import SETUP, Fault
+from tokenloom_worker import resources
 from tokenloom_worker.checkpoint.sizing import GIB
 from tokenloom_worker.settings import WorkerSettings
 
@@ -15,6 +16,7 @@ _OLDEST_CARD = (8, 0)  # the first with bfloat16 products
 
 
 def choose_device(settings: WorkerSettings) -> torch.device:
+    """Rank 0's. The other ranks of a split model take the cards that follow it."""
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted := settings.device)):
         raise _refusal(wanted, "is not a device", "Use auto, cpu, cuda or cuda:N.")
     cards = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
@@ -23,12 +25,17 @@ def choose_device(settings: WorkerSettings) -> torch.device:
     if not torch.backends.cuda.is_built():
         remedy = "Install a CUDA build of torch, or pass --device cpu."
         raise _refusal(wanted, f"needs CUDA, and torch {torch.__version__} has none", remedy)
-    index = int(match[1]) if match[1] else settings.place % max(1, cards)
-    if index >= cards:
+    ranks = settings.tensor_parallel
+    index = int(match[1]) if match[1] else settings.place % max(1, cards // ranks) * ranks
+    if index + ranks > cards:
         remedy = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and the container's access to GPUs."
-        raise _refusal(wanted, f"needs GPU {index}, and {cards} are visible", remedy)
-    if torch.cuda.get_device_capability(index) < _OLDEST_CARD:
-        problem = f"found a {torch.cuda.get_device_name(index)}, which is older than Ampere"
+        needs = f"needs GPU {index}"
+        if ranks > 1:
+            needs = f"with --tensor-parallel {ranks} needs GPUs {index} to {index + ranks - 1}"
+        raise _refusal(wanted, f"{needs}, and {cards} are visible", remedy)
+    oldest = min(range(index, index + ranks), key=torch.cuda.get_device_capability)
+    if torch.cuda.get_device_capability(oldest) < _OLDEST_CARD:
+        problem = f"found a {torch.cuda.get_device_name(oldest)}, which is older than Ampere"
         if wanted != "auto":
             raise _refusal(wanted, problem, "Use a newer card, or pass --device cpu.")
         log.warning("--device auto %s, so the model runs on the CPU", problem)
@@ -37,12 +44,21 @@ def choose_device(settings: WorkerSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
+def device_after(first: torch.device, rank: int) -> torch.device:
+    if first.type != "cuda":
+        return first
+    torch.cuda.set_device(first.index + rank)
+    return torch.device("cuda", first.index + rank)
+
+
 def free_bytes(device: torch.device, settings: WorkerSettings) -> int:
     """Workers that share a card load at the same time, so each keeps to an equal share of it."""
+    if device.type != "cuda":
+        return resources.available_memory_bytes()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
-    cards = 1 if ":" in settings.device else torch.cuda.device_count()
-    sharing = len(range(settings.place % cards, settings.neighbours, cards)) or 1
+    places = 1 if ":" in settings.device else torch.cuda.device_count() // settings.tensor_parallel
+    sharing = len(range(settings.place % places, settings.neighbours, places)) or 1
     return max(0, min(free, total // sharing - torch.cuda.memory_reserved(device)))
 
 
@@ -52,7 +68,7 @@ def check_room(device: torch.device, weight_bytes: int, settings: WorkerSettings
             f"too little GPU memory: the weights take {weight_bytes / GIB:.3g} GiB, "
             f"and {free / GIB:.3g} GiB of {device} is available"
         )
-        remedy = "Free some, pass --quantize int8 or --dtype bfloat16, or serve a smaller model."
+        remedy = "Free some, or pass --tensor-parallel, --quantize int8 or --dtype bfloat16."
         raise Fault("weights", message, remedy, SETUP)
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,11 @@ def read_model(
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # older releases default to one that skips the cap
     model.requires_grad_(False).eval()
-    return model, [*_mismatches(model, report), *(_tie_conflict(model) if tied else ())]
+    kinds = ("missing_keys", "mismatched_keys", "unexpected_keys")
+    findings = mismatches(model, *(report[kind] for kind in kinds))
+    if tied and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        findings += tie_conflict(head, model.get_input_embeddings().weight)
+    return model, findings
 
 
 def non_finite(model: Any, stored_dtype: torch.dtype) -> list[Finding]:
@@ -120,51 +124,56 @@ def _model_class(auto: Any, config: Any) -> Any:
     return found[0] if isinstance(found, tuple | list) else found
 
 
-def _mismatches(model: Any, report: dict[str, Any]) -> Iterable[Finding]:
+def mismatches(
+    model: Any,
+    missing: Collection[str],
+    misshapen: Collection[tuple[str, torch.Size, torch.Size]],
+    left_over: Collection[str],
+) -> list[Finding]:
     """transformers only warns: it makes up what is missing, and drops what is left over."""
-    missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
-    shapes = [
-        f"{name} ({list(stored)}, not {list(wanted)})"
-        for name, stored, wanted in report["mismatched_keys"]
-    ]
+    missing = [name for name in missing if not name.startswith("pooler.")]
+    shapes = [f"{name} ({list(stored)}, not {list(wanted)})" for name, stored, wanted in misshapen]
     # Left over in a stack of layers, it would have changed the answer. Other heads would not.
     stacks = tuple(f"{n}." for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList))
     unused = [
         name
-        for name in report["unexpected_keys"]
+        for name in left_over
         if name.startswith(stacks)
         and not re.search(r"(inv_freq|_cached|masked_bias|att\w+\.bias)$", name)
     ]
-    for names, problem in (
-        (missing, "no stored weights (missing)"),
-        (shapes, "the wrong shape for config.json"),
-        (unused, "no place in the model that config.json describes (unused)"),
-    ):
-        if names:
-            message = f"{_tensors(names)} {problem}"
-            yield Finding("weights", message, _SAVE_AGAIN, CHECKPOINT, sorted(names))
-    if missing and (strays := sorted(set(report["unexpected_keys"]) - set(unused))):
+    findings = [
+        Finding("weights", f"{_tensors(names)} {problem}", _SAVE_AGAIN, CHECKPOINT, sorted(names))
+        for names, problem in (
+            (missing, "no stored weights (missing)"),
+            (shapes, "the wrong shape for config.json"),
+            (unused, "no place in the model that config.json describes (unused)"),
+        )
+        if names
+    ]
+    if missing and (strays := sorted(set(left_over) - set(unused))):
         message = f"{_tensors(strays)} a name that the model does not use"
-        yield Finding(
-            "weights", message, "Rename them, if they are the missing ones.", None, strays
-        )
+        remedy = "Rename them, if they are the missing ones."
+        findings.append(Finding("weights", message, remedy, None, strays))
+    return findings
 
 
-def _tie_conflict(model: Any) -> Iterable[Finding]:
-    head, table = model.get_output_embeddings(), model.get_input_embeddings()
-    if isinstance(head, torch.nn.Linear) and not torch.equal(head.weight, table.weight):
-        message = (
-            "config.json ties the output head to the embeddings, but a different head is stored: "
-            "that one is used, and other servers may use the embeddings in its place"
-        )
-        yield Finding("weights", message, 'Set "tie_word_embeddings": false in config.json.')
+def tie_conflict(head: torch.nn.Linear, table: torch.Tensor) -> list[Finding]:
+    if torch.equal(head.weight, table):
+        return []
+    message = (
+        "config.json ties the output head to the embeddings, but a different head is stored: "
+        "that one is used, and other servers may use the embeddings in its place"
+    )
+    return [Finding("weights", message, 'Set "tie_word_embeddings": false in config.json.')]
 
 
 def _is_finite(weight: torch.Tensor) -> bool:
-    if not weight.is_floating_point() or weight.element_size() == 1 or not weight.numel():
+    if weight.is_meta or not weight.numel():  # a shard is not read if its shapes are at fault
+        return True
+    if not weight.is_floating_point() or weight.element_size() == 1:
         return True
     return all(map(torch.isfinite, weight.aminmax()))  # needs no temporary of the weight's size
 
 
-def _tensors(names: list[str]) -> str:
+def _tensors(names: Collection[str]) -> str:
     return "1 tensor has" if len(names) == 1 else f"{len(names)} tensors have"

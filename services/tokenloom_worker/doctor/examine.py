@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 from tokenloom._findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name, open_checkpoint
@@ -23,7 +24,7 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
 
 def _in_transformers(settings: WorkerSettings) -> Generator[Finding, None, Reference | None]:
     """Returns nothing if there is a fault."""
-    checkpoint = open_checkpoint(settings, widen_if_room=True)
+    checkpoint = open_checkpoint(replace(settings, tensor_parallel=1), widen_if_room=True)
     yield _summary(checkpoint)
     if not any(f.blame and f.check in ("weights", "adapter") for f in checkpoint.findings):
         yield Finding("weights", "no tensor is missing, misshapen, NaN or infinite")
@@ -62,7 +63,7 @@ def _summary(checkpoint: Checkpoint) -> Finding:
     return Finding(
         "files",
         f"{model.config.model_type} ({checkpoint.kind.value}), {model.num_parameters():,} "
-        f"parameters stored as {dtype_name(checkpoint.stored_dtype)} "
+        f"parameters stored as {dtype_name(checkpoint.stored.files[0].dtype)} "
         f"in {source.folder}{adapter}",
     )
 

@@ -41,7 +41,7 @@ def run_reference(checkpoint: Checkpoint, max_model_len: int | None) -> Referenc
         else:
             prompt, answer = text.tokenizer.encode_prompt(EXAMPLE[0].content), []
             outputs = pooling.encoder_of(checkpoint).embed([prompt])
-    stored = "" if checkpoint.source.adapter else dtype_name(checkpoint.stored_dtype)
+    stored = "" if checkpoint.source.adapter else dtype_name(checkpoint.stored.files[0].dtype)
     return Reference(prompt, answer, outputs, model.dtype, stored, activations)
 
 

@@ -62,6 +62,9 @@ class Graph(Network, Protocol[Matrix, Rows]):
     def embed(self, table: Matrix, out: Rows) -> None:
         """Looks tokens up in a packed [vocabulary, width] matrix, so a tied head needs no copy."""
 
+    def joined(self, part: Rows, width: int) -> Rows:
+        """The first `width` columns of every rank's `part`, side by side. One rank's is `part`."""
+
     def rms_norm(self, x: Rows, norm: Norm, out: Rows) -> None: ...
 
     def linear(self, x: Rows, matrix: Matrix, out: Rows) -> None: ...
@@ -78,7 +81,7 @@ class Graph(Network, Protocol[Matrix, Rows]):
         """Causal attention over the cache. `window` counts the token itself."""
 
     def output(self, x: Rows, norm: Norm, head: Matrix) -> None:
-        """Ends the pass: the logits of the rows that want them."""
+        """Ends the pass: the logits of the rows that want them, joined from every rank's head."""
 
     @property
     def numerics(self) -> str:

@@ -31,12 +31,13 @@ def missing_feature(config: Any) -> str | None:
     return None
 
 
-def attention_spec(model: Any, context_length: int) -> AttentionSpec:
+def attention_spec(model: Any, context_length: int, ranks: int = 1) -> AttentionSpec:
+    """Of one rank's heads."""
     config = model.config
     return AttentionSpec(
         layers=config.num_hidden_layers,
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        query_heads=config.num_attention_heads // ranks,
+        kv_heads=config.num_key_value_heads // ranks,
         head_dim=model.model.layers[0].self_attn.head_dim,
         rotations=_rotations(model.model.rotary_emb, context_length),
     )
@@ -45,13 +46,15 @@ def attention_spec(model: Any, context_length: int) -> AttentionSpec:
 def record(model: Any, spec: AttentionSpec, graph: Graph[Matrix, Rows]) -> None:
     """Describes the forward pass of a transformers model to `graph`.
 
-    It empties `model` layer by layer, so that the weights are never held twice.
+    It empties `model` layer by layer, so that the weights are never held twice. If the model is
+    one rank's shard, each buffer has that rank's columns, and every product reads them all joined.
     """
     config, body = model.config, model.model
-    hidden, normed = graph.rows(config.hidden_size), graph.rows(config.hidden_size)
+    width, heads_width = config.hidden_size, config.num_attention_heads * spec.head_dim
+    hidden, normed = graph.rows(body.embed_tokens.weight.shape[1]), graph.rows(width)
     qkv = graph.rows((spec.query_heads + 2 * spec.kv_heads) * spec.head_dim)
     attended = graph.rows(spec.query_heads * spec.head_dim)
-    gated = graph.rows(config.intermediate_size)
+    gated = graph.rows(len(body.layers[0].mlp.up_proj.weight))
 
     embedding = graph.pack(Linear(body.embed_tokens.weight))
     graph.embed(embedding, hidden)
@@ -65,18 +68,20 @@ def record(model: Any, spec: AttentionSpec, graph: Graph[Matrix, Rows]) -> None:
         attention, mlp = layer.self_attn, layer.mlp
         projections = map(_linear, (attention.q_proj, attention.k_proj, attention.v_proj))
 
-        graph.rms_norm(hidden, _norm(layer.input_layernorm), normed)
+        graph.rms_norm(graph.joined(hidden, width), _norm(layer.input_layernorm), normed)
         graph.linear(normed, graph.pack(*projections), qkv)
         graph.rotate_and_cache(qkv, index, _qk_norms(attention))
         graph.attend(qkv, index, _window(config, attention), attended)
-        graph.add_linear(attended, graph.pack(_linear(attention.o_proj)), hidden)
+        output = graph.pack(_linear(attention.o_proj))
+        graph.add_linear(graph.joined(attended, heads_width), output, hidden)
 
         gate_and_up = graph.pack_gated(_linear(mlp.gate_proj), _linear(mlp.up_proj))
-        graph.rms_norm(hidden, _norm(layer.post_attention_layernorm), normed)
+        graph.rms_norm(graph.joined(hidden, width), _norm(layer.post_attention_layernorm), normed)
         graph.gated_linear(normed, gate_and_up, gated)
-        graph.add_linear(gated, graph.pack(_linear(mlp.down_proj)), hidden)
+        down = graph.pack(_linear(mlp.down_proj))
+        graph.add_linear(graph.joined(gated, config.intermediate_size), down, hidden)
 
-    graph.output(hidden, _norm(body.norm), head)
+    graph.output(graph.joined(hidden, width), _norm(body.norm), head)
 
 
 def _rotations(rotary: Any, context_length: int) -> NDArray[np.float32]:

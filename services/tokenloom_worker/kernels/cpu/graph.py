@@ -19,11 +19,12 @@ from tokenloom_worker.kernels.cpu.executor import Executor
 from tokenloom_worker.kernels.cpu.layout import lay_out
 from tokenloom_worker.kernels.cpu.linear import GROUP_COLUMNS, LINEAR_SCRATCH_FLOATS
 from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, round_up
-from tokenloom_worker.kernels.cpu.program import OPERATION, Heads, Kind
+from tokenloom_worker.kernels.cpu.program import OPERATION, Heads, Kind, Step
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.interface import AttentionSpec, Linear, Norm
 from tokenloom_worker.kernels.quantize import BLOCK
 from tokenloom_worker.kernels.revision import revision
+from tokenloom_worker.ranks.group import Ranks
 
 WEIGHT_FORMATS: dict[torch.dtype, type[np.generic]] = {
     torch.bfloat16: tiles.BFLOAT16,
@@ -43,8 +44,14 @@ class CpuGraph:
     """`dtype` is that of the packed matrices: the model's own, or int8."""
 
     def __init__(
-        self, attention: AttentionSpec, dtype: torch.dtype, step_tokens: int, threads: int
+        self,
+        attention: AttentionSpec,
+        dtype: torch.dtype,
+        step_tokens: int,
+        threads: int,
+        ranks: Ranks,
     ) -> None:
+        self.ranks = ranks
         self._dtype = dtype
         self._step_tokens = step_tokens
         self._threads = threads
@@ -63,7 +70,9 @@ class CpuGraph:
             rotations=self._rotations.ctypes.data,
         )
         self._cache = np.empty((0, self._heads.block_floats), np.float32)
-        self._program = np.empty(0, OPERATION)
+        self._wholes: dict[int, Buffer] = {}  # by the id of their part
+        self._program = np.empty(0, OPERATION)  # what follows the last join
+        self._stages: list[tuple[NDArray[np.void], Buffer, Buffer]] = []  # a program, then a join
         self._operands: list[object] = []  # owns the memory that the program points into
         scratch_floats = attention_scratch_floats(self._heads, len(self._rotations))
         self._executor = Executor(
@@ -85,6 +94,14 @@ class CpuGraph:
     def embed(self, table: Packed, out: Buffer) -> None:
         self._vocab_size = table.width
         self._record(Kind.EMBED, out, out, weights=table.panels, panel_stride=table.panels.shape[1])
+
+    def joined(self, part: Buffer, width: int) -> Buffer:
+        if self.ranks.count == 1:
+            return part
+        whole = self._wholes[id(part)] = self._wholes.get(id(part)) or self.rows(width)
+        self._stages.append((self._program, part, whole))
+        self._program = np.empty(0, OPERATION)
+        return whole
 
     def rms_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:
         self._record(Kind.RMS_NORM, x, out, weights=_floats(norm), epsilon=norm.epsilon)
@@ -110,9 +127,11 @@ class CpuGraph:
 
     def output(self, x: Buffer, norm: Norm, head: Packed) -> None:
         self._normed = self.rows(x.width, per_token=2)  # for its logits, and as its state
-        self._logits = self.rows(head.width)
+        self._logits = self._own_logits = self.rows(head.width)
         self._record(Kind.GATHER_NORM, x, self._normed, weights=_floats(norm), epsilon=norm.epsilon)
         self._record_product(Kind.LINEAR, self._normed, head, self._logits, outputs_only=True)
+        if self.ranks.count > 1:
+            self._logits = self.rows(self._vocab_size)
 
     @property
     def numerics(self) -> str:
@@ -125,6 +144,9 @@ class CpuGraph:
         return self._heads.block_floats * 4
 
     def allocate_cache(self, blocks: int) -> None:
+        self.ranks.everywhere(CpuGraph._allocate_cache, self, blocks)
+
+    def _allocate_cache(self, blocks: int) -> None:
         # Anonymous pages are backed by memory only once they are written.
         pages = mmap.mmap(-1, blocks * self.block_bytes, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -140,12 +162,23 @@ class CpuGraph:
         assert step.positions.max() < len(self._rotations)
         assert step.token_ids.min() >= 0 and step.token_ids.max() < self._vocab_size
         assert step.blocks.min() >= 0 and step.blocks.max() < len(self._cache)
-        self._executor.run(self._program, self._heads, step)
+        self.ranks.everywhere(CpuGraph._run, self, step)
         return self._logits.values[: step.logit_rows, : self._logits.width]
 
     def final_states(self) -> NDArray[np.float32]:
         rows = slice(self._step.logit_rows, len(self._step.output_rows))
         return self._normed.values[rows, : self._normed.width].copy()
+
+    def _run(self, step: Step) -> None:
+        for program, part, whole in self._stages:
+            self._executor.run(program, self._heads, step)
+            self._join(part, whole, len(step.token_ids))
+        self._executor.run(self._program, self._heads, step)
+        if self.ranks.count > 1 and step.logit_rows:
+            self._join(self._own_logits, self._logits, step.logit_rows)
+
+    def _join(self, part: Buffer, whole: Buffer, rows: int) -> None:
+        self.ranks.join(*(torch.from_numpy(b.values[:rows, : b.width]) for b in (part, whole)))
 
     def _record_product(
         self, kind: Kind, x: Buffer, matrix: Packed, out: Buffer, outputs_only: bool = False

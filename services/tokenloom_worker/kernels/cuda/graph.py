@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from triton import next_power_of_2
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats
@@ -21,6 +23,7 @@ from tokenloom_worker.kernels.cuda.linear import Matrix, padded
 from tokenloom_worker.kernels.interface import AttentionSpec, Linear, Norm, biases_of
 from tokenloom_worker.kernels.quantize import BLOCK
 from tokenloom_worker.kernels.revision import revision
+from tokenloom_worker.ranks.group import Ranks
 
 Launch = Callable[[int], object]  # takes the most rows that there can be
 
@@ -35,10 +38,16 @@ class CudaGraph:
     """`dtype` is that of the activations and the cache, and of the weights unless they are int8."""
 
     def __init__(
-        self, spec: AttentionSpec, dtype: torch.dtype, int8: bool, step_tokens: int, device: Device
+        self,
+        spec: AttentionSpec,
+        dtype: torch.dtype,
+        int8: bool,
+        step_tokens: int,
+        device: Device,
+        ranks: Ranks,
     ) -> None:
-        self.device = device
-        self._spec, self._dtype, self._int8, self._step_tokens = spec, dtype, int8, step_tokens
+        self.device, self.ranks = device, ranks
+        self._spec, self.dtype, self._int8, self._step_tokens = spec, dtype, int8, step_tokens
         self._zeros = partial(torch.zeros, device=device.torch)
         self._rotations = torch.from_numpy(spec.rotations).to(device.torch).contiguous()
         group, lanes = spec.query_heads // spec.kv_heads, max(16, next_power_of_2(spec.head_dim))
@@ -61,12 +70,13 @@ class CudaGraph:
             *range(128, step_tokens, 128),
         ]
         self._buckets.append(step_tokens)
+        self._wholes: dict[int, Buffer] = {}  # by the id of their part
         self._body: list[Launch] = []
         self._replays: list[Callable[[], object]] = []
         self._cache = self._zeros(0)
 
     def rows(self, width: int) -> Buffer:
-        return Buffer(self._zeros(self._step_tokens, padded(width), dtype=self._dtype), width)
+        return Buffer(self._zeros(self._step_tokens, padded(width), dtype=self.dtype), width)
 
     def pack(self, *parts: Linear) -> Matrix:
         weight = torch.cat([part.weight.to(self.device.torch) for part in parts])
@@ -85,7 +95,18 @@ class CudaGraph:
         out.values = out.values.float()  # the residual stream, which every layer adds to
         step, width = self._step, out.values.shape[1]
         tensors = (step.token_ids, self.sampled, table.weights, table.scales, out.values, step.rows)
+        if self.ranks.count > 1:  # rank 0 alone samples
+            self._body.append(lambda _: self.ranks.share(self.sampled))
         self._body.append(lambda n: rows.embed[n,](*tensors, width, next_power_of_2(width), BLOCK))
+
+    def joined(self, part: Buffer, width: int) -> Buffer:
+        if self.ranks.count == 1:
+            return part
+        if id(part) not in self._wholes:
+            values = part.values.new_zeros(self._step_tokens, padded(width))
+            self._wholes[id(part)] = Buffer(values, width)
+        self._body.append(partial(self._join, part, whole := self._wholes[id(part)]))
+        return whole
 
     def rms_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:
         self._body.append(self._norm(x, None, norm, out, self._step.rows))
@@ -137,30 +158,28 @@ class CudaGraph:
     def output(self, x: Buffer, norm: Norm, head: Matrix) -> None:
         step, width = self._step, x.values.shape[1]
         # A row may be wanted twice: for its logits, and as a state.
-        self._normed = Buffer(self._zeros(2 * self._step_tokens, width, dtype=self._dtype), x.width)
+        self._normed = Buffer(self._zeros(2 * self._step_tokens, width, dtype=self.dtype), x.width)
         self._logits = Buffer(self._zeros(self._step_tokens, padded(head.width)), head.width)
         self._gather = self._norm(x, step.gathered, norm, self._normed, step.output_rows)
         self._head = self._product(self._normed, head, self._logits, step.logit_rows, "plain")
+        self._own_logits, size = self._logits, self._vocab_size
+        if self.ranks.count > 1:
+            self._logits = Buffer(self._zeros(self._step_tokens, padded(size)), size)
 
     @property
     def numerics(self) -> str:
         rotations = hashlib.sha256(self._spec.rotations[1].tobytes()).hexdigest()
-        return f"cuda {revision('cuda')} {self.device.kind} {self._dtype} {self._int8} {rotations}"
+        # A shard's matrices are narrower, so they may get other tiles.
+        shapes = f"{self.dtype} {self._int8} {self.ranks.count}"
+        return f"cuda {revision('cuda')} {self.device.kind} {shapes} {rotations}"
 
     @property
     def block_bytes(self) -> int:
         spec = self._spec
-        return 2 * spec.layers * BLOCK_TOKENS * spec.kv_heads * spec.head_dim * self._dtype.itemsize
+        return 2 * spec.layers * BLOCK_TOKENS * spec.kv_heads * spec.head_dim * self.dtype.itemsize
 
     def allocate_cache(self, blocks: int) -> None:
-        """Graphs hold the cache's address, so they are captured here, on a step with no rows."""
-        spec, self._replays, self._cache = self._spec, [], self._zeros(0)
-        shape = (spec.layers, 2, blocks * BLOCK_TOKENS, spec.kv_heads, spec.head_dim)
-        self._cache = self._zeros(shape, dtype=self._dtype)
-        self._flat.zero_()
-        for bucket in self._buckets:
-            self._replays.append(self.device.capture(partial(self._run_body, bucket)))
-            self.device.capture(partial(self._head, bucket))  # only to compile it
+        self.ranks.everywhere(CudaGraph._allocate_cache, self, blocks)
 
     def launch(self, chunks: Sequence[Chunk], sampled_at: Mapping[object, int]) -> None:
         """Queues a step. `logits` and `states` are its results, for work that is queued next."""
@@ -170,14 +189,8 @@ class CudaGraph:
         assert max(step.positions) < len(self._rotations)
         blocks = flat[self._layout.starts[-1] :]
         assert blocks.min() >= 0 and blocks.max() < self._cache.shape[2] // BLOCK_TOKENS
-        self.device.select()
-        self.device.send(flat, into=self._flat)
-        self._replays[bisect.bisect_left(self._buckets, len(step.token_ids))]()
         wanted, outputs = step.logit_rows[0], step.output_rows[0]
-        if outputs:
-            self._gather(outputs)
-        if wanted:
-            self._head(self._buckets[bisect.bisect_left(self._buckets, wanted)])
+        self.ranks.everywhere(CudaGraph._queue, self, flat, len(step.token_ids), wanted, outputs)
         self.logits = self._logits.values[:wanted, : self._logits.width]
         self.states = self._normed.values[wanted:outputs, : self._normed.width]
 
@@ -187,6 +200,30 @@ class CudaGraph:
 
     def final_states(self) -> Floats:
         return self.device.fetch(self.states.float())()[0]
+
+    def _allocate_cache(self, blocks: int) -> None:
+        """Graphs hold the cache's address, so they are captured here, on a step with no rows."""
+        spec, self._replays, self._cache = self._spec, [], self._zeros(0)
+        shape = (spec.layers, 2, blocks * BLOCK_TOKENS, spec.kv_heads, spec.head_dim)
+        self._cache = self._zeros(shape, dtype=self.dtype)
+        self._flat.zero_()
+        for bucket in self._buckets:
+            self._replays.append(self.device.capture(partial(self._run_body, bucket)))
+            self.device.capture(partial(self._head, bucket))  # only to compile it
+
+    def _queue(self, flat: NDArray[np.int32], tokens: int, wanted: int, outputs: int) -> None:
+        self.device.select()
+        self.device.send(flat, into=self._flat)
+        self._replays[bisect.bisect_left(self._buckets, tokens)]()
+        if outputs:
+            self._gather(outputs)
+        if wanted:
+            self._head(self._buckets[bisect.bisect_left(self._buckets, wanted)])
+            if self.ranks.count > 1:
+                self._join(self._own_logits, self._logits, wanted)
+
+    def _join(self, part: Buffer, whole: Buffer, count: int) -> None:
+        self.ranks.join(part.values[:count, : part.width], whole.values[:count, : whole.width])
 
     def _run_body(self, most_rows: int) -> None:
         for launch in self._body:

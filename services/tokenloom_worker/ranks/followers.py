@@ -1,0 +1,101 @@
+"""Rank 0's hold on the other ranks: it starts them, sends them work and learns how they end."""
+
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from tokenloom._findings import SETUP, Fault, Finding
+from tokenloom._process import describe_exit
+
+log = logging.getLogger(__name__)
+
+CAUSE_SECONDS = 1.0  # for a rank's end to become known, after an exchange with it has failed
+_EXIT_SECONDS = 15
+
+
+class Followers:
+    """A follower sends None once it has its part of the model, and a Finding if it fails."""
+
+    def __init__(self, count: int) -> None:
+        self._meeting = tempfile.TemporaryFile()  # noqa: SIM115
+        self.meeting_fd = self._meeting.fileno()
+        self._lines: list[Connection] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._changed = threading.Condition()
+        self._ready = 0
+        self._fault: Fault | None = None
+        self._dismissed = False
+        for index in range(1, count):
+            self._start(index, count)
+
+    @property
+    def loss(self) -> str | None:
+        return str(self._fault) if self._fault else None
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message)
+        for line in self._lines:
+            with suppress(OSError):  # its watcher has the cause
+                line.send_bytes(data)
+
+    def wait_until_ready(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._fault or self._ready == len(self._lines))
+        if self._fault:
+            raise self._fault
+
+    def raise_if_lost(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._fault, 2 * CAUSE_SECONDS)
+        if self._fault:
+            raise self._fault
+
+    def dismiss(self) -> None:
+        with self._changed:
+            self._dismissed = True
+            self._changed.notify_all()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    def _start(self, index: int, count: int) -> None:
+        ours, theirs = Pipe()
+        descriptors = (theirs.fileno(), self.meeting_fd)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __package__, *map(str, (index, count, *descriptors))],
+                stdin=subprocess.PIPE,  # never written: it closes when this process ends
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for rank 0
+            )
+        self._lines.append(ours)
+        self._processes.append(process)
+        name = f"rank {index} (process {process.pid})"
+        threading.Thread(target=self._watch, args=(name, process, ours), daemon=True).start()
+
+    def _watch(self, name: str, process: "subprocess.Popen[bytes]", line: Connection) -> None:
+        try:
+            while (last := line.recv()) is None:
+                with self._changed:
+                    self._ready += 1
+                    self._changed.notify_all()
+        except (EOFError, OSError):
+            last = Finding("ranks", describe_exit(process.wait()), "", SETUP)
+        with self._changed:
+            if self._fault or self._dismissed:
+                return
+            cause = f"{name} has ended: {replace(last, remedy='')}"
+            self._fault = Fault(last.check, cause, last.remedy, last.blame or SETUP)
+            self._changed.notify_all()
+            # The worker ends by itself, unless it is still starting and waits for that rank.
+            if not self._changed.wait_for(lambda: self._dismissed, _EXIT_SECONDS):
+                log.error("%s", self._fault)
+                os._exit(1)

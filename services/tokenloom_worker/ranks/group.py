@@ -1,0 +1,119 @@
+"""What the ranks of a model do together, through torch.distributed."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tokenloom_worker.batch import DeviceLostError
+from tokenloom_worker.ranks.followers import Followers
+
+Part = TypeVar("Part")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# A first start compiles kernels between exchanges. Once it serves, --stall-timeout is the limit.
+_PATIENCE = timedelta(minutes=30)
+
+# torch 2.13 has renamed it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+class Ranks:
+    """All of them, as rank `index` sees them. By default there is only one."""
+
+    def __init__(self, index: int = 0, count: int = 1, followers: Followers | None = None) -> None:
+        self.index, self.count = index, count
+        self._followers = followers
+
+    def lost(self) -> str | None:
+        """How another rank ended, if one has."""
+        return self._followers.loss if self._followers else None
+
+    def connect(self, meeting_fd: int, device: torch.device) -> None:
+        """The ranks find each other through a file that they all have open."""
+        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        self._device, on_gpu = device, device.type == "cuda"
+        with _batch_threads():
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=dist.FileStore(f"/proc/self/fd/{meeting_fd}", self.count),  # type: ignore[attr-defined]
+                rank=self.index,
+                world_size=self.count,
+                timeout=_PATIENCE,
+                device_id=device if on_gpu else None,
+            )
+
+    def everywhere(
+        self,
+        work: Callable[Concatenate[Part, Arguments], Result],
+        part: Part,
+        *arguments: Arguments.args,
+        **options: Arguments.kwargs,
+    ) -> Result:
+        """Rank 0 calls this, and each rank does the work on its own part of the model."""
+        if not self._followers:
+            return work(part, *arguments, **options)
+        try:
+            self._followers.send((work, arguments, options))
+            return work(part, *arguments, **options)
+        except Exception as error:
+            self._followers.raise_if_lost()
+            # Even a failed allocation is the end: the others are further on in the step.
+            raise DeviceLostError(f"{type(error).__name__}: {error}") from error
+
+    def join(self, part: torch.Tensor, whole: torch.Tensor) -> None:
+        """Copies every rank's [rows, width] into `whole`, side by side, as far as that reaches."""
+        parts = part.new_empty(self.count, *part.shape)
+        with _exchanging():
+            if part.is_cuda:
+                _all_gather(parts.flatten(0, 1), part.contiguous())
+            else:  # gloo's all-gather goes round a ring, and takes twice as long
+                dist.all_to_all_single(parts, part.expand_as(parts).contiguous())
+        whole.copy_(parts.transpose(0, 1).flatten(1)[:, : whole.shape[1]])
+
+    def share(self, values: torch.Tensor) -> None:
+        """Gives every rank the values that rank 0 has."""
+        with _exchanging():
+            dist.broadcast(values, 0)
+
+    def least(self, value: int) -> int:
+        if self.count == 1:
+            return value
+        values = torch.tensor([value], device=self._device)
+        with _exchanging():
+            dist.all_reduce(values, dist.ReduceOp.MIN)
+        return int(values)
+
+
+class ExchangeError(Exception):
+    """Usually no more than the echo of another rank's end."""
+
+
+@contextmanager
+def _exchanging() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ExchangeError(str(error)) from error
+
+
+@contextmanager
+def _batch_threads() -> Iterator[None]:
+    """Threads that start in here do not preempt whoever wakes them.
+
+    gloo's would, and then spin on a lock which that thread holds. Without a spare core, that
+    makes an exchange three times as slow.
+    """
+    usual = os.sched_getscheduler(0) == os.SCHED_OTHER
+    if usual:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        if usual:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
