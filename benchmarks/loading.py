@@ -43,8 +43,8 @@ def save(folder: Path, family: str, sizes: dict[str, int], layout: str) -> tuple
     return folder, parameters
 
 
-def status_bytes(name: str) -> int:
-    return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+def status_bytes(name: str, pid: int | str = "self") -> int:
+    return int(re.findall(rf"{name}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) * 1024
 
 
 def peak_bytes(tiny: Path, large: Path, dtype: str) -> int:

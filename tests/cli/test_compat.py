@@ -161,10 +161,23 @@ def test_flags_are_mapped():
     assert program("""openai_api_server --allowed-origins '["*"]'""").options["cors_origins"] == "*"
 
 
+def test_shards_and_gpus_become_ranks():
+    by_flag = launcher("--model-id m --num-shard 4", SHARDED="true")
+    by_variable = launcher("--model-id m --sharded true", NUM_SHARD="2")
+    by_cards = launcher("--model-id m --sharded true", CUDA_VISIBLE_DEVICES="0,1,3")
+
+    assert by_flag.arguments == ["serve", "--tensor-parallel=4", "--", "m"]
+    assert [t.defaults["tensor_parallel"] for t in (by_variable, by_cards)] == [2, 3]
+    assert program("model_worker --num-gpus 2").options == {"tensor_parallel": 2}
+    assert program("cli --num-gpus 0").options == {"tensor_parallel": 1}
+
+
 @pytest.mark.parametrize(
     ("translate", "line", "named"),
     [
-        (launcher, "--model-id m --num-shard 2", "--num-shard 2"),
+        (launcher, "--model-id m --num-shard 2 --sharded false", "contradicts --num-shard 2"),
+        (launcher, "--model-id m --sharded true", "needs --num-shard"),
+        (program, "vllm_worker --model-path a", "--upstream URL"),
         (launcher, "--model-id m --quantize fp8", "--quantize fp8"),
         (launcher, "--model-id m --max-concurrent-requests many", "'many'"),
         (program, "model_worker --enable-xft", "--enable-xft"),

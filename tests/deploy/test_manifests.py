@@ -106,6 +106,16 @@ def test_each_model_gets_its_own_hardware_source_and_scaling(example):
     assert "TOKENLOOM_THREADS" not in variables_of(on_gpus) | variables_of(on_cpus)
 
 
+def test_a_model_with_several_gpus_is_split_between_them():
+    objects = chart_objects("--set-json", 'models=[{"name": "m", "model": "a/b", "gpus": 4}]')
+
+    pod = pod_of(deployment := objects["Deployment", "t-worker-m"])
+    assert variables_of(deployment)["TOKENLOOM_TENSOR_PARALLEL"] == "4"
+    assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert {"name": "shm", "mountPath": "/dev/shm"} in pod["containers"][0]["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
 def test_a_cpu_worker_without_a_limit_gets_threads_for_its_request():
     models = '[{"name": "m", "model": "a/b", "resources": {"requests": {"cpu": "2500m"}}}]'
 

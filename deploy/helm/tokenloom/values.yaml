@@ -27,7 +27,7 @@ env: {}
 
 worker:
   replicas: 2 # so that a stream has somewhere to go
-  gpus: 0 # for each replica: 0 or 1
+  gpus: 0 # for each replica. The model is split between them
   autoscaling:
     maxReplicas: 0 # above `replicas`, it turns autoscaling on
     targetWaiting: 4 # generations in each replica's queue

@@ -15,6 +15,7 @@ _TEMPLATES = {"one_shot": "zero_shot", "qwen-7b-chat": "chatml", "TinyLlama": "z
 _STYLES = {"simple": "plain", "rich": "markdown"}
 _MESH_TLS = "give the mesh TLS with --mesh-ca, --mesh-cert and --mesh-key, and plain addresses"
 _QUANTISED = "serve a quantised checkpoint in transformers' format"
+_UPSTREAM = "start {}'s own server, and run `tokenloom worker MODEL --upstream URL`"
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -62,10 +63,10 @@ _MODEL = {
     "--dtype": becomes("dtype"),
     "--conv-template": becomes("chat_template", lambda name: _TEMPLATES.get(name, name)),
     "--device": becomes("device"),
-    "--num-gpus": refused("a model runs on one device", unless=["0", "1"]),
+    "--num-gpus": becomes("tensor_parallel", lambda count: max(1, int(count))),
     "--gpus": Rule(lambda t, _, cards: t.environment.update(CUDA_VISIBLE_DEVICES=cards)),
     "--max-gpu-memory": pointless("--kv-cache-gb sizes the cache"),
-    "--cpu-offloading": refused("the weights must fit on the device", switch=True),
+    "--cpu-offloading": refused("the weights must fit on the devices", switch=True),
     "--load-8bit": Rule(lambda t, *_: t.options.update(quantize="int8"), switch=True),
     "--gptq-ckpt": refused(_QUANTISED),
     "--awq-ckpt": refused(_QUANTISED),
@@ -128,7 +129,8 @@ PROGRAMS: dict[str, tuple[str, dict[str, Rule], dict[str, object]]] = {
 }
 INSTEAD = {
     "multi_model_worker": "run `tokenloom serve A B`, or one `tokenloom worker` for each model",
-    "vllm_worker": "run `tokenloom model_worker`, which batches too",
+    "vllm_worker": _UPSTREAM.format("vLLM"),
+    "sglang_worker": _UPSTREAM.format("SGLang"),
 }
 
 

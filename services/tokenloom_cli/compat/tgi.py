@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from tokenloom._process import ServiceError
 from tokenloom._rpc.transport import MAX_REQUEST_BYTES
 from tokenloom_cli.compat import rules
 from tokenloom_cli.compat.rules import Rule, Translation, becomes, pointless, refused
 from tokenloom_worker.settings import CPU_MAX_RUNNING
 
-_ONE_DEVICE = "a model runs on one device"
 _NO_LIMIT = "the limits are tokenloom's own, which /info gives"
 _SCHEDULED = "prompts are read in chunks, between the steps of running streams"
 _LOOPBACK = "note: listening on this machine only. Add --hostname 0.0.0.0 to open it to others."
@@ -50,8 +50,8 @@ _RULES: dict[str, Rule] = {
     "--prometheus-port": becomes("metrics_port"),
     "--json-output": Rule(lambda t, *_: t.options.update(log_format="json"), switch=True),
     "--otlp-service-name": Rule(lambda t, _, name: t.environment.update(OTEL_SERVICE_NAME=name)),
-    "--num-shard": refused(_ONE_DEVICE, unless=["1"]),
-    "--sharded": refused(_ONE_DEVICE, unless=["false"]),
+    "--num-shard": becomes("tensor_parallel", int),
+    "--sharded": becomes("sharded", str.lower),  # settled last, since it depends on the number
     "--rope-scaling": refused("set rope_scaling in the checkpoint's config.json"),
     "--rope-factor": refused("set rope_scaling in the checkpoint's config.json"),
     "--kv-cache-dtype": refused("the cache is not quantised"),
@@ -67,7 +67,7 @@ _RULES: dict[str, Rule] = {
         f"--{name}": pointless(why)
         for names, why in {
             "cuda-graphs": "graphs cover every batch size",
-            "master-addr master-port shard-uds-path": _ONE_DEVICE,
+            "master-addr master-port shard-uds-path": "ranks find each other by themselves",
             "max-best-of max-stop-sequences max-top-n-tokens max-client-batch-size": _NO_LIMIT,
             "max-batch-prefill-tokens max-waiting-tokens waiting-served-ratio": _SCHEDULED,
             "max-batch-total-tokens cuda-memory-fraction": "--kv-cache-gb sizes the cache",
@@ -110,7 +110,21 @@ def translate(
         hosts = [word for word in (*given, *rest) if word.startswith("--host")]
         if not (hosts or environment.get("TOKENLOOM_HOST")):
             translation.notes.append(_LOOPBACK)
-    return rules.apply_all(_RULES, given, translation)
+    _settle_shards(rules.apply_all(_RULES, given, translation), environment)
+    return translation
+
+
+def _settle_shards(translation: Translation, environment: Mapping[str, str]) -> None:
+    sharded = translation.options.pop("sharded", translation.defaults.pop("sharded", None))
+    count = (translation.defaults | translation.options).get("tensor_parallel")
+    if sharded not in (None, "true", "false"):
+        raise ServiceError(f"--sharded cannot be {sharded!r}: it is true or false")
+    if sharded and count and (sharded == "true") != (count > 1):
+        raise ServiceError(f"--sharded {sharded} contradicts --num-shard {count}")
+    if sharded == "true" and not count:
+        if len(cards := environment.get("CUDA_VISIBLE_DEVICES", "").split(",")) < 2:
+            raise ServiceError("--sharded true needs --num-shard, or CUDA_VISIBLE_DEVICES")
+        translation.defaults["tensor_parallel"] = len(cards)
 
 
 def _from_variables(environment: Mapping[str, str]) -> dict[str, str]:

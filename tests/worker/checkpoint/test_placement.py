@@ -46,6 +46,17 @@ def test_the_workers_of_one_serve_spread_over_the_cards_and_share_their_memory(t
     assert placement.choose_device(WorkerSettings(model="m", device="cpu")).type == "cpu"
 
 
+def test_each_split_worker_takes_a_run_of_cards(two_cards, monkeypatch):
+    def first_card(**options):
+        return placement.choose_device(WorkerSettings(model="m", tensor_parallel=2, **options))
+
+    with pytest.raises(Fault, match="--tensor-parallel 2 needs GPUs 1 to 2, and 2 are visible"):
+        first_card(device="cuda:1")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    assert [first_card(neighbours=3, place=n).index for n in range(3)] == [0, 2, 0]
+    assert str(placement.device_after(first_card(device="cuda:3"), 1)) == "cuda:4"
+
+
 def test_an_old_card_is_passed_over_unless_it_was_asked_for(two_cards, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla T4")

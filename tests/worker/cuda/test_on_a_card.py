@@ -76,6 +76,20 @@ def test_a_stream_moves_between_two_workers_on_one_card(cluster, tmp_path):
     assert tokens == expected
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_split_between_two_cards_answers_as_on_one(cluster, tmp_path):
+    folder = save_checkpoint(tmp_path / "tiny", tiny_model(hidden_size=150))
+    for name, ranks in (("whole", 1), ("split", 2)):
+        flags = ("--device", "cuda", "--kv-cache-gb", 1, "--name", name, "--tensor-parallel", ranks)
+        cluster.workers(1, folder, *flags, command=[*TOKENLOOM, "worker"])
+    client, options = cluster.client(), {"max_tokens": 200, "seed": 1, "ignore_eos": True}
+    eventually(lambda: len(client.workers()) == 2)
+
+    whole, split = (client.complete("Hi", model=m, **options).result() for m in ("whole", "split"))
+
+    assert split.token_ids == whole.token_ids
+
+
 def test_the_generic_path_and_embeddings_run_there(tmp_path):
     folder = save_checkpoint(tmp_path, tiny_model(hidden_act="gelu"))
     card, cpu = (served(folder, device=device) for device in ("cuda", "cpu"))

@@ -7,6 +7,7 @@
 {{- end }}
 {{- if $worker.gpus }}
   {{- $_ := set $variables "TOKENLOOM_DEVICE" "cuda" }}
+  {{- $_ = set $variables "TOKENLOOM_TENSOR_PARALLEL" $worker.gpus }}
   {{- $_ = mergeOverwrite $worker (dict "resources" (dict "limits" (dict "nvidia.com/gpu" $worker.gpus))) }}
   {{- $_ = set $worker "tolerations" (append $worker.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists")) }}
 {{- else if not (dig "limits" "cpu" "" $worker.resources) }}
@@ -64,11 +65,17 @@ spec:
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
             - { name: cache, mountPath: /cache }
+            {{- if gt (int $worker.gpus) 1 }}
+            - { name: shm, mountPath: /dev/shm } # NCCL needs more than the default 64 MB
+            {{- end }}
             {{- if .claim }}
             - { name: models, mountPath: /models, readOnly: true }
             {{- end }}
       volumes:
         - { name: tmp, emptyDir: {} }
+        {{- if gt (int $worker.gpus) 1 }}
+        - { name: shm, emptyDir: { medium: Memory } }
+        {{- end }}
         - name: cache
           {{- with $worker.cacheClaim }}
           persistentVolumeClaim: { claimName: {{ quote . }} }

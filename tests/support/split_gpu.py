@@ -1,0 +1,42 @@
+"""Prints the tokens that the GPU path samples, whole and then on two ranks, in the interpreter.
+
+It needs a process of its own, because torch.distributed keeps one group for each.
+"""
+
+from dataclasses import replace
+
+from tests.support.checkpoints import save_checkpoint, served, tiny_model
+from tests.support.engine import all_outputs
+from tests.support.gpu import DEVICE
+from tokenloom_worker.checkpoint import on_gpu, shards
+from tokenloom_worker.engine.device_readout import DeviceRunner
+from tokenloom_worker.engine.outputs import Sampled
+from tokenloom_worker.engine.sequence import Rules, Sequence
+from tokenloom_worker.models import decoder
+from tokenloom_worker.ranks.start import start_ranks
+from tokenloom_worker.settings import WorkerSettings
+
+
+def new_model():
+    return tiny_model(hidden_size=102, num_hidden_layers=1)
+
+
+def build(ranks):
+    model = new_model()
+    if ranks.count > 1:
+        shards.keep_shard(model, ranks.index, ranks.count)
+    spec = decoder.attention_spec(model, 64, ranks.count)
+    return on_gpu.build(model, spec, False, 16, DEVICE, ranks), DEVICE
+
+
+def main(folder):
+    on_cpu = served(save_checkpoint(folder, new_model()))
+    for count in (1, 2):
+        graph = start_ranks(count, DEVICE, lambda ranks: build(ranks)[0], build)
+        assert graph.ranks.everywhere(on_gpu.free_bytes, graph, WorkerSettings(model="")) > 0
+        graph.allocate_cache(4)
+        runner = DeviceRunner(graph, on_cpu.info.vocab_size)
+        model = replace(on_cpu, network=graph, device_runner=runner, cache_blocks=4)
+        sequence = Sequence(range(5, 12), Rules(max_tokens=4, temperature=1, seed=2), credit=9)
+        (outputs,) = all_outputs(model, [sequence], step_tokens=16)
+        print([output.token_id for output in outputs if isinstance(output, Sampled)], flush=True)
