@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 
 from tokenloom._findings import Fault
@@ -68,14 +68,16 @@ class WeightFiles:
                     digests |= zip(tensors, pool.map(_digest, tensors.values()), strict=True)
         return digests
 
-    def mapped(self) -> Iterator[dict[str, torch.Tensor]]:
-        """File by file. Only what is touched is read, and whatever is kept must be a copy."""
+    def mapped(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Only what is touched is read, and whatever is kept must be a copy."""
         for path in self.paths:
-            if path.suffix == ".safetensors":
-                yield safetensors.torch.load_file(path)
-            else:
-                with _open(path, mapped=True) as tensors:
-                    yield tensors
+            with _open(path, mapped=True) as tensors:
+                if path.suffix != ".safetensors":
+                    yield from tensors.items()
+                    continue
+                for name in tensors:  # a mapping for each, so that its pages are let go with it
+                    with safetensors.safe_open(path, "pt") as file:
+                        yield name, file.get_tensor(name)
 
     @contextmanager
     def state_dict(self, dtype: torch.dtype) -> Iterator[dict[str, Any]]:

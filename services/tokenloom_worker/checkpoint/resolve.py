@@ -70,7 +70,9 @@ def _with_config(folder: Path, name: str) -> Path:
     if inner := sorted(str(path.parent) for path in folder.glob("*/*config.json")):
         remedy = f"Perhaps you meant {inner[-1]}."
     elif _has(folder, ("*.gguf",)):
-        remedy = "GGUF files are not read: give the model that they were converted from."
+        remedy = (
+            "Give the model that the GGUF was made from, or run llama-server and use --upstream."
+        )
     raise Fault("files", f"{name} has no config.json, so it is not a checkpoint", remedy)
 
 

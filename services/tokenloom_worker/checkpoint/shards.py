@@ -50,11 +50,11 @@ def read_shard(
     if findings:
         return model, findings
     tied_head = None
-    for stored in files.mapped():
-        for name in filter(lambda name: sources[name] in stored, wanted):
-            _keep(model, name, _cut(name, stored[sources[name]], dtype, index, count))
-        if tied and sources[_TABLE] != sources[_HEAD] and sources[_TABLE] in stored:
-            tied_head = _cut(_HEAD, stored[sources[_TABLE]], dtype, index, count)
+    for source, whole in files.mapped():
+        for name in (name for name in wanted if sources[name] == source):
+            _keep(model, name, _cut(name, whole, dtype, index, count))
+        if tied and source == sources[_TABLE] != sources[_HEAD]:
+            tied_head = _cut(_HEAD, whole, dtype, index, count)
     return model, [] if tied_head is None else weights.tie_conflict(model.lm_head, tied_head)
 
 
