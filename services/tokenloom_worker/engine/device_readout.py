@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.device_sampler import DeviceSampler, Draw, ScoreOrder
 from tokenloom_worker.engine.edits import edits_for
-from tokenloom_worker.engine.outputs import Dropped, Sampled
-from tokenloom_worker.engine.readout import NOT_FINITE, Readout, scored_positions, with_rows
+from tokenloom_worker.engine.outputs import NOT_FINITE, Dropped, Sampled
+from tokenloom_worker.engine.readout import Readout, scored_positions, with_rows
 from tokenloom_worker.engine.scores import Score
 from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence
 from tokenloom_worker.kernels.cuda.graph import CudaGraph

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from tokenloom_worker.batch import DeviceLostError
-from tokenloom_worker.engine.outputs import Changed, Dropped, Output, Queued, Sampled
-from tokenloom_worker.engine.readout import Readout, Runner
+from tokenloom_worker.engine.outputs import OUT_OF_MEMORY, Changed, Dropped, Output, Queued, Sampled
+from tokenloom_worker.engine.readout import PartlyLaunchedError, Readout, Runner
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Plan, Rules, Sequence
 from tokenloom_worker.engine.step import record_step
@@ -129,7 +129,7 @@ class Engine:
         if plan:
             assert self._runner
             self.current_step = object()
-            with self._dropped_if_memory_runs_out(plan):
+            with self._dropping_what_fails(plan):
                 self._runner.launch(plan)
         if last:
             started = self._record(last)
@@ -138,7 +138,7 @@ class Engine:
             self._run_commands()
         if any(sequence.still_wants(chunk) for sequence, chunk in plan):
             assert self._runner
-            with self._dropped_if_memory_runs_out(plan):
+            with self._dropping_what_fails(plan):
                 return _Step(plan, self._runner.read_out(plan), started)
         self.current_step = None
         self._flush()
@@ -158,13 +158,19 @@ class Engine:
         return now
 
     @contextmanager
-    def _dropped_if_memory_runs_out(self, plan: Plan) -> Iterator[None]:
+    def _dropping_what_fails(self, plan: Plan) -> Iterator[None]:
         try:
             yield
         except MemoryError:
-            for sequence, _ in plan:
-                if self._scheduler.remove(sequence):
-                    self._outputs.append((sequence, Dropped("out_of_memory")))
+            self._drop({sequence: OUT_OF_MEMORY for sequence, _ in plan})
+        except PartlyLaunchedError as error:
+            self._drop(error.dropped)
+            plan[:] = [(s, chunk) for s, chunk in plan if s not in error.dropped]
+
+    def _drop(self, dropped: dict[Sequence, Dropped]) -> None:
+        for sequence, why in dropped.items():
+            if self._scheduler.remove(sequence):
+                self._outputs.append((sequence, why))
 
     def _flush(self) -> None:
         scheduler = self._scheduler

@@ -36,8 +36,11 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    reason: Literal["out_of_memory", "non_finite_logits", "grammar_failed"]
+    reason: Literal["out_of_memory", "non_finite_logits", "grammar_failed", "model_failed"]
     detail: str = ""
 
+
+OUT_OF_MEMORY = Dropped("out_of_memory")
+NOT_FINITE = Dropped("non_finite_logits")
 
 Output = Queued | Scored | Sampled | Changed | Read | Dropped

@@ -4,12 +4,19 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tokenloom_worker.batch import Chunk, Floats, Network
-from tokenloom_worker.engine.outputs import Dropped, Sampled
+from tokenloom_worker.engine.outputs import NOT_FINITE, Dropped, Sampled
+from tokenloom_worker.engine.passes import run_passes
 from tokenloom_worker.engine.sampler import sample
 from tokenloom_worker.engine.scores import Score, score
 from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence
 
-NOT_FINITE = Dropped("non_finite_logits")
+
+class PartlyLaunchedError(Exception):
+    """These sequences failed. The step goes on as if its plan had held only the others."""
+
+    def __init__(self, dropped: dict[Sequence, Dropped]) -> None:
+        super().__init__()
+        self.dropped = dropped
 
 
 class Readout(Protocol):
@@ -26,7 +33,8 @@ class Readout(Protocol):
 class Runner(Protocol):
     """Runs steps in two halves, so that a GPU can work between and after them."""
 
-    def launch(self, plan: Plan) -> None: ...
+    def launch(self, plan: Plan) -> None:
+        """May raise PartlyLaunchedError, or MemoryError for the whole step."""
 
     def read_out(self, plan: Plan) -> Readout:
         """For the step that was launched last, under the sequences' rules as they are now."""
@@ -52,10 +60,11 @@ class HostRunner:
         self.states: Floats = ()
 
     def launch(self, plan: Plan) -> None:
-        chunks = [chunk for _, chunk in plan]
+        (logits, self.states), dropped = run_passes(self._network, plan)
         # Columns beyond the tokenizer's vocabulary are padding, and must never be sampled.
-        self._logits = self._network.forward(chunks)[:, : self._vocab_size]
-        self.states = self._network.final_states() if any(c.wants_states for c in chunks) else ()
+        self._logits = logits[:, : self._vocab_size]
+        if dropped:
+            raise PartlyLaunchedError(dropped)
 
     def read_out(self, plan: Plan) -> Readout:
         return self

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom_worker.batch import Chunk, Floats
-from tokenloom_worker.engine.outputs import Dropped, Output, Read, Sampled, Scored
-from tokenloom_worker.engine.readout import NOT_FINITE, Readout, scored_positions, with_rows
+from tokenloom_worker.engine.outputs import NOT_FINITE, Dropped, Output, Read, Sampled, Scored
+from tokenloom_worker.engine.readout import Readout, scored_positions, with_rows
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.scores import Score
 from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence

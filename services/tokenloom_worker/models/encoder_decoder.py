@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tokenloom_worker.batch import Chunk, Floats, History
+from tokenloom_worker.engine.passes import ForeignNetwork
 from tokenloom_worker.models.per_sequence import Progress, estimate_block_bytes
 from tokenloom_worker.models.torch_step import joined, torch_step
 
@@ -28,7 +29,7 @@ def decoder_prefix(config: Any, generation_config: dict[str, Any]) -> list[int]:
     raise ValueError("its configs name no decoder_start_token_id")
 
 
-class EncoderDecoder:
+class EncoderDecoder(ForeignNetwork):
     def __init__(self, model: Any, prefix: list[int]) -> None:
         self._model = model
         self._prefix = prefix

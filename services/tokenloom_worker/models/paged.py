@@ -13,6 +13,7 @@ import transformers
 from torch.nn import functional
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats, logit_rows, state_rows
+from tokenloom_worker.engine.passes import ForeignNetwork
 from tokenloom_worker.models.torch_step import joined, last_states, torch_step
 
 ATTENTION = "tokenloom_paged"
@@ -22,7 +23,9 @@ _QUERY_ROWS = 128  # at a time, which bounds the memory of their scores
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "logits_to_keep")
 
 
-class Paged:
+class Paged(ForeignNetwork):
+    batches = True
+
     def __init__(self, model: Any) -> None:
         transformers.AttentionInterface.register(ATTENTION, _attend)
         transformers.AttentionMaskInterface.register(ATTENTION, _Mask.defer)

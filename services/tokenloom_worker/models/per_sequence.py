@@ -9,6 +9,7 @@ import torch
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats, History
+from tokenloom_worker.engine.passes import ForeignNetwork
 from tokenloom_worker.models.torch_step import joined, last_states, torch_step
 
 
@@ -43,7 +44,7 @@ def length_dependent_rotaries(model: Any) -> list[Any]:
     return [module for module, kind in kinds if "dynamic" in kind or "longrope" in kind]
 
 
-class PerSequence:
+class PerSequence(ForeignNetwork):
     """Calls the model as `generate` does: the prompt in one pass, then a token at a time.
 
     With `takes_chunks`, its cache is known to take several tokens at once too, so a long prompt

@@ -12,7 +12,7 @@ from tests.support.checkpoints import logits_after, save_checkpoint, served, tin
 from tests.support.engine import all_outputs, run_together
 from tokenloom._process import ServiceError
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
-from tokenloom_worker.engine.outputs import Dropped, Sampled, Scored
+from tokenloom_worker.engine.outputs import Dropped, Read, Sampled, Scored
 from tokenloom_worker.engine.sequence import Rules, Sequence
 
 PAGED, ALONE = "batched over the paged cache", "one sequence at a time"
@@ -117,6 +117,41 @@ def test_an_overflow_fails_its_own_sequence_and_names_the_dtype(tmp_path):
 
     assert spoilt == Dropped("non_finite_logits") and {type(o) for o in others} == {Sampled}
     assert "overflow float16. Serve it with --dtype" in model.failure(spoilt.reason).message
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mamba", "google/flan-t5-small"])
+def test_an_exception_fails_its_own_sequence_with_its_cause(tmp_path, name):
+    model = served(name if "/" in name else save_checkpoint(tmp_path, tiny_model(name)))
+    prompts = [[7, 8, 9], list(range(5, 45))]
+    first, bad, last = (
+        Sequence(prompt, Rules(max_tokens=STEPS), credit=STEPS)
+        for prompt in (prompts[0], [7, 10**6], prompts[1])  # there is no such embedding
+    )
+
+    _, failure, _ = run_together(model, [first, bad, last])
+
+    assert failure.reason == "model_failed" and failure.detail.startswith("IndexError: index out")
+    assert [s.token_ids[-STEPS:].tolist() for s in (first, last)] == answers(model, prompts)
+    assert run_together(model, [Sequence([10**6], bad.rules, credit=1)]) == [failure]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mamba"])
+def test_a_prompt_that_runs_out_of_memory_spares_its_batch(tmp_path, family):
+    def refuse_token_99(_, inputs):
+        if 99 in inputs[0]:
+            raise torch.OutOfMemoryError
+
+    model = served(save_checkpoint(tmp_path, tiny_model(family)))
+    model.network._model.get_input_embeddings().register_forward_pre_hook(refuse_token_99)
+    # The first fills two steps, so that the others wait and then share one.
+    prompts = (range(5, 65), [7, 8], [7, 99], [7, 8])
+    sequences = [Sequence(ids, Rules(max_tokens=0), credit=1) for ids in prompts]
+    for sequence in sequences:
+        sequence.state_sum = np.zeros(60)
+
+    assert run_together(model, sequences) == [Read(), Read(), Dropped("out_of_memory"), Read()]
+    np.testing.assert_allclose(sequences[1].state_sum, sequences[3].state_sum, atol=1e-4)
+    assert sequences[3].state_sum.any()
 
 
 def test_a_model_that_always_overflows_float16_is_not_served_in_it(tmp_path):

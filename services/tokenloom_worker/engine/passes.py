@@ -1,0 +1,66 @@
+"""Runs a step's chunks through a network, and keeps an error to the sequence that caused it."""
+
+import logging
+import textwrap
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from tokenloom_worker.batch import Chunk, DeviceLostError, Floats, Network
+from tokenloom_worker.engine.outputs import OUT_OF_MEMORY, Dropped
+from tokenloom_worker.engine.sequence import Plan, Sequence
+
+log = logging.getLogger(__name__)
+
+_MAX_CAUSE_CHARS = 400
+
+
+class ForeignNetwork:
+    """Runs a transformers model's own code, which may raise for one input and suit all others.
+
+    An error in any other network is a bug of ours, and ends the engine.
+    """
+
+    # Its chunks share a pass, which may be repeated. Otherwise each has its own, and only one try.
+    batches: ClassVar[bool] = False
+
+
+class Pass(NamedTuple):
+    logits: Floats
+    states: Floats
+
+
+def run_passes(network: Network, plan: Plan) -> tuple[Pass, dict[Sequence, Dropped]]:
+    """The results of the chunks that ran, as if they were the whole plan; and those that failed."""
+    chunks = [chunk for _, chunk in plan]
+    if not isinstance(network, ForeignNetwork):
+        return _run(network, chunks), {}
+    if network.batches and len(chunks) > 1 and isinstance(whole := _try(network, chunks), Pass):
+        return whole, {}
+    results = {sequence: _try(network, [chunk]) for sequence, chunk in plan}
+    passes = [result for result in results.values() if isinstance(result, Pass)]
+    joined = Pass(_joined([p.logits for p in passes]), _joined([p.states for p in passes]))
+    return joined, {s: result for s, result in results.items() if isinstance(result, Dropped)}
+
+
+def _run(network: Network, chunks: list[Chunk]) -> Pass:
+    logits = network.forward(chunks)
+    return Pass(logits, network.final_states() if any(c.wants_states for c in chunks) else ())
+
+
+def _try(network: Network, chunks: list[Chunk]) -> Pass | Dropped:
+    try:
+        return _run(network, chunks)
+    except DeviceLostError:
+        raise
+    except MemoryError:
+        return OUT_OF_MEMORY
+    except Exception as error:
+        log.exception("the model failed, in a batch of %d", len(chunks))
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", _MAX_CAUSE_CHARS)
+        return Dropped("model_failed", cause)
+
+
+def _joined(parts: list[Floats]) -> Floats:
+    parts = [part for part in parts if len(part)]  # one without rows may have any width
+    return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
