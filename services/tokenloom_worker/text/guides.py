@@ -65,17 +65,18 @@ class _GrammarGuide:
 
     def allowed(self) -> NDArray[np.uint8]:
         started = time.thread_time()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        mask = bytearray(self._matcher.compute_bitmask())
         _check(self._matcher)
         self._allowance += _SECONDS_A_MASK - (time.thread_time() - started)
         self._allowance = min(self._allowance, _SPARE_SECONDS)
         if self._allowance < 0:
             raise GuideError(f"it takes more than {_SECONDS_A_MASK * 1000:g} ms for each token")
-        bits = np.unpackbits(mask, bitorder="little")
-        bits[self._end_ids] = self._matcher.is_accepting()
-        if not bits.any():
+        may_end = self._matcher.is_accepting()  # llguidance knows only the first end token
+        for byte, bit in (divmod(id_, 8) for id_ in self._end_ids):
+            mask[byte] = mask[byte] & ~(1 << bit) | may_end << bit
+        if not (allowed := np.frombuffer(mask, np.uint8)).any():
             raise GuideError("this model has no token that fits next")
-        return np.packbits(bits, bitorder="little")
+        return allowed
 
     def advance(self, token_id: int) -> None:
         if token_id not in self._end_ids:
