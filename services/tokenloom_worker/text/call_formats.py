@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tokenloom_worker.text import tools
 from tokenloom_worker.text.templates import Template, Turn, try_render
+from tokenloom_worker.text.tool_turns import one_call_a_turn, with_short_ids
 
 _NAME_THEN_JSON = re.compile(
     rf'"name"\s*:\s*"({tools.NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
@@ -50,7 +51,7 @@ LLAMA_3 = CallFormat(
     between=None,
     markers=("<|python_tag|>",),
     rendered=r'\{"name": "f", "parameters": \{"x": 1\}\}',
-    reshape=tools.one_call_a_turn,
+    reshape=one_call_a_turn,
 )
 MISTRAL = CallFormat(
     name="mistral",
@@ -62,7 +63,7 @@ MISTRAL = CallFormat(
     tail='"]"',
     markers=("[TOOL_CALLS]",),
     rendered=r'\[TOOL_CALLS\] ?\[\{"name": "f"',
-    reshape=tools.with_short_ids,
+    reshape=with_short_ids,
 )
 MISTRAL_ARGS = CallFormat(
     name="mistral, with [ARGS]",
@@ -72,7 +73,7 @@ MISTRAL_ARGS = CallFormat(
     head_pattern=re.compile(rf"\[TOOL_CALLS\]({tools.NAME})(?:\[CALL_ID\]\w+)?\[ARGS\](?=\{{)"),
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     rendered=r'\[TOOL_CALLS\]f(\[CALL_ID\]\w+)?\[ARGS\]\{"x": 1\}',
-    reshape=tools.with_short_ids,
+    reshape=with_short_ids,
 )
 
 

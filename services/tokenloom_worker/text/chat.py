@@ -14,6 +14,7 @@ from tokenloom_worker.text.json_text import read_object
 from tokenloom_worker.text.shield import Shield
 from tokenloom_worker.text.templates import Template, Turn, try_render
 from tokenloom_worker.text.tokenizer import Tokenizer
+from tokenloom_worker.text.tool_turns import as_plain_text
 from tokenloom_worker.text.turns import fill_gaps, fold_system, join_repeats, merge_system, to_turn
 
 EXAMPLE = [ChatMessage(role="user", content="What is the capital of France?")]
@@ -105,7 +106,7 @@ class ChatFormat:
             listed = {"tools": definitions} if definitions else {}
             forms.append((native.reshape(turns), variables | listed))
         if native in (None, HERMES):
-            forms.append((tools.as_plain_text(turns, definitions), variables))
+            forms.append((as_plain_text(turns, definitions), variables))
         by_user = turns[-1]["role"] == "user"
         prints_system = self._has_system_role if by_user else self._always_prints_system
         for form, values in forms:
