@@ -1,1 +1,1 @@
-"""Text to tokens and back: chat templates, detokenizing and stop strings."""
+"""Text to tokens and back: chat templates, stop strings, tool calls and grammars."""

@@ -45,8 +45,9 @@ class ChatFormat:
         named = re.search(r"""["']developer["']""", template.source)
         self._has_developer_role = bool(named) and self._prints("developer")
         # Some checkpoints have a second template, for when there are tools.
-        self._native = {given: native_format(template, given) for given in (True, False)}
-        self.call_format = self._native[True] or HERMES
+        self._native_with_tools = native_format(template, with_tools=True)
+        self._native_without_tools = native_format(template, with_tools=False)
+        self.call_format = self._native_with_tools or HERMES
         used = [pair for pair in _THINK_MARKERS if pair[1] in template.source]
         self.thinks = bool(used)
         self.think_markers = (used or _THINK_MARKERS)[0]
@@ -91,18 +92,19 @@ class ChatFormat:
             raise invalid(field, f"may not set {quoted(name)}")
         if not (effort := chat.reasoning_effort):
             return variables
-        if not (on := effort != "none") or self.thinks:
-            levels = {"reasoning_effort": effort} if on else {}
-            return {"enable_thinking": on, "thinking": on} | levels | variables
-        problem = "asks for reasoning, and this model's chat template has none"
-        raise invalid("reasoning_effort", problem, "unsupported_parameter")
+        if effort == "none":
+            return {"enable_thinking": False, "thinking": False} | variables
+        if not self.thinks:
+            problem = "asks for reasoning, and this model's chat template has none"
+            raise invalid("reasoning_effort", problem, "unsupported_parameter")
+        return {"enable_thinking": True, "thinking": True, "reasoning_effort": effort} | variables
 
     def _attempts(
         self, turns: list[Turn], definitions: list[dict[str, Any]], variables: dict[str, Any]
     ) -> Iterator[tuple[list[Turn], dict[str, Any]]]:
         """The conversation as it is, then in ever plainer forms."""
         forms, turns = [], turns if self._prints_later_system else merge_system(turns)
-        if native := self._native[bool(definitions)]:
+        if native := self._native_with_tools if definitions else self._native_without_tools:
             listed = {"tools": definitions} if definitions else {}
             forms.append((native.reshape(turns), variables | listed))
         if native in (None, HERMES):

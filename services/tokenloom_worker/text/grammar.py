@@ -30,27 +30,31 @@ def answer_grammar(
     `failures` counts by field the parts that did not compile. `spaced` allows a first space.
     """
     parts: Parts = {}
-    required, answers = spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED, []
-    free_text = not (required or spec.output_format.WhichOneof("kind"))
+    required = spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
+    formatted = spec.output_format.WhichOneof("kind")
+    free_text = not (required or formatted)
     space, thoughts = '" "?' if spaced else "", "thoughts" if thinking else ""
     rules = [f"start: {space} {thoughts} answer", "ANY: /(?s:.*)/"]
     if thinking:
-        begin, padding = "" if thinking.begun else "begin", r"/\s*/" if free_text else ""
-        rules += [
-            f"thoughts: ({begin} think /\\n\\n?/?){'' if thinking.begun else '?'}",
-            f"begin[lazy]: {padding} {literal(thinking.start)}",
-            f"think[lazy]: ANY {literal(thinking.end)}",
-        ]
-    if formatted := spec.output_format.WhichOneof("kind"):
+        rules += _thinking_rules(thinking, free_text)
+    if formatted:
         parts[formatted] = format_part(spec.output_format) | {"name": "format"}
-    if not required:
-        answers.append("@format" if formatted else "ANY")
+    answers = [] if required else ["@format" if formatted else "ANY"]
     if calling:
         answers.append("calls")
         rules += _call_rules(spec.chat, calling, parts, failures, free_text)
     rules.append(f"answer: {' | '.join(answers)}")
     whole = json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}, *parts.values()]})
     return Grammar(whole, {field: json.dumps({"grammars": [p]}) for field, p in parts.items()})
+
+
+def _thinking_rules(thinking: Thinking, free_text: bool) -> list[str]:
+    rest, padding = r"think /\n\n?/?", r"/\s*/" if free_text else ""
+    return [
+        f"thoughts: {rest}" if thinking.begun else f"thoughts: (begin {rest})?",
+        f"begin[lazy]: {padding} {literal(thinking.start)}",
+        f"think[lazy]: ANY {literal(thinking.end)}",
+    ]
 
 
 def _call_rules(
@@ -81,10 +85,8 @@ def _call_rules(
     elif free_text:
         rules += [r"BLANK: /\s*/", f"tag[lazy]: BLANK {literal(form.markers[0])}"]
         trigger = "tag?"
-    single = chat.tool_name or (
-        chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls
-    )
-    more = "" if single or form.between is None else f"({form.between} call)*"
+    parallel = chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls")
+    more = f"({form.between} call)*" if parallel and form.between and not chat.tool_name else ""
     return [
         *rules,
         f"calls: {trigger} {form.lead} call {more} {form.tail}",

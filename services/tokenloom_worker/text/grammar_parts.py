@@ -15,6 +15,7 @@ Part = dict[str, Any]
 
 MAX_FORMAT_BYTES = 2**17
 _BOUNDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_COMPOSITIONS = {"$ref", "allOf", "anyOf", "oneOf"}  # these can bring further properties
 # One optional space after a separator is all the whitespace that a model can spend tokens on.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -46,13 +47,7 @@ def arguments_part(tool: pb.Tool, index: int, required: bool, failures: int) -> 
     if failures > 1 or not (tool.strict or required):
         return _json({"type": "object"})
     schema = tools.parameters_of(tool, index) | {"type": "object"}
-    declared = schema.get("properties")
-    complete = isinstance(declared, dict) and not schema.keys() & {
-        "$ref",
-        "allOf",
-        "anyOf",
-        "oneOf",
-    }
+    complete = isinstance(schema.get("properties"), dict) and not schema.keys() & _COMPOSITIONS
     if complete and not failures:
         schema = {"additionalProperties": False} | schema  # or a small model makes some up
     if tool.strict:

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+# GPT-2 spells a byte as a letter: its own if that is printable, or else one from U+0100 on.
 _OWN_LETTER = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_BY_LETTER = {chr(byte): byte for byte in _OWN_LETTER} | {
     chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_OWN_LETTER}))
@@ -43,8 +44,8 @@ class Tokenizer:
         # What the tokenizer puts around a text: a BOS, or BERT's [CLS] and [SEP].
         wrapped = self._core.encode("a", add_special_tokens=True)
         at = wrapped.index(self.anchor[0]) if self.anchor else len(wrapped)
-        self.prefix, self.suffix = wrapped[:at], wrapped[at + len(self.anchor) :]
-        self.suffix = self.suffix if closes else []
+        self.prefix = wrapped[:at]
+        self.suffix = wrapped[at + len(self.anchor) :] if closes else []
         vocabulary = pretrained.get_vocab()
         self._spelling = pretrained.convert_ids_to_tokens
         self._token_bytes: dict[int, bytes] = {}

@@ -24,11 +24,10 @@ class Transcript:
         splitter: Splitter | None = None,
         markers: Collection[str] = (),
     ) -> None:
-        """
-        Args:
-            continues: The prompt, if the answer is its continuation.
-            end_texts: Stand in for an end token, in chat formats that have none.
-            markers: Control tokens that are spelt out, for the splitter or a grammar.
+        """`continues` is the prompt, if the answer is its continuation.
+
+        `end_texts` stand in for an end token, in chat formats that have none. `markers` are the
+        control tokens that are spelt out, for the splitter or a grammar.
         """
         self._tokenizer = tokenizer
         self._end_ids = end_ids
