@@ -1,8 +1,7 @@
 """Samples and scores a whole step on the GPU, and waits for it once."""
 
-from collections.abc import Sequence as Items
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ class DeviceRunner:
             if not sequence.still_wants(chunk):
                 continue
             top = sequence.top_logprobs
-            for position in filter(None, scored_positions(sequence, chunk)):
+            for position in filter(None, scored_positions(sequence, chunk)):  # 0 has no score
                 row = rows[position - 1 - chunk.start]
                 scores.append(ScoreOrder(row, top or 0, token_id=sequence.token_ids[position]))
             self._sampled_at[sequence] = len(draws)
@@ -58,13 +57,20 @@ class DeviceRunner:
             return _Readout(self._graph, results, draws, scores, failures)
 
 
+class _Results(NamedTuple):
+    token_ids: NDArray[Any]  # [draws]
+    score_ids: NDArray[Any]  # [scores, a token and its alternatives]
+    logprobs: Floats  # of those
+    states: Floats
+
+
 class _Readout:
     def __init__(
         self,
         graph: CudaGraph,
         results: list[torch.Tensor],
-        draws: Items[Draw],
-        scores: Items[ScoreOrder],
+        draws: list[Draw],
+        scores: list[ScoreOrder],
         failures: dict[int, Dropped],
     ) -> None:
         self._wait = graph.device.fetch(*results, graph.states.float())
@@ -73,24 +79,24 @@ class _Readout:
         self._failures = failures
 
     @cached_property
-    def _results(self) -> list[NDArray[Any]]:
-        """Tokens, the ids and log-probabilities of scores, and states."""
-        return self._wait()
+    def _results(self) -> _Results:
+        return _Results(*self._wait())
 
     @property
     def states(self) -> Floats:
-        return self._results[3]
+        return self._results.states
 
     def token(self, row: int, sequence: Sequence) -> Sampled | Dropped:
         if row in self._failures:
             return self._failures[row]
-        if (token_id := int(self._results[0][self._draws[row]])) == NON_FINITE:
+        if (token_id := int(self._results.token_ids[self._draws[row]])) == NON_FINITE:
             return NOT_FINITE
         top = sequence.top_logprobs
-        return Sampled(token_id, None if top is None else self.prompt_score(row, token_id, top))
+        return Sampled(token_id, None if top is None else self.score(row, token_id, top))
 
-    def prompt_score(self, row: int, token_id: int, top: int) -> Score | None:
-        ids, logprobs = (part[self._scores[row], : top + 1].tolist() for part in self._results[1:3])
+    def score(self, row: int, token_id: int, top: int) -> Score | None:
+        at = self._scores[row], slice(top + 1)
+        ids, logprobs = self._results.score_ids[at].tolist(), self._results.logprobs[at].tolist()
         if np.isnan(logprobs[0]):
             return None
         return Score(token_id, logprobs[0], tuple(map(Score, ids[1:], logprobs[1:])))

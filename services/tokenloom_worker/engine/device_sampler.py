@@ -44,7 +44,7 @@ class DeviceSampler:
         logits = raw[:, : self._size].index_select(0, self._ints([draw.row for draw in draws]))
         raw_tops = logits.amax(dim=1)  # NaN if any is
         self._edit(logits, [draw.edits for draw in draws])
-        rules = np.zeros((len(draws), 4), np.float32)
+        rules = np.zeros((len(draws), 4), np.float32)  # 1 / temperature, top_k, top_p, min_p
         for index, (_, own, edits) in enumerate(draws):
             top_k = own.top_k if 0 < own.top_k < self._size else 0
             if edits.key is not None and own.typical_p < 1:
@@ -52,7 +52,7 @@ class DeviceSampler:
                 rules[index] = (1 / own.temperature, 0, 1, 0)
             elif edits.key is not None:
                 rules[index] = (1 / own.temperature, top_k, own.top_p, own.min_p)
-        kth = raw_tops
+        kth = raw_tops  # the k-th largest logit of each row; never read without a top_k
         if most := int(rules[:, 1].max()):
             ranks = self._ints(np.maximum(rules[:, 1:2] - 1, 0))
             kth = logits.topk(most, dim=1).values.gather(1, ranks)

@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence as Ids
+from collections import abc
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ class Edits:
         return self.allowed is not None or any(sparse)
 
 
-def edits_for(sequence: Sequence, guessed: Ids[int] = ()) -> Edits:
+def edits_for(sequence: Sequence, guessed: abc.Sequence[int] = ()) -> Edits:
     """For the token after the sequence's own and `guessed`. May raise GuideError."""
     rules, edits, position = sequence.rules, Edits(), sequence.generated + len(guessed)
     if sequence.guide:

@@ -121,7 +121,7 @@ class Engine:
         """
         if not last:
             if not self._scheduler.has_work:
-                self._commands.get()()
+                self._run_next_command()  # the engine sleeps here
             self._run_commands()
         plan = self._scheduler.schedule(last and last.plan)
         self._flush()
@@ -132,8 +132,10 @@ class Engine:
             with self._dropping_what_fails(plan):
                 self._runner.launch(plan)
         if last:
-            started = self._record(last)
-            self.current_step = self.current_step if plan else None
+            self._record(last)
+            started = time.perf_counter()  # until now, the new step only waited its turn
+            if not plan:
+                self.current_step = None
             self._flush()
             self._run_commands()
         if any(sequence.still_wants(chunk) for sequence, chunk in plan):
@@ -145,17 +147,20 @@ class Engine:
         return None
 
     def _run_commands(self) -> None:
-        for _ in range(self._commands.qsize()):
-            self._commands.get()()
+        for _ in range(self._commands.qsize()):  # later ones wait, so that a flood starves no step
+            self._run_next_command()
 
-    def _record(self, step: _Step) -> float:
-        """Returns the time."""
+    def _run_next_command(self) -> None:
+        command = self._commands.get()
+        command()
+
+    def _record(self, step: _Step) -> None:
         outputs = record_step(self._scheduler, step.plan, step.readout)
-        sampled, now = sum(isinstance(o, Sampled) for _, o in outputs), time.perf_counter()
-        self._scheduler.pace.observe([c for _, c in step.plan], sampled, now - step.started)
+        sampled = sum(isinstance(output, Sampled) for _, output in outputs)
+        seconds = time.perf_counter() - step.started
+        self._scheduler.pace.observe([chunk for _, chunk in step.plan], sampled, seconds)
         self._generated_tokens += sampled
         self._outputs += outputs
-        return now
 
     @contextmanager
     def _dropping_what_fails(self, plan: Plan) -> Iterator[None]:
@@ -174,8 +179,13 @@ class Engine:
 
     def _flush(self) -> None:
         scheduler = self._scheduler
-        queues = map(len, (scheduler.running, scheduler.waiting, scheduler.paused))
-        self.counts = Counts._make((*queues, scheduler.pool.used, self._generated_tokens))
+        self.counts = Counts(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            paused=len(scheduler.paused),
+            blocks_used=scheduler.pool.used,
+            generated_tokens=self._generated_tokens,
+        )
         if self._outputs and not self._stopped:
             self._publish(self._outputs)
             self._outputs = []

@@ -27,7 +27,7 @@ class Readout(Protocol):
 
     def token(self, row: int, sequence: Sequence) -> Sampled | Dropped: ...
 
-    def prompt_score(self, row: int, token_id: int, top: int) -> Score | None: ...
+    def score(self, row: int, token_id: int, top: int) -> Score | None: ...
 
 
 class Runner(Protocol):
@@ -79,5 +79,5 @@ class HostRunner:
             return NOT_FINITE
         return Sampled(token_id, None if top is None else score(logits, token_id, top))
 
-    def prompt_score(self, row: int, token_id: int, top: int) -> Score | None:
+    def score(self, row: int, token_id: int, top: int) -> Score | None:
         return score(self._logits[row], token_id, top)

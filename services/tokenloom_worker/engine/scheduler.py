@@ -37,7 +37,7 @@ class Scheduler:
         self.pace = pace
         self._draft_tokens = draft_tokens
         self._plans_ahead = plans_ahead
-        self._ends: dict[Sequence, int] = {}  # of the chunks in flight, while a step is planned
+        self._in_flight_ends: dict[Sequence, int] = {}  # while a step is planned
         self._shares_prefixes = shares_prefixes
         self._max_running = max_running
         self._step_tokens = step_tokens
@@ -61,7 +61,7 @@ class Scheduler:
         """Returns whether it was still here."""
         if sequence.blocks:
             self.running.remove(sequence)
-            self._ends.pop(sequence, None)
+            self._in_flight_ends.pop(sequence, None)
             self.pool.release(sequence.blocks)
             sequence.blocks, sequence.computed, sequence.state = [], 0, None
         elif sequence in self.paused:
@@ -74,7 +74,8 @@ class Scheduler:
 
     def refresh(self, sequence: Sequence) -> None:
         """Pauses or wakes a sequence whose credit or hold has changed."""
-        if sequence.may_run == (sequence in self.paused) and self.remove(sequence):
+        misplaced = sequence.may_run == (sequence in self.paused)
+        if misplaced and self.remove(sequence):
             self._queue(sequence)
 
     def schedule(self, in_flight: Plan | None = None) -> Plan:
@@ -84,7 +85,9 @@ class Scheduler:
         """
         if in_flight and (not self._plans_ahead or any(chunk.drafted for _, chunk in in_flight)):
             return []
-        self._ends = {s: chunk.end for s, chunk in in_flight or () if s.still_wants(chunk)}
+        self._in_flight_ends = {
+            s: chunk.end for s, chunk in in_flight or () if s.still_wants(chunk)
+        }
         self._grow_running()
         self._admit_waiting()
         # Decoding goes first, so that a long prompt slows running streams and never stops them.
@@ -113,11 +116,11 @@ class Scheduler:
             self.refresh(sequence)
 
     def _start(self, sequence: Sequence) -> int:
-        return self._ends.get(sequence, sequence.computed)
+        return self._in_flight_ends.get(sequence, sequence.computed)
 
     def _left(self, sequence: Sequence) -> int:
         """How many of its tokens can be planned now, a pending one included."""
-        if sequence in self._ends and sequence.unscored:
+        if sequence in self._in_flight_ends and sequence.unscored:
             return 0  # its next chunk depends on what this one scores
         if known := len(sequence.token_ids) - self._start(sequence):
             return known
@@ -173,7 +176,7 @@ class Scheduler:
                     sequence.blocks += blocks
                 else:
                     self._preempt_last()
-            full = len(sequence.blocks) * BLOCK_TOKENS == self._ends.get(sequence)
+            full = len(sequence.blocks) * BLOCK_TOKENS == self._in_flight_ends.get(sequence)
             if full and _tokens_to_come(sequence) > 1:  # its pending token starts a block
                 sequence.blocks += self.pool.take(1) or []
 

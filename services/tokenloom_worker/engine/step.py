@@ -71,7 +71,7 @@ def _score_prompt(
         found: Score | None = Score(token_id := sequence.token_ids[position])
         if position:
             row = rows[position - 1 - chunk.start]
-            found = readout.prompt_score(row, token_id, sequence.top_logprobs or 0)
+            found = readout.score(row, token_id, sequence.top_logprobs or 0)
         if found is None:
             return NOT_FINITE
         scores.append(found)
