@@ -9,6 +9,7 @@ from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name, open_
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.load import serve_checkpoint
 from tokenloom_worker.doctor import serving
+from tokenloom_worker.doctor.prompt import check_prompt
 from tokenloom_worker.doctor.reference import Reference, judge, run_reference
 from tokenloom_worker.settings import WorkerSettings
 
@@ -30,7 +31,7 @@ def _in_transformers(settings: WorkerSettings) -> Generator[Finding, None, Refer
         yield Finding("weights", "no tensor is missing, misshapen, NaN or infinite")
     yield from checkpoint.findings
     if checkpoint.text.chat_format:
-        yield from _prompt(checkpoint)
+        yield from check_prompt(checkpoint)
     if any(f.blame and f.check == "tokenizer" for f in checkpoint.findings):
         return None
     with blaming("activations", "it in plain transformers", "Check its config.json."):
@@ -66,27 +67,3 @@ def _summary(checkpoint: Checkpoint) -> Finding:
         f"parameters stored as {dtype_name(checkpoint.stored.files[0].dtype)} "
         f"in {source.folder}{adapter}",
     )
-
-
-def _prompt(checkpoint: Checkpoint) -> Iterator[Finding]:
-    tokenizer, chat_format = checkpoint.text.tokenizer, checkpoint.text.chat_format
-    assert chat_format
-    ids, bos = chat_format.example_ids, tokenizer.bos_id
-
-    def spelt(id_: int) -> str:
-        return f"{tokenizer.decode([id_])!r} ({id_})"
-
-    yield Finding("prompt", f"a chat becomes {len(ids)} tokens: {tokenizer.decode(ids)!r}")
-    if bos is not None and ids[:2] == [bos, bos]:
-        remedy = "Take one out of the template, unless it was trained that way."
-        yield Finding("prompt", f"it starts with two BOS tokens, {spelt(bos)}", remedy)
-    elif ids[0] == bos:
-        yield Finding("prompt", f"it starts with one BOS, {spelt(ids[0])}")
-    elif bos is not None and tokenizer.prefix == [bos]:
-        message = f"it has no BOS, although the tokenizer adds {spelt(bos)} to plain text"
-        remedy = "If it was trained with one, start the template with {{ bos_token }}."
-        yield Finding("prompt", message, remedy)
-    else:
-        yield Finding("prompt", "it has no BOS, and the tokenizer adds none")
-    if ends := [*map(spelt, checkpoint.end_ids), *map(repr, chat_format.stops)]:
-        yield Finding("end tokens", f"an answer ends at {', '.join(ends)}")

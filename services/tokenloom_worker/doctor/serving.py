@@ -13,6 +13,8 @@ from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.text.transcript import Transcript
 
 _PATIENCE_TOKENS = 200
+# Of the outputs' spread: where both sides compute in float32, and where one of them rounds.
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.15
 
 
 def compare(model: ServedModel, reference: Reference) -> Finding:
@@ -25,7 +27,7 @@ def compare(model: ServedModel, reference: Reference) -> Finding:
     )
     what = "logits" if model.network else "embeddings"
     figure = f"its {what} differ by {error:.1e} of their spread"
-    if error < (1e-2 if full_precision else 0.15):
+    if error < (_EXACT_TOLERANCE if full_precision else _ROUNDED_TOLERANCE):
         return Finding("agreement", f"the serving path agrees with plain transformers: {figure}")
     widen = "Leave --quantize out." if model.info.dtype == "int8" else "Pass --dtype float32."
     remedy = "Report this as a bug." if full_precision else widen
