@@ -33,7 +33,6 @@ class RegistryMonitor:
             (model.names[0], STATE_NAMES.get(worker.state, "unknown"))
             for worker in self._workers()
             for model in worker.models
-            if model.names
         )
         for labels in counts.keys() | self._counts.keys():  # what has gone reads 0
             self._gauge.labels(*labels).set(counts[labels])

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 4
 _TICK_SECONDS = 0.25
 # A busy worker's load changes ten times a second. Only so many workers may report each change.
-PROMPT_LEASES = 16
+UNPACED_LEASES = 16
 
 
 @dataclass(eq=False)
@@ -60,8 +60,7 @@ class RegistryService(RegistryServiceServicer):
     def _grant(self, worker: pb.Worker, peer: str) -> _Lease:
         if not (worker.id.isprintable() and worker.id):
             raise failures.invalid("id", "must be printable and not empty")
-        if not all(model.names for model in worker.models):
-            raise failures.invalid("models", "must each have a name")
+        _check_names(worker)
         worker.address = _dialable(worker.address, peer)
         holder = self._by_address.get(worker.address)
         # The same id is a worker that reconnected before its old stream was seen to die.
@@ -96,7 +95,7 @@ class RegistryService(RegistryServiceServicer):
     async def _hold(self, lease: _Lease, silence: asyncio.Timeout, context: Context) -> None:
         worker_id, address = lease.worker.id, lease.worker.address
         try:
-            if len(self._by_address) > PROMPT_LEASES:
+            if len(self._by_address) > UNPACED_LEASES:
                 await context.send_initial_metadata((PACED_LEASE,))
             granted = pb.LeaseResponse(address=address)
             granted.lease_period.FromSeconds(LEASE_SECONDS)
@@ -107,6 +106,7 @@ class RegistryService(RegistryServiceServicer):
                 lease.worker.report_number = report.report_number
                 # A plain renewal is no news to watchers. `!=` would walk the prefixes one by one.
                 if report.SerializeToString() != lease.worker.SerializeToString():
+                    _check_names(report)
                     lease.worker = report
                     self.feed.changed()
         finally:
@@ -137,6 +137,12 @@ class RegistryService(RegistryServiceServicer):
             if self._ticked_at - heard_at > LEASE_SECONDS and silence.when() is None:
                 silence.reschedule(0)
         self._loop.call_later(_TICK_SECONDS, self._tick)
+
+
+def _check_names(worker: pb.Worker) -> None:
+    """Every watcher knows a model by its first name."""
+    if not all(model.names for model in worker.models):
+        raise failures.invalid("models", "must each have a name")
 
 
 def _dialable(address: str, peer: str) -> str:

@@ -11,7 +11,7 @@ from tests.support.streams import channel_to
 from tokenloom._rpc.security import Security
 from tokenloom.v1 import registry_pb2 as pb
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
-from tokenloom_registry.service import PROMPT_LEASES
+from tokenloom_registry.service import UNPACED_LEASES
 from tokenloom_worker.serving import lease
 
 
@@ -70,7 +70,7 @@ def test_in_a_large_mesh_a_load_waits_for_the_renewal_and_a_state_does_not(
     monkeypatch.setattr(lease, "PACED_SECONDS", 60)
     caplog.set_level("INFO", lease.log.name)
     early = join("early")
-    crowd = [Lease(registry, id=f"w{n}", address=f"w{n}.test:1") for n in range(PROMPT_LEASES)]
+    crowd = [Lease(registry, id=f"w{n}", address=f"w{n}.test:1") for n in range(UNPACED_LEASES)]
     assert all(next(other.call).address for other in crowd)
     late = join("late")
 
@@ -87,6 +87,18 @@ def test_in_a_large_mesh_a_load_waits_for_the_renewal_and_a_state_does_not(
 def test_an_address_that_nobody_can_dial_is_refused(registry, address):
     with pytest.raises(grpc.RpcError, match="cannot be dialled"):
         next(Lease(registry, id="a", address=address).call)
+
+
+def test_a_model_without_a_name_is_refused_in_any_report(registry):
+    at_once = Lease(registry, id="a", address="a.test:1", models=[{}])
+    later = Lease(registry, id="b", address="b.test:1")
+    next(later.call)
+    later.worker.models.add()
+    later.report()
+
+    for refused in (at_once, later):
+        with pytest.raises(grpc.RpcError, match="must each have a name"):
+            next(refused.call)
 
 
 def test_a_missing_host_is_taken_from_the_connection(registry):
