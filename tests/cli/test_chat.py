@@ -59,6 +59,14 @@ def test_commands_in_a_pipe(mesh, tmp_path):
     assert messages(tmp_path / "c.json") == [*first, ("user", two), ("assistant", "Two")]
 
 
+@pytest.mark.parametrize("flag", ["--dtype=float32", "--max-model-len=64", "--threads=1"])
+def test_a_worker_option_is_refused_for_a_named_mesh(mesh, flag):
+    done = run("chat", flag, "--registry", mesh.registry, input="")
+
+    assert done.returncode == 1
+    assert f"{flag.partition('=')[0]} is for the workers of that mesh" in done.stderr
+
+
 @pytest.mark.parametrize("text", [VERSION_1, "\ufeff" + VERSION_1, json.dumps(FASTCHAT)], ids=len)
 def test_saved_chats_load_whole(tmp_path, text):
     (path := tmp_path / "chat.json").write_bytes(text.encode())

@@ -14,10 +14,10 @@ from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.serve import start_workers
 from tokenloom_cli.service import configure_logging
 from tokenloom_cli.supervisor import Supervisor
-from tokenloom_worker.settings import DEFAULT_MODEL
+from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
 
-_LOADING_OPTIONS = ("revision", "base_model", "device", "dtype", "quantize", "chat_template")
-_UNSET = (None, "auto", "none")
+# These only say how to start a worker. Any other changes the answers, so no running mesh will do.
+_STARTING_OPTIONS = {"threads", "kv_cache_gb", "trust_remote_code"}
 
 
 @contextmanager
@@ -25,13 +25,11 @@ def connect_or_start(
     model: str | None, settings: ConnectionSettings, worker_values: Mapping[str, Any]
 ) -> Iterator[Client]:
     named_mesh = settings.registry != LOCAL_MESH
-    loading = [name for name in _LOADING_OPTIONS if worker_values[name] not in _UNSET]
-    # As variables, they are probably those that the running mesh was started with.
-    loading = [name for name in loading if f"TOKENLOOM_{name.upper()}" not in os.environ]
-    if loading and named_mesh:
-        raise ServiceError(f"--{loading[0].replace('_', '-')} is for the workers of that mesh")
+    given = _given_as_flags(worker_values)
+    if given and named_mesh:
+        raise ServiceError(f"--{min(given).replace('_', '-')} is for the workers of that mesh")
     with settings.connect() as client:
-        if not loading and _serves(client, model, insist=named_mesh):
+        if given <= _STARTING_OPTIONS and _serves(client, model, insist=named_mesh):
             yield client
             return
     configure_logging("chat")
@@ -51,6 +49,12 @@ def connect_or_start(
         if tending.is_alive():
             tending.join()
         supervisor.stop()
+
+
+def _given_as_flags(worker_values: Mapping[str, Any]) -> set[str]:
+    """Variables do not count: they are probably those that the running mesh was started with."""
+    changed = {n for n, value in worker_values.items() if value != getattr(WorkerSettings, n)}
+    return {name for name in changed if f"TOKENLOOM_{name.upper()}" not in os.environ}
 
 
 def _serves(client: Client, model: str | None, insist: bool) -> bool:
