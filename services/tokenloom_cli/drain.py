@@ -26,7 +26,8 @@ def drain(name: str, settings: ConnectionSettings) -> None:
             raise failures.from_rpc(error, address) from error
         print(f"{address} is draining {reply.generations} generations", flush=True)
         with suppress(grpc.RpcError):
-            while stub.Drain(DrainRequest(), timeout=_CALL_SECONDS):
+            while True:  # asking again changes nothing, and fails once it has gone
+                stub.Drain(DrainRequest(), timeout=_CALL_SECONDS)
                 time.sleep(_POLL_SECONDS)
     print(f"{address} has left")
 
