@@ -10,8 +10,8 @@ from tokenloom_worker.kernels.cpu.program import Heads, Step
 
 
 def lay_out(chunks: Sequence[Chunk], heads: Heads, threads: int) -> Step:
-    columns: tuple[list[int], ...] = ([], [], [], [], [], [])
-    token_ids, positions, tables, blocks, spans, output_rows = columns
+    columns: tuple[list[int], ...] = ([], [], [], [], [])
+    token_ids, positions, tables, blocks, spans = columns
     # Longer spans read the cache less often, but each thread should get two tasks.
     tokens = sum(len(chunk.token_ids) for chunk in chunks)
     longest = min(span_tokens(heads), max(2, tokens * heads.kv_heads // (2 * threads)))
@@ -29,10 +29,9 @@ def lay_out(chunks: Sequence[Chunk], heads: Heads, threads: int) -> Step:
         spans += range(next_span, row + count, longest)
         first_block = chunk.blocks[0]
     spans.append(tokens)
-    for chunk, end in zip(chunks, ends, strict=True):
-        output_rows += range(end - chunk.logit_rows, end)
-    logit_rows = len(output_rows)
-    for chunk, end in zip(chunks, ends, strict=True):
-        if chunk.wants_states:
-            output_rows += range(end - len(chunk.token_ids), end)
-    return Step._make((*(np.array(column, np.int64) for column in columns), logit_rows))
+    # In the chunks' own order. batch.logit_rows and state_rows know nothing of the sorting.
+    placed = list(zip(chunks, ends, strict=True))
+    logits = [row for c, end in placed for row in range(end - c.logit_rows, end)]
+    states = [r for c, end in placed if c.wants_states for r in range(end - len(c.token_ids), end)]
+    arrays = (np.array(column, np.int64) for column in (*columns, logits + states))
+    return Step._make((*arrays, len(logits)))
