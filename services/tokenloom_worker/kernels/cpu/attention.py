@@ -98,30 +98,26 @@ def attend(op: Operation, heads: Heads, step: Step, task: int, scratch: Pointer)
         for i in range(dim):
             queries[query * padded + i] = source[i] * scale
 
-    for start in range(base, end, LANES):
+    for start in range(base, end, LANES):  # scores = queries @ keys
         row = first_row
         while row < end_row:
             rows, depth, keys, later = _readers(op, heads, step, kv_head, start, row, end_row)
             query, row = (row - first_row) * group, row + rows
             if depth > 0:
-                x, out = (
-                    advance(queries, query * padded),
-                    advance(scores, query * width + start - base),
-                )
+                x = advance(queries, query * padded)
+                out = advance(scores, query * width + start - base)
                 multiply_add(x, padded, rows * group, keys, 0, 1, dim, out, width, later)
     for query in range(count):
         seen = step.positions[first_row + query // group] + 1 - base
         totals[query] = _exponentiate(advance(scores, query * width), seen - op.window, seen)
-    for start in range(base, end, LANES):
+    for start in range(base, end, LANES):  # mixed = scores @ values
         row = first_row
         while row < end_row:
             rows, depth, keys, later = _readers(op, heads, step, kv_head, start, row, end_row)
             query, row = (row - first_row) * group, row + rows
             if depth > 0:
-                x, out = (
-                    advance(scores, query * width + start - base),
-                    advance(mixed, query * padded),
-                )
+                x = advance(scores, query * width + start - base)
+                out = advance(mixed, query * padded)
                 values, later = advance(keys, dim * LANES), advance(later, dim * LANES)
                 stride, panels = LANES * LANES, padded // LANES
                 multiply_add(
