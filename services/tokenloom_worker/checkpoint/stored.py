@@ -12,6 +12,7 @@ from tokenloom_worker import resources
 from tokenloom_worker.checkpoint import shards, weights
 from tokenloom_worker.checkpoint.adapter import apply_adapter
 from tokenloom_worker.checkpoint.config import Kind, auto_class
+from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.resolve import Source
 from tokenloom_worker.settings import WorkerSettings
@@ -50,7 +51,8 @@ class StoredModel:
         ranks, files, adapter = settings.tensor_parallel, self.files[0], self.source.adapter
         if ranks > 1 and not adapter:
             assert self.dtype
-            model, findings = shards.read_shard(self.config, files, self.dtype, rank, ranks)
+            with blaming("weights", f"the weights in {self.source.folder}", weights.SAVE_AGAIN):
+                model, findings = shards.read_shard(self.config, files, self.dtype, rank, ranks)
         else:
             auto, trust = auto_class(self.config, self.kind), settings.trust_remote_code
             model, findings = weights.read_model(

@@ -24,7 +24,7 @@ _QUANTISER_PACKAGES = {
     "gptq": ("gptqmodel", "optimum"),
 }
 _LOADING_OVERHEAD = 1.2
-_SAVE_AGAIN = "Save or merge the model again, or copy the config.json that belongs to it."
+SAVE_AGAIN = "Save or merge the model again, or copy the config.json that belongs to it."
 
 
 def quantisation(config: Any) -> str | None:
@@ -88,7 +88,7 @@ def read_model(
     default = getattr(config, "tie_word_embeddings", False)
     stored = read_json(folder / "config.json")
     tied = stored.get("tie_word_embeddings", default) and stored.get("scale_decoder_outputs", True)
-    with blaming("weights", f"the weights in {folder}", _SAVE_AGAIN):
+    with blaming("weights", f"the weights in {folder}", SAVE_AGAIN):
         if dtype is None or quantisation(config) or (trust and hasattr(config, "auto_map")):
             model, report = auto.from_pretrained(folder, trust_remote_code=trust, **options)
         else:
@@ -142,7 +142,7 @@ def mismatches(
         and not re.search(r"(inv_freq|_cached|masked_bias|att\w+\.bias)$", name)
     ]
     findings = [
-        Finding("weights", f"{_tensors(names)} {problem}", _SAVE_AGAIN, CHECKPOINT, sorted(names))
+        Finding("weights", f"{_tensors(names)} {problem}", SAVE_AGAIN, CHECKPOINT, sorted(names))
         for names, problem in (
             (missing, "no stored weights (missing)"),
             (shapes, "the wrong shape for config.json"),

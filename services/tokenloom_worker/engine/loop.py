@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
+from tokenloom._process import ServiceError
 from tokenloom_worker.batch import DeviceLostError
 from tokenloom_worker.engine.outputs import OUT_OF_MEMORY, Changed, Dropped, Output, Queued, Sampled
 from tokenloom_worker.engine.readout import PartlyLaunchedError, Readout, Runner
@@ -110,7 +111,8 @@ class Engine:
             while not self._stopped:
                 step = self._turn(step)
         except Exception as error:
-            log.exception("the engine crashed")
+            if not isinstance(error, ServiceError):  # whose message says it all
+                log.exception("the engine crashed")
             self._on_crash(error)
 
     def _turn(self, last: _Step | None) -> _Step | None:

@@ -74,7 +74,8 @@ class Followers:
                 [sys.executable, "-P", "-m", __package__, *map(str, (index, count, *descriptors))],
                 stdin=subprocess.PIPE,  # never written: it closes when this process ends
                 pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for rank 0
+                # Ctrl-C is for rank 0. And the kernel hangs up on a group that is left frozen.
+                process_group=0,
             )
         self._lines.append(ours)
         self._processes.append(process)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -29,6 +29,7 @@ class Ranks:
     def __init__(self, index: int = 0, count: int = 1, followers: Followers | None = None) -> None:
         self.index, self.count = index, count
         self._followers = followers
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def lost(self) -> str | None:
         """How another rank ended, if one has."""
@@ -38,7 +39,7 @@ class Ranks:
         """The ranks find each other through a file that they all have open."""
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._device, on_gpu = device, device.type == "cuda"
-        with _batch_threads():
+        with nullcontext() if on_gpu else _batch_threads():
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
                 store=dist.FileStore(f"/proc/self/fd/{meeting_fd}", self.count),  # type: ignore[attr-defined]
@@ -66,15 +67,24 @@ class Ranks:
             # Even a failed allocation is the end: the others are further on in the step.
             raise DeviceLostError(f"{type(error).__name__}: {error}") from error
 
+    def prepare_to_join(self, part: torch.Tensor) -> None:
+        """Sets memory aside: a step must not run out of it, and CUDA graphs keep its address."""
+        if (size := self.count * part.nbytes) > len(self._scratch):
+            self._scratch = part.new_empty(size, dtype=torch.uint8)
+
     def join(self, part: torch.Tensor, whole: torch.Tensor) -> None:
         """Copies every rank's [rows, width] into `whole`, side by side, as far as that reaches."""
-        parts = part.new_empty(self.count, *part.shape)
+        parts = self._scratch[: self.count * part.nbytes].view(part.dtype).view(-1, *part.shape)
         with _exchanging():
             if part.is_cuda:
-                _all_gather(parts.flatten(0, 1), part.contiguous())
+                _all_gather(parts.flatten(0, 1), parts[self.index].copy_(part))
             else:  # gloo's all-gather goes round a ring, and takes twice as long
                 dist.all_to_all_single(parts, part.expand_as(parts).contiguous())
-        whole.copy_(parts.transpose(0, 1).flatten(1)[:, : whole.shape[1]])
+        width = part.shape[1]
+        full, rest = divmod(whole.shape[1], width)
+        whole[:, : full * width].unflatten(1, (full, width)).copy_(parts[:full].transpose(0, 1))
+        if rest:
+            whole[:, -rest:].copy_(parts[full, :, :rest])
 
     def share(self, values: torch.Tensor) -> None:
         """Gives every rank the values that rank 0 has."""
@@ -109,11 +119,11 @@ def _batch_threads() -> Iterator[None]:
     gloo's would, and then spin on a lock which that thread holds. Without a spare core, that
     makes an exchange three times as slow.
     """
-    usual = os.sched_getscheduler(0) == os.SCHED_OTHER
-    if usual:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
+    with suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_BATCH, priority)
     try:
         yield
     finally:
-        if usual:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, priority)

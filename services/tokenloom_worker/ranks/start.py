@@ -1,4 +1,4 @@
-"""Builds each rank's part of a model, all at once, and connects the ranks."""
+"""Builds each rank's part of a model, and connects the ranks."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.checkpoints import edit_weights, save_checkpoint
+from tests.support.checkpoints import edit_weights, save_checkpoint, tiny_model
 from tests.support.cluster import ROOT, SMOLLM, TOKENLOOM, alive, eventually, run
 
 WORKER = [*TOKENLOOM, "worker"]
@@ -48,20 +48,22 @@ def test_three_ranks_answer_as_transformers_does_and_their_stream_outlives_one(c
     moved = generation.result()
     assert moved.token_ids == client.chat(QUESTION, **options).result().token_ids
     assert not moved.inexact
-    assert split.wait() == 1
+    assert split.wait() == 1 and "Traceback" not in split.log
     assert f"error: rank 1 (process {ranks[0].pid}) has ended: it was killed" in split.log
     eventually(lambda: not alive(ranks[1]))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_an_idle_group_ends_with_either_rank(cluster, tiny_checkpoint, victim):
-    (worker,) = cluster.workers(1, tiny_checkpoint, "--tensor-parallel", 2, command=WORKER)
-    ranks = [psutil.Process(worker.process.pid), *other_ranks(worker)]
+def test_an_idle_worker_ends_with_a_rank_and_leaves_no_frozen_one_behind(cluster, tmp_path):
+    folder = save_checkpoint(tmp_path, tiny_model(num_key_value_heads=3))
+    (worker,) = cluster.workers(1, folder, "--tensor-parallel", 3, command=["setsid", *WORKER])
+    killed, frozen = other_ranks(worker)
+    frozen.suspend()
+    eventually(lambda: frozen.status() == psutil.STATUS_STOPPED)
 
-    ranks[victim].kill()
+    killed.kill()
 
-    assert worker.wait() != 0
-    eventually(lambda: not any(map(alive, ranks)))
+    assert worker.wait() == 1 and f"(process {killed.pid}) has ended" in worker.log
+    eventually(lambda: not alive(frozen))
 
 
 def test_a_fault_in_another_ranks_shard_is_named(tmp_path):

@@ -99,6 +99,7 @@ def test_a_rank_holds_its_share_of_the_weights(tmp_path):
         ({"num_hidden_layers": 3}, "9 tensors have no stored weights"),
         ({"num_hidden_layers": 1}, "9 tensors have no place in the model"),
         ({"intermediate_size": 100}, r"wrong shape.*down_proj.weight \(\[60, 101\], not \[60, 100"),
+        ({"pad_token_id": 999}, "cannot load the weights.*Padding_idx"),
         ({"hidden_act": "gelu"}, "--tensor-parallel 2 needs the tuned decoder.*gelu"),
         ({"num_key_value_heads": 3}, "6 attention heads and 3 key-value heads evenly. Use 3"),
         ({"num_key_value_heads": 1}, "cannot be split"),

@@ -98,8 +98,7 @@ class CpuGraph:
     def joined(self, part: Buffer, width: int) -> Buffer:
         if self.ranks.count == 1:
             return part
-        whole = self._wholes[id(part)] = self._wholes.get(id(part)) or self.rows(width)
-        self._stages.append((self._program, part, whole))
+        self._stages.append((self._program, part, whole := self._whole_of(part, width)))
         self._program = np.empty(0, OPERATION)
         return whole
 
@@ -131,7 +130,7 @@ class CpuGraph:
         self._record(Kind.GATHER_NORM, x, self._normed, weights=_floats(norm), epsilon=norm.epsilon)
         self._record_product(Kind.LINEAR, self._normed, head, self._logits, outputs_only=True)
         if self.ranks.count > 1:
-            self._logits = self.rows(self._vocab_size)
+            self._logits = self._whole_of(self._own_logits, self._vocab_size)
 
     @property
     def numerics(self) -> str:
@@ -176,6 +175,12 @@ class CpuGraph:
         self._executor.run(self._program, self._heads, step)
         if self.ranks.count > 1 and step.logit_rows:
             self._join(self._own_logits, self._logits, step.logit_rows)
+
+    def _whole_of(self, part: Buffer, width: int) -> Buffer:
+        if id(part) not in self._wholes:
+            self.ranks.prepare_to_join(torch.from_numpy(part.values))
+            self._wholes[id(part)] = self.rows(width)
+        return self._wholes[id(part)]
 
     def _join(self, part: Buffer, whole: Buffer, rows: int) -> None:
         self.ranks.join(*(torch.from_numpy(b.values[:rows, : b.width]) for b in (part, whole)))

@@ -45,7 +45,7 @@ class Device:
         return wait
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], object]:
-        """A CUDA graph of kernels and exchanges. They run once first, to compile."""
+        """A CUDA graph of work that allocates nothing. It runs once first, to compile."""
         if not self._is_card:
             return launch
         launch()

@@ -102,10 +102,7 @@ class CudaGraph:
     def joined(self, part: Buffer, width: int) -> Buffer:
         if self.ranks.count == 1:
             return part
-        if id(part) not in self._wholes:
-            values = part.values.new_zeros(self._step_tokens, padded(width))
-            self._wholes[id(part)] = Buffer(values, width)
-        self._body.append(partial(self._join, part, whole := self._wholes[id(part)]))
+        self._body.append(partial(self._join, part, whole := self._whole_of(part, width)))
         return whole
 
     def rms_norm(self, x: Buffer, norm: Norm, out: Buffer) -> None:
@@ -162,9 +159,9 @@ class CudaGraph:
         self._logits = Buffer(self._zeros(self._step_tokens, padded(head.width)), head.width)
         self._gather = self._norm(x, step.gathered, norm, self._normed, step.output_rows)
         self._head = self._product(self._normed, head, self._logits, step.logit_rows, "plain")
-        self._own_logits, size = self._logits, self._vocab_size
+        self._own_logits = self._logits
         if self.ranks.count > 1:
-            self._logits = Buffer(self._zeros(self._step_tokens, padded(size)), size)
+            self._logits = self._whole_of(self._own_logits, self._vocab_size)
 
     @property
     def numerics(self) -> str:
@@ -221,6 +218,13 @@ class CudaGraph:
             self._head(self._buckets[bisect.bisect_left(self._buckets, wanted)])
             if self.ranks.count > 1:
                 self._join(self._own_logits, self._logits, wanted)
+
+    def _whole_of(self, part: Buffer, width: int) -> Buffer:
+        if id(part) not in self._wholes:
+            self.ranks.prepare_to_join(part.values)
+            values = part.values.new_zeros(self._step_tokens, padded(width))
+            self._wholes[id(part)] = Buffer(values, width)
+        return self._wholes[id(part)]
 
     def _join(self, part: Buffer, whole: Buffer, count: int) -> None:
         self.ranks.join(part.values[:count, : part.width], whole.values[:count, : whole.width])
