@@ -44,3 +44,8 @@ CHANNEL_OPTIONS = (
 
 def credit_cost(delta: Delta) -> int:
     return len(delta.token_ids) or 1
+
+
+def tokens_in(delta: Delta) -> int:
+    """For metrics. An outside engine sends no ids, and as a rule one token at a time."""
+    return len(delta.token_ids) or bool(delta.text or delta.reasoning or delta.tool_calls)

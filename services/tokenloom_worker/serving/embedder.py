@@ -21,7 +21,6 @@ from tokenloom_worker.serving.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
-_MAX_CALLS = 256
 _BATCH_TOKENS = 512  # padding included; more gains a CPU nothing
 _INLINE_VALUES = 16_384  # fewer are quicker to pack than to hand to a thread
 _BATCH_SEQUENCES = 16  # each takes a generation's place in the engine
@@ -29,28 +28,21 @@ _BATCH_SEQUENCES = 16  # each takes a generation's place in the engine
 
 class Embedder:
     def __init__(self, model: ServedModel, engine: Engine) -> None:
-        self.calls = 0
         self._model = model
         self._engine = engine
         self._text_thread = ThreadPoolExecutor(1, "embed")
         self._awaited: dict[object, asyncio.Future[Any]] = {}
 
     async def embed(self, request: EmbedRequest) -> EmbedResponse:
-        if self.calls >= _MAX_CALLS:
-            raise failures.overloaded(f"a worker takes {_MAX_CALLS} Embed calls at a time")
-        self.calls += 1
-        try:
-            in_thread = partial(asyncio.get_running_loop().run_in_executor, self._text_thread)
-            inputs = await in_thread(tokenize_inputs, request, self._model)
-            vectors = np.empty((len(inputs), self._model.info.embedding_dimensions), np.float32)
-            run = self._encode if self._model.encoder else self._pool
-            for batch in _batches(inputs, len(inputs) if self._model.encoder else _BATCH_SEQUENCES):
-                vectors[batch] = await run([inputs[index] for index in batch])
-            if vectors.size <= _INLINE_VALUES:
-                return self._response(request, inputs, vectors)
-            return await in_thread(self._response, request, inputs, vectors)
-        finally:
-            self.calls -= 1
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._text_thread)
+        inputs = await in_thread(tokenize_inputs, request, self._model)
+        vectors = np.empty((len(inputs), self._model.info.embedding_dimensions), np.float32)
+        run = self._encode if self._model.encoder else self._pool
+        for batch in _batches(inputs, len(inputs) if self._model.encoder else _BATCH_SEQUENCES):
+            vectors[batch] = await run([inputs[index] for index in batch])
+        if vectors.size <= _INLINE_VALUES:
+            return self._response(request, inputs, vectors)
+        return await in_thread(self._response, request, inputs, vectors)
 
     def take(self, sequence: Sequence, output: Output) -> None:
         future = self._awaited.get(sequence)

@@ -1,13 +1,9 @@
 """One generation on the worker's event loop, between its caller and the engine."""
 
-import logging
 from collections import deque
 from collections.abc import Callable
 
-import grpc
-
 from tokenloom._rpc import failures
-from tokenloom._telemetry.logs import RequestLog
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
@@ -15,11 +11,10 @@ from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Changed, Dropped, Output, Queued, Read, Sampled, Scored
 from tokenloom_worker.engine.scores import Score
 from tokenloom_worker.serving import parameters
-from tokenloom_worker.serving.prepare import Prepared
+from tokenloom_worker.serving.base_generation import BaseGeneration
+from tokenloom_worker.serving.prepare import Prepared, to_rules
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.serving.timeline import Timeline
-
-log = logging.getLogger(__name__)
 
 # Every update is kept for a resume, and that must fit in one message.
 _MAX_UPDATE_BYTES = 2**20
@@ -30,7 +25,7 @@ _AT_AN_END_TOKEN = (
 )
 
 
-class Generation:
+class Generation(BaseGeneration):
     def __init__(
         self,
         start: pb.Start,
@@ -39,17 +34,12 @@ class Generation:
         engine: Engine,
         on_end: Callable[["Generation"], None],
     ) -> None:
-        self.start = start
-        self.timeline = timeline
-        self.log = RequestLog(log, start.request_id)
+        super().__init__(start, timeline, on_end)
         self.prepared: Prepared | None = None
-        self.credit = start.window  # as the caller counts it
         self.held = False
-        self.ended = False
-        self._emit = timeline.emit
+        self.draining_ticks = 0
         self._model = model
         self._engine = engine
-        self._on_end = on_end
         self._early_updates: list[pb.Update] = []
         self._update_bytes = sum(update.ByteSize() for update in start.resume.updates)
         self._awaiting_change: deque[Callable[[], None]] = deque()
@@ -109,15 +99,6 @@ class Generation:
             self.held = False
             self._change(lambda: None)
 
-    def cancel(self) -> None:
-        self.fail(failures.cancelled())
-
-    def fail(self, error: TokenloomError) -> None:
-        if not self.ended:
-            level = logging.ERROR if error.code == grpc.StatusCode.INTERNAL else logging.DEBUG
-            self.log.log(level, "failed: %s", error)
-            self._end(pb.Event(failed=failures.to_proto(error)))
-
     def take(self, output: Output) -> None:
         assert self.prepared
         match output:
@@ -155,7 +136,7 @@ class Generation:
     def _change(self, then: Callable[[], None]) -> None:
         """Sends the latest rules and hold to the engine. `then` runs where they take effect."""
         assert self.prepared
-        rules = parameters.to_rules(self._latest, self._model.info, self.start.spec.choice_index)
+        rules = to_rules(self._latest, self._model.info, self.start.spec.choice_index)
         self._awaiting_change.append(then)
         self._engine.change(self.prepared.sequence, rules, self.held)
 
@@ -185,10 +166,7 @@ class Generation:
             finished.inexact = cut_short or not same_bits
         self._end(pb.Event(finished=finished))
 
-    def _end(self, event: pb.Event) -> None:
-        self.ended = True
+    def _release(self) -> None:
         if self.prepared:
             self._engine.remove(self.prepared.sequence)
         self._awaiting_change.clear()
-        self._on_end(self)
-        self._emit(event)

@@ -10,6 +10,7 @@ from tokenloom._rpc.security import Security
 from tokenloom._rpc.transport import PACED_LEASE
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import registry_pb2 as pb
+from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,18 @@ class Leases:
         self._complaints: dict[str, str] = {}
         self._calls = RegistryCalls(registries, security, self._hold, self._complain)
 
-    def report(self, state: "pb.WorkerState.ValueType", load: pb.Load) -> None:
+    def report(
+        self, state: "pb.WorkerState.ValueType", load: pb.Load, model: Model | None = None
+    ) -> None:
+        """`model` replaces the listed one: an outside engine can come back changed."""
         due = time.monotonic() - self._reported_at >= RENEW_SECONDS
         if due or state != self._latest.state or _routing(load) != _routing(self._latest.load):
             worker = pb.Worker()
             worker.CopyFrom(self._latest)
             worker.state, worker.report_number = state, worker.report_number + 1
             worker.load.CopyFrom(load)
+            if model:
+                worker.models[0].CopyFrom(model)
             with self._changed:
                 self._latest, self._reported_at = worker, time.monotonic()
                 self._changed.notify_all()

@@ -7,14 +7,15 @@ from collections.abc import Collection
 from google.protobuf.message import Message
 
 from tokenloom._requests import PARAMETER_COLLECTIONS
-from tokenloom._rpc.failures import invalid, quoted
+from tokenloom._rpc.failures import invalid, quoted, unknown_model
 from tokenloom._rpc.transport import MAX_STOPS
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
-from tokenloom_worker.engine.sequence import Rules
 
 MAX_STOP_CHARS = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+_MAX_SALT_CHARS = 1024
+_MAX_TOP_LOGPROBS = 20
 
 NEUTRAL = {
     "min_tokens": 0,
@@ -63,6 +64,23 @@ def check(parameters: pb.Parameters, vocab_size: int) -> None:
         check_token_ids(ids, vocab_size, name)
     if not all(-100 <= bias <= 100 for bias in parameters.logit_bias.values()):
         raise invalid("logit_bias", "values must be between -100 and 100")
+
+
+def check_name(name: str, model: Model) -> None:
+    if name and name not in model.names:
+        raise unknown_model(name, list(model.names))
+
+
+def check_spec(spec: pb.GenerationSpec) -> None:
+    """Checks the fields that stand beside the input and the parameters."""
+    check_known_fields(spec, "spec")
+    if len(spec.cache_salt) > _MAX_SALT_CHARS:
+        raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
+    if spec.HasField("truncate_prompt_tokens") and spec.truncate_prompt_tokens < 1:
+        raise invalid("truncate_prompt_tokens", "must be at least 1")
+    if not 0 <= spec.logprobs.top <= _MAX_TOP_LOGPROBS:
+        problem = f"must be between 0 and {_MAX_TOP_LOGPROBS}, not {spec.logprobs.top}"
+        raise invalid("logprobs", problem)
 
 
 def check_beside_grammar(given: pb.Parameters, grammar_field: str) -> None:
@@ -126,23 +144,3 @@ def apply_update(
     if not update.parameters.HasField("min_tokens"):  # a lower budget wins over an earlier minimum
         merged.min_tokens = min(merged.min_tokens, merged.max_tokens)
     return resolve(merged, model, prompt_tokens)
-
-
-def to_rules(resolved: pb.Parameters, model: Model, choice_index: int) -> Rules:
-    end_ids = () if resolved.ignore_eos else model.end_token_ids
-    return Rules(
-        max_tokens=resolved.max_tokens,
-        min_tokens=resolved.min_tokens,
-        ending_ids=frozenset((*end_ids, *resolved.stop_token_ids)),
-        seed=resolved.seed,
-        choice_index=choice_index,
-        temperature=resolved.temperature,
-        top_k=resolved.top_k,
-        top_p=resolved.top_p,
-        min_p=resolved.min_p,
-        typical_p=resolved.typical_p if resolved.HasField("typical_p") else 1,
-        repetition_penalty=resolved.repetition_penalty,
-        presence_penalty=resolved.presence_penalty,
-        frequency_penalty=resolved.frequency_penalty,
-        logit_bias=dict(resolved.logit_bias),
-    )

@@ -7,14 +7,12 @@ import grpc
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom_worker.engine.sequence import Guide, GuideError, Sequence
+from tokenloom.v1.model_pb2 import Model
+from tokenloom_worker.engine.sequence import Guide, GuideError, Rules, Sequence
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.answer import grammar_field, shape_answer
 from tokenloom_worker.serving.served_model import ServedModel
 from tokenloom_worker.text.transcript import Transcript
-
-_MAX_SALT_CHARS = 1024
-_MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
     _replay(resume, transcript, guide, model, len(prompt))
     sequence = Sequence(
         prompt,
-        parameters.to_rules(transcript.parameters, info, spec.choice_index),
+        to_rules(transcript.parameters, info, spec.choice_index),
         credit=start.window,
         generated=resume.token_ids,
         priority=spec.priority,
@@ -67,17 +65,30 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
     return Prepared(accepted, sequence, transcript, shortened, grammar_field(spec))
 
 
+def to_rules(resolved: pb.Parameters, model: Model, choice_index: int) -> Rules:
+    end_ids = () if resolved.ignore_eos else model.end_token_ids
+    return Rules(
+        max_tokens=resolved.max_tokens,
+        min_tokens=resolved.min_tokens,
+        ending_ids=frozenset((*end_ids, *resolved.stop_token_ids)),
+        seed=resolved.seed,
+        choice_index=choice_index,
+        temperature=resolved.temperature,
+        top_k=resolved.top_k,
+        top_p=resolved.top_p,
+        min_p=resolved.min_p,
+        typical_p=resolved.typical_p if resolved.HasField("typical_p") else 1,
+        repetition_penalty=resolved.repetition_penalty,
+        presence_penalty=resolved.presence_penalty,
+        frequency_penalty=resolved.frequency_penalty,
+        logit_bias=dict(resolved.logit_bias),
+    )
+
+
 def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
-    model.check_name(spec.model)
+    parameters.check_name(spec.model, model.info)
     model.check_generates()
-    parameters.check_known_fields(spec, "spec")
-    if len(spec.cache_salt) > _MAX_SALT_CHARS:
-        raise invalid("cache_salt", f"may have {_MAX_SALT_CHARS} characters")
-    if spec.HasField("truncate_prompt_tokens") and spec.truncate_prompt_tokens < 1:
-        raise invalid("truncate_prompt_tokens", "must be at least 1")
-    if not 0 <= spec.logprobs.top <= _MAX_TOP_LOGPROBS:
-        problem = f"must be between 0 and {_MAX_TOP_LOGPROBS}, not {spec.logprobs.top}"
-        raise invalid("logprobs", problem)
+    parameters.check_spec(spec)
     if spec.logprobs.prompt and not model.continues_prompts:
         problem = "are not defined for an encoder-decoder model"
         raise invalid("prompt_logprobs", problem, "unsupported_parameter")

@@ -66,10 +66,6 @@ class ServedModel:
             plans_ahead=self.device_runner is not None,
         )
 
-    def check_name(self, name: str) -> None:
-        if name and name not in self.info.names:
-            raise failures.unknown_model(name, list(self.info.names))
-
     def check_generates(self) -> ChatFormat:
         if self.chat_format is None:
             problem = f"{self.info.names[0]} gives embeddings only, and cannot chat or complete"

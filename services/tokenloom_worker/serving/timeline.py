@@ -5,11 +5,10 @@ from itertools import pairwise
 
 from tokenloom._rpc.request_ids import Origin, usable_request_id, usable_trace_context
 from tokenloom._rpc.session import Emit
+from tokenloom._rpc.transport import tokens_in
 from tokenloom._telemetry.logs import log_request
 from tokenloom._telemetry.monitor import error_of, outcome_of
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom_worker.engine.readout import Readout, Runner
-from tokenloom_worker.engine.sequence import Plan, Sequence
 from tokenloom_worker.serving.monitor import WorkerMonitor
 
 
@@ -27,8 +26,8 @@ class Timeline:
         self._accepted = self._offered = False
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
 
-    def queued(self, sequence: Sequence) -> None:
-        self._prompt_tokens = sequence.prompt_tokens
+    def queued(self, prompt_tokens: int) -> None:
+        self._prompt_tokens = prompt_tokens
         self._stages["queue"] = time.monotonic()
 
     def scheduled(self, cached_tokens: int) -> None:
@@ -43,7 +42,7 @@ class Timeline:
         self._emit(event)
         kind = event.WhichOneof("kind")
         if kind == "delta":
-            if count := len(event.delta.token_ids):
+            if count := tokens_in(event.delta):
                 if not self._tokens:
                     self._stages["decode"] = now = time.monotonic()
                     self._monitor.prefill.observe(now - self._stages.get("prefill", now))
@@ -57,6 +56,8 @@ class Timeline:
 
     def end(self, last: pb.Event) -> None:
         outcome, error = outcome_of(last), error_of(last)
+        if not self._prompt_tokens and last.finished.HasField("usage"):
+            self._take_late_counts(last.finished.usage)
         if outcome == "cancelled" and self._offered:
             outcome = "handoff"
         if error and not self._accepted:
@@ -82,19 +83,9 @@ class Timeline:
         seconds = {f"{name}_seconds": round(ended - began, 4) for name, began, ended in stages}
         log_request(origin, "ended", facts | seconds)
 
-
-class WatchedRunner:
-    """Tells timelines of their sequence's first step, which the engine does not report."""
-
-    def __init__(self, runner: Runner, unscheduled: dict[Sequence, Timeline]) -> None:
-        self._runner = runner
-        self._unscheduled = unscheduled
-
-    def launch(self, plan: Plan) -> None:
-        for sequence, chunk in plan if self._unscheduled else ():
-            if timeline := self._unscheduled.pop(sequence, None):
-                timeline.scheduled(cached_tokens=chunk.start)
-        self._runner.launch(plan)
-
-    def read_out(self, plan: Plan) -> Readout:
-        return self._runner.read_out(plan)
+    def _take_late_counts(self, usage: pb.Usage) -> None:
+        """An outside engine tells them only at the end."""
+        self._prompt_tokens, self._cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        self._tokens = usage.completion_tokens
+        self._monitor.looked_up.inc(usage.prompt_tokens)
+        self._monitor.found.inc(usage.cached_tokens)
