@@ -23,6 +23,7 @@ class Result:
     Attributes:
         finish_reason: "end_token", "stop_token", "stop_string", "length" or "tool_calls".
         stop: The stop string that matched, or "".
+        usage: All zeros if an upstream server told no counts.
         inexact: It was resumed where equal bits are not promised, so it may have changed.
     """
 
@@ -45,7 +46,10 @@ class _Generation:
 
     @property
     def accepted(self) -> pb.Accepted:
-        """The prompt's ids, the parameters as they apply (the seed too) and the first worker."""
+        """The prompt's ids, the parameters as they apply (the seed too) and the first worker.
+
+        With an upstream server there are no ids, and only the parameters that are known.
+        """
         return self._inbox.accepted
 
     @property

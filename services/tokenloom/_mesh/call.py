@@ -33,6 +33,8 @@ class Call:
         self.history.CopyFrom(start.resume)
         self._token_ids = self.history.token_ids
         self.unanswered_updates: deque[pb.Update] = deque()
+        self._model = start.spec.model or start.resume.accepted.model
+        self._has_text_without_ids = False
         self._announced = False  # the caller has had an Accepted
         self._tells_moves = tells_moves  # by one more Accepted for each worker that resumes it
         self._inexact = False
@@ -49,21 +51,35 @@ class Call:
         self.fruitless_tries = 0
         self.hold_ticks = 0
         self.refused_by: set[str] = set()
+        self.failed_upstream: set[str] = set()  # unlike a refusal, this is not tried again
         self.last_error: TokenloomError | None = None
 
     @property
     def started(self) -> bool:
+        """Whether a worker accepted it that leaves enough to resume from."""
         return self.history.HasField("accepted")
+
+    @property
+    def resumable(self) -> bool:
+        """Whether another worker can take it without repeating or changing what was delivered."""
+        return not self._has_text_without_ids
 
     @property
     def model(self) -> str:
         """The name asked for or, if none was, that of the model which accepted it."""
-        return self.start.spec.model or self.history.accepted.model
+        return self._model
 
-    def suitable(self, replicas: dict[Route, Model]) -> list[Route]:
+    def suitable(self, replicas: dict[Route, Model], may_restart: bool) -> list[Route]:
         """Those that can take it; of those, the ones that give the same tokens if any do."""
         if not self.started:
             return list(replicas)
+        history = self.history
+        untouched = not (history.token_ids or history.prompt_logprob_count or history.updates)
+        return self._able_to_resume(replicas) or [
+            route for route in replicas if may_restart and untouched and not route.resumes
+        ]
+
+    def _able_to_resume(self, replicas: dict[Route, Model]) -> list[Route]:
         accepted, updates = self.history.accepted, self.history.updates
         prompt_tokens = len(accepted.prompt_token_ids)
         max_tokens = (updates[-1] if updates else accepted).parameters.max_tokens
@@ -77,15 +93,18 @@ class Call:
         }
         return [route for route, exact in able.items() if exact] or list(able)
 
-    def next_start(self, now: float) -> pb.Start:
+    def next_start(self, route: Route, now: float) -> pb.Start:
         start = pb.Start()
         start.CopyFrom(self.start)
         start.spec.model = self.model
         start.window = max(0, min(self.credit, 2**32 - 1))
         if self.deadline is not None:
             set_timeout(start, self.deadline - now)
-        if self.started:
+        if self.started and route.resumes:
             start.resume.CopyFrom(self.history)
+        elif self.started:  # it begins again, under the seed that its caller was told
+            start.ClearField("resume")
+            start.spec.parameters.seed = self.history.accepted.parameters.seed
         return start
 
     def deliver(self, event: pb.Event, kind: str | None) -> None:
@@ -94,17 +113,23 @@ class Call:
             delta = event.delta
             if token_ids := delta.token_ids[:]:  # a list is quicker to walk than the field
                 self._token_ids.extend(token_ids)
-            else:
+            elif delta.prompt_logprobs:
                 self.history.prompt_logprob_count += len(delta.prompt_logprobs)
+            else:
+                self._has_text_without_ids = True
             self.credit -= credit_cost(delta)
             self.progressed, self.fruitless_tries = True, 0
         elif kind == "accepted":
             assert self.route
             self.refused_by, self.last_error = set(), None
             event.accepted.worker_address = event.accepted.worker_address or self.route.address
-            if not self.started:
+            self._model = self._model or event.accepted.model
+            if not event.accepted.prompt_token_ids:  # an outside engine's
+                self.history.ClearField("accepted")
+            elif not self.started:
                 self.history.accepted.CopyFrom(event.accepted)
-            self._inexact |= event.accepted.numerics_id != self.history.accepted.numerics_id
+            else:
+                self._inexact |= event.accepted.numerics_id != self.history.accepted.numerics_id
             if self._announced and not self._tells_moves:
                 return
             self._announced = True

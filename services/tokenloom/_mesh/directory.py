@@ -12,6 +12,11 @@ from tokenloom.v1.registry_pb2 import WatchResponse, Worker
 _REMEMBERED_NAMES = 4096
 
 
+def breadth(model: Model) -> int:
+    """The replica that can do most speaks for all, since requests find their way to it."""
+    return len(model.capabilities)
+
+
 @dataclass
 class _Source:
     workers: dict[str, Worker] = field(default_factory=dict)
@@ -70,13 +75,13 @@ class Directory:
 
     def models(self) -> list[Model]:
         by_name: dict[str, Model] = {}
-        for route in self.routes:
-            for model in route.worker.models:
-                if model.names[0] not in by_name:
-                    by_name[model.names[0]] = Model()
-                    by_name[model.names[0]].CopyFrom(model)
-                names = by_name[model.names[0]].names
-                names.extend([name for name in model.names if name not in names])
+        served = (model for route in self.routes for model in route.worker.models)
+        for model in sorted(served, key=breadth, reverse=True):
+            if model.names[0] not in by_name:
+                by_name[model.names[0]] = Model()
+                by_name[model.names[0]].CopyFrom(model)
+            names = by_name[model.names[0]].names
+            names.extend([name for name in model.names if name not in names])
         return [by_name[name] for name in sorted(by_name)]
 
     def replicas(self, name: str) -> dict[Route, Model]:

@@ -19,7 +19,7 @@ from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
 from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.registry_pb2 import WORKER_STATE_READY
+from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
 log = logging.getLogger("tokenloom")
 
@@ -55,7 +55,10 @@ class Dispatcher:
         for route in routes:
             if error := self._links.set_aside.get(route.endpoint):
                 return error
-        return failures.unavailable("no_workers", "no worker for this model is taking requests")
+        message = "no worker for this model is taking requests"
+        if any(r.worker.state == WORKER_STATE_UNHEALTHY for r in routes):
+            message += ": an engine or upstream server is down, and its worker's log says why"
+        return failures.unavailable("no_workers", message)
 
     def begin(self, call: Call) -> None:
         self._live.add(call)
@@ -131,11 +134,12 @@ class Dispatcher:
         if call.route.gateway:  # which has tried its replicas already
             movable = error.reason in ("draining", "shut_down")
         else:
-            # During an upgrade, another replica may know a field that this one does not.
-            elsewhere = error.reason in ("overloaded", "unsupported_parameter")
+            elsewhere = error.reason in ("overloaded", *failures.UNSUPPORTED)
             movable = elsewhere or error.code == grpc.StatusCode.UNAVAILABLE
         if movable:
             call.refused_by.add(link.endpoint)
+            if error.reason.startswith("upstream_"):
+                call.failed_upstream.add(link.endpoint)
             self._move(call, error, crashed=error.reason in ("engine_stalled", "engine_crashed"))
         else:
             self._end(call, event)
@@ -143,7 +147,9 @@ class Dispatcher:
     def _answer_handoff(self, call: Call) -> None:
         assert call.link
         try:
-            replica = self._choose(call)  # never this worker, which has sent GoAway
+            replica = self._choose(
+                call, may_restart=False
+            )  # never this worker, which has sent GoAway
         except TokenloomError:
             replica = None
         if replica and not self._links.to(replica).heard:
@@ -163,9 +169,14 @@ class Dispatcher:
 
     def _move(self, call: Call, error: TokenloomError, crashed: bool) -> None:
         self._detach(call)
+        if not call.resumable:
+            self.fail(call, failures.broke_off(error))
+            return
         if call.observer:
             call.observer.displaced(error.reason, crashed)
-        call.last_error = error
+        # That one replica cannot do it says less than why one that could has not.
+        if not (error.reason in failures.UNSUPPORTED and call.last_error):
+            call.last_error = error
         call.interrupted |= crashed or call.started
         if crashed or call.progressed:
             call.waiting_since = time.monotonic()
@@ -194,15 +205,11 @@ class Dispatcher:
         else:
             self._attach(call, route)
 
-    def _choose(self, call: Call) -> Route:
+    def _choose(self, call: Call, may_restart: bool = True) -> Route:
         replicas = self._directory.replicas(call.model)
-        routes = call.suitable(
-            {
-                route: model
-                for route, model in replicas.items()
-                if self.usable(route) and route.endpoint not in call.refused_by
-            }
-        )
+        tried = call.refused_by | call.failed_upstream
+        untried = {r: m for r, m in replicas.items() if self.usable(r) and r.endpoint not in tried}
+        routes = call.suitable(untried, may_restart)
         if not routes:
             raise call.last_error or self.why_unusable(list(replicas))
         return routing.choose(routes, call.prefixes)
@@ -228,7 +235,7 @@ class Dispatcher:
         call.link, call.route, call.id, call.progressed = link, route, next(self._ids), False
         link.calls[call.id] = call
         route.own_calls += 1
-        start = call.next_start(time.monotonic())
+        start = call.next_start(route, time.monotonic())
         if call.observer:
             call.observer.placed(route, start)
         link.send(pb.GenerateRequest(id=call.id, start=start))

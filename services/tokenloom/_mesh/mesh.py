@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 import grpc
 
 from tokenloom._mesh.call import Call
-from tokenloom._mesh.directory import Directory
+from tokenloom._mesh.directory import Directory, breadth
 from tokenloom._mesh.dispatcher import Dispatcher
 from tokenloom._mesh.link import Link
 from tokenloom._mesh.links import TICK_SECONDS, Links
@@ -123,7 +123,7 @@ class Mesh:
     def describe(self, name: str) -> Model:
         with self._lock:
             self._await_directory(lambda: self._knows(name))
-            return next(iter(self._directory.replicas(name).values()))
+            return max(self._directory.replicas(name).values(), key=breadth)
 
     def tokenize(self, request: TokenizeRequest) -> Future[TokenizeResponse]:
         return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize)

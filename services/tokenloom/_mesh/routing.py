@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tokenloom._mesh.prefixes import SHORTEST_USEFUL_BYTES, Prefix, RecentPrefixes
+from tokenloom.v1.model_pb2 import CAPABILITY_RESUME
 from tokenloom.v1.registry_pb2 import Worker
 
 # How many more generations than the idlest replica a cached prefix is worth.
@@ -32,6 +33,10 @@ class Route:
     def endpoint(self) -> str:
         """Names the process at `address`: a restarted worker is a new endpoint."""
         return self.gateway or self.worker.id
+
+    @property
+    def resumes(self) -> bool:
+        return any(CAPABILITY_RESUME in model.capabilities for model in self.worker.models)
 
     @property
     def load(self) -> int:

@@ -32,7 +32,8 @@ class UnaryCall(Future[Any]):
         self._try_next(error)
 
     def _try_next(self, error: TokenloomError) -> None:
-        for route in self._routes if error.retryable and not self.cancelled() else ():
+        elsewhere = error.retryable or error.reason in failures.UNSUPPORTED
+        for route in self._routes if elsewhere and not self.cancelled() else ():
             if (attempt := self._begin(route)) is not None:
                 self._follow(attempt, route)
                 return

@@ -12,6 +12,9 @@ from tokenloom.v1 import generate_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+# Another replica may be of a newer release, or run another engine.
+UNSUPPORTED = ("unsupported_parameter", "unsupported_operation")
+
 _TRAILER = "tokenloom-failed-bin"
 _STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
 # gRPC drops a call whose trailers pass 8 KiB, and a message goes there twice, once escaped.
@@ -30,6 +33,14 @@ def unavailable(reason: str, message: str) -> TokenloomError:
 def overloaded(limit: str) -> TokenloomError:
     message = f"the model is overloaded: {limit}"
     return TokenloomError(grpc.StatusCode.RESOURCE_EXHAUSTED, "overloaded", message, retryable=True)
+
+
+def broke_off(cause: TokenloomError) -> TokenloomError:
+    """For an answer that has begun, and that no replica can continue."""
+    if cause.reason in UNSUPPORTED:
+        return cause
+    message = f"the answer broke off, and one from an upstream server cannot be resumed: {cause}"
+    return unavailable("stream_broken", message)
 
 
 def cancelled() -> TokenloomError:

@@ -1077,11 +1077,16 @@ class Accepted(_message.Message):
     worker_address: _builtins.str
     """Where the worker was reached. Empty when the caller dialled the worker itself."""
     @_builtins.property
-    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty from a worker in front of an upstream server. Its deltas have no token ids either, so
+        after the first of them the generation cannot be resumed. Before that, start it again.
+        """
+
     @_builtins.property
     def parameters(self) -> Global___Parameters:
         """Every parameter as it applies, with defaults filled in and the seed chosen. Fields numbered
         above 15 stay unset while they are neutral, so that an older replica can still resume.
+        With an upstream server, a field is also unset if that server fills it in without telling.
         """
 
     def __init__(
@@ -1275,7 +1280,9 @@ class Finished(_message.Message):
     undisturbed run may have differed.
     """
     @_builtins.property
-    def usage(self) -> Global___Usage: ...
+    def usage(self) -> Global___Usage:
+        """Unset if an upstream server told no counts."""
+
     def __init__(
         self,
         *,

@@ -102,7 +102,9 @@ class Model(_message.Message):
     LOAD_TIME_FIELD_NUMBER: _builtins.int
     EMBEDDING_DIMENSIONS_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
-    """The most tokens that a prompt and its answer may have together."""
+    """The most tokens that a prompt and its answer may have together. 0 if an upstream server
+    does not tell, and likewise for vocab_size and embedding_dimensions.
+    """
     vocab_size: _builtins.int
     """Valid token ids are below this."""
     architecture: _builtins.str

@@ -32,7 +32,7 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 2
     """It is leaving, and takes nothing new."""
     WORKER_STATE_UNHEALTHY: _WorkerState.ValueType  # 3
-    """Its engine has stopped making progress."""
+    """Its engine has stopped making progress, or its upstream server is away."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
     """Whether a worker takes new generations."""
@@ -42,7 +42,7 @@ WORKER_STATE_READY: WorkerState.ValueType  # 1
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 2
 """It is leaving, and takes nothing new."""
 WORKER_STATE_UNHEALTHY: WorkerState.ValueType  # 3
-"""Its engine has stopped making progress."""
+"""Its engine has stopped making progress, or its upstream server is away."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
