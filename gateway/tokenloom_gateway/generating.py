@@ -1,9 +1,9 @@
 """The way from any dialect's body to its reply."""
 
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Protocol
 
 from starlette.requests import Request
@@ -17,6 +17,8 @@ from tokenloom_gateway.sse import EventStream
 
 # Each choice is a generation with its own copy of the input.
 _FAN_OUT_BYTES = 32 * 2**20
+
+Route = Callable[[Request], Awaitable[Response]]
 
 
 class Reply(Protocol):
@@ -34,6 +36,24 @@ async def start(
     begin = partial(begin, **body.options(), request_id=request.state.request_id)
     with renaming(body.field_names()):
         return await Choices.start(begin, inputs, n)
+
+
+def tried_again_if_broken(route: Route) -> Route:
+    """An error that leaves a route has sent nothing, so an unstreamed answer can begin again."""
+
+    @wraps(route)
+    async def answer(request: Request) -> Response:
+        try:
+            return await route(request)
+        except TokenloomError as broken:
+            if broken.reason != "stream_broken":
+                raise
+            try:
+                return await route(request)
+            except TokenloomError:
+                raise broken from None  # it names the cause
+
+    return answer
 
 
 async def check_fan_out(request: Request, count: int, field: str) -> None:

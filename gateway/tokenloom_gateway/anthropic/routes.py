@@ -10,7 +10,7 @@ from tokenloom_gateway import bodies
 from tokenloom_gateway.anthropic import shapes
 from tokenloom_gateway.anthropic.replies import MessageReply
 from tokenloom_gateway.anthropic.requests import MessagesBody
-from tokenloom_gateway.generating import renaming, respond, start
+from tokenloom_gateway.generating import renaming, respond, start, tried_again_if_broken
 from tokenloom_gateway.openapi import documented
 
 PREFIX = "/v1/messages"
@@ -22,6 +22,7 @@ def anthropic_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
     router = APIRouter(prefix=PREFIX, tags=["Anthropic"])
 
     @router.post("", **_gives(shapes.Message, streams=True))
+    @tried_again_if_broken
     async def create_message(request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
         choices = await start(request, body, client.chat, [body.turns()])

@@ -85,12 +85,13 @@ class _Reply(ABC):
         except TokenloomError as error:
             yield sse.event(error_body(error))  # and no [DONE], which would say that all is well
             return
-        if include_usage:
-            usage = self._usage([results[index] for index in sorted(results)])
+        if include_usage and (usage := self._usage([results[i] for i in sorted(results)])):
             yield sse.event(head | {"choices": [], "usage": usage})
         yield DONE
 
-    def _usage(self, results: Sequence[Result]) -> Json:
+    def _usage(self, results: Sequence[Result]) -> Json | None:
+        if not all(result.usage.ByteSize() for result in results):  # an upstream told no counts
+            return None
         prompts = [result.usage for result in results[:: self._body.n]]  # each counts once
         prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
         completion_tokens = sum(result.usage.completion_tokens for result in results)

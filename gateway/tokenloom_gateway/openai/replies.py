@@ -31,7 +31,7 @@ def error_response(error: TokenloomError) -> JSONResponse:
 def model_entry(name: str, model: Model) -> Json:
     provider = {
         "provider": PROVIDER,
-        "context_length": model.context_length,
+        "context_length": model.context_length or None,
         "supports_tools": CAPABILITY_TOOLS in model.capabilities,
     }
     return {
@@ -40,7 +40,7 @@ def model_entry(name: str, model: Model) -> Json:
         "created": model.load_time.seconds,
         "owned_by": "tokenloom",
         "root": model.names[0],
-        "max_model_len": model.context_length,
+        "max_model_len": model.context_length or None,
         # FastChat's clients read these two, and chat-ui the next two.
         "parent": None,
         "permission": [],

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncGenerator, Iterator
 
 from tokenloom import Result, TokenloomError
+from tokenloom.v1.generate_pb2 import Usage
 from tokenloom_gateway import sse
 from tokenloom_gateway.blocks import Block, Step, steps
 from tokenloom_gateway.choices import Choices
@@ -27,14 +28,15 @@ class ResponsesReply:
         self._output: list[Json] = []
         self._numbers = itertools.count()
         accepted = self._generation.accepted
+        known = {field.name: value for field, value in accepted.parameters.ListFields()}
         self._head = body.model_dump(include=_ECHOED) | {
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": int(time.time()),
             "model": body.model or accepted.model,
             "max_output_tokens": body.max_output_tokens,
-            "temperature": accepted.parameters.temperature,
-            "top_p": accepted.parameters.top_p,
+            "temperature": known.get("temperature"),
+            "top_p": known.get("top_p"),
             "store": False,
             "error": None,
             "incomplete_details": None,
@@ -109,23 +111,24 @@ class ResponsesReply:
         return self._head | {"status": status, "output": self._output}
 
     def _finished(self, result: Result) -> Json:
-        usage, cut = result.usage, result.finish_reason == "length"
+        cut = result.finish_reason == "length"
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "usage": {
-                "input_tokens": usage.prompt_tokens,
-                "output_tokens": usage.completion_tokens,
-                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": usage.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-            },
+            "usage": _usage(result.usage) if result.usage.ByteSize() else None,
         }
 
     def _event(self, kind: str, **fields: object) -> bytes:
         return sse.named_event({"type": kind, "sequence_number": next(self._numbers), **fields})
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "output_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
 
 
 def _part(block: Block) -> Json:

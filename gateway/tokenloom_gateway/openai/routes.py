@@ -14,7 +14,7 @@ from tokenloom._rpc.failures import invalid
 from tokenloom.v1.model_pb2 import CAPABILITY_CHAT
 from tokenloom_gateway import bodies
 from tokenloom_gateway.choices import Begin
-from tokenloom_gateway.generating import renaming, respond, start
+from tokenloom_gateway.generating import renaming, respond, start, tried_again_if_broken
 from tokenloom_gateway.model_paths import model_for
 from tokenloom_gateway.openai import shapes
 from tokenloom_gateway.openai.completions import ChatReply, CompletionReply
@@ -47,6 +47,7 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
 
     @router.post("/v1/chat/completions", **gives_a_chat)
     @router.post("/api/v1/chat/completions", **gives_a_chat)  # FastChat's
+    @tried_again_if_broken
     async def chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
         begin: Begin = client.complete if isinstance(body.messages, str) else client.chat
@@ -57,6 +58,7 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         )
 
     @router.post("/v1/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
+    @tried_again_if_broken
     async def complete(request: Request) -> Response:
         body = await bodies.read(request, CompletionBody)
         if len(body.prompt) * body.n > MAX_CHOICES:
@@ -67,6 +69,7 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         return await respond(CompletionReply(choices, body, echoes), body.stream, ping_seconds)
 
     @router.post("/v1/responses", **_gives(shapes.Response, body=ResponsesBody, streams=True))
+    @tried_again_if_broken
     async def create_response(request: Request) -> Response:
         body = await bodies.read(request, ResponsesBody)
         choices = await start(request, body, client.chat, [body.turns()])

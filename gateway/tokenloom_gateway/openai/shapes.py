@@ -24,7 +24,7 @@ class ModelEntry(BaseModel):
     created: int
     owned_by: str
     root: str
-    max_model_len: int
+    max_model_len: int | None
     providers: list[dict[str, Any]]
     architecture: dict[Literal["input_modalities"], list[str]]
 
@@ -82,7 +82,7 @@ class _Generated(BaseModel):
     created: int
     model: str
     system_fingerprint: str
-    usage: Usage
+    usage: Usage | None
 
 
 class ChatCompletion(_Generated):
@@ -161,7 +161,7 @@ class Response(BaseModel):
     status: Literal["completed", "incomplete"]
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputText | OutputCall]
-    usage: ResponseUsage
+    usage: ResponseUsage | None
     tools: list[dict[str, Any]]
     store: Literal[False]
 

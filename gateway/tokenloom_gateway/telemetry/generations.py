@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tokenloom._mesh.loop_calls import LoopCalls
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc.request_ids import Origin, usable_trace_context
+from tokenloom._rpc.transport import tokens_in
 from tokenloom._telemetry.logs import log_request
 from tokenloom._telemetry.monitor import error_of, outcome_of
 from tokenloom.v1 import generate_pb2 as pb
@@ -34,7 +35,7 @@ class GenerationObserver:
         self._loop = loop
         self._counts: ModelCounts | None = None  # known once it is accepted
         self._began = self._last_token_at = monotonic()
-        self._tokens = self._failovers = 0
+        self._prompt_tokens = self._tokens = self._failovers = 0
         self._worker = self._address = ""
         self._accepted_here = False
         self._failover_cause = ""  # until the next worker accepts
@@ -49,7 +50,7 @@ class GenerationObserver:
 
     def took(self, event: pb.Event, kind: str) -> None:
         if kind == "delta":
-            if (counts := self._counts) and (tokens := len(event.delta.token_ids)):
+            if (counts := self._counts) and (tokens := tokens_in(event.delta)):
                 now = monotonic()
                 (counts.gaps if self._tokens else counts.first_token).add(now - self._last_token_at)
                 counts.generated_tokens += tokens
@@ -59,7 +60,8 @@ class GenerationObserver:
             self._accepted_here = True
             if not self._counts:
                 self._counts = self._monitor.counts_for(event.accepted.model)
-                self._counts.prompt_tokens += len(event.accepted.prompt_token_ids)
+                self._prompt_tokens = len(event.accepted.prompt_token_ids)
+                self._counts.prompt_tokens += self._prompt_tokens
             if self._failover_cause:
                 self._counts.failovers[self._failover_cause].inc()
                 self._failovers, self._failover_cause = self._failovers + 1, ""
@@ -74,6 +76,11 @@ class GenerationObserver:
             self._loop.add(partial(log_request, self._origin, "left its worker", facts, level))
 
     def ended(self, last: pb.Event) -> None:
+        if self._counts and not self._prompt_tokens:  # an outside engine counts at the end
+            usage = last.finished.usage
+            self._counts.prompt_tokens += usage.prompt_tokens
+            self._counts.generated_tokens += max(0, usage.completion_tokens - self._tokens)
+            self._tokens = usage.completion_tokens or self._tokens
         self._loop.add(partial(self._report, outcome_of(last), error_of(last)))
 
     def _report(self, outcome: str, error: str) -> None:

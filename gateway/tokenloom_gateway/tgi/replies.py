@@ -68,6 +68,7 @@ class GenerateReply:
         if self._given.details or self._given.decoder_input_details:
             body["details"] = best | ({"best_of_sequences": others} if others else {})
         now, tokens = time.monotonic(), best["generated_tokens"]
+        prompt_tokens = (await self.choices.generations[0].result()).usage.prompt_tokens
         milliseconds = {
             "total-time": now - started_at,
             "validation-time": self._accepted_at - started_at,
@@ -79,7 +80,7 @@ class GenerateReply:
         return body, headers | {
             "x-compute-time": f"{now - started_at:.6f}",
             "x-compute-characters": str(characters),
-            "x-prompt-tokens": str(len(self.choices.generations[0].accepted.prompt_token_ids)),
+            "x-prompt-tokens": str(prompt_tokens),
             "x-generated-tokens": str(tokens),
         }
 
@@ -113,7 +114,7 @@ class GenerateReply:
     async def _sequence(self, generation: AsyncGeneration) -> Json:
         deltas = []
         async for delta in generation:
-            if delta.token_ids:
+            if delta.token_ids or delta.logprobs or delta.text:
                 deltas.append(delta)
                 if len(deltas) == 1 and generation is self.choices.generations[0]:
                     self._first_token_at = time.monotonic()
@@ -127,15 +128,20 @@ class GenerateReply:
         }
 
     def _summary(self, generation: AsyncGeneration, result: Result) -> Json:
+        parameters = generation.accepted.parameters
         return {
             "finish_reason": _FINISH_REASONS.get(result.finish_reason, "eos_token"),
             "generated_tokens": result.usage.completion_tokens,
-            "seed": generation.accepted.parameters.seed if self._given.samples else None,
+            "seed": parameters.seed
+            if self._given.samples and parameters.HasField("seed")
+            else None,
         }
 
 
 def _token(delta: Delta) -> Json:
     """Its text is what it released, so that the texts join up to whole characters."""
+    if not delta.logprobs:  # from an upstream server, whose last delta may hold nothing at all
+        return {"id": 0, "text": delta.text, "logprob": None, "special": not delta.text}
     token = delta.logprobs[0]
     return (
         _entry(token) | {"special": token.control} | ({} if token.control else {"text": delta.text})
@@ -143,7 +149,8 @@ def _token(delta: Delta) -> Json:
 
 
 def _top_tokens(delta: Delta) -> list[Json]:
-    return [_entry(token) | {"special": token.control} for token in delta.logprobs[0].top]
+    top = delta.logprobs[0].top if delta.logprobs else ()
+    return [_entry(token) | {"special": token.control} for token in top]
 
 
 def _entry(token: Logprob) -> Json:
@@ -152,4 +159,5 @@ def _entry(token: Logprob) -> Json:
 
 
 def _mean_logprob(sequence: Json) -> float:
-    return statistics.fmean(token["logprob"] for token in sequence["tokens"])
+    known = [token["logprob"] for token in sequence["tokens"] if token["logprob"] is not None]
+    return statistics.fmean(known or [IMPOSSIBLE_LOGPROB])

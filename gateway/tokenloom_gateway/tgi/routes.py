@@ -14,7 +14,7 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom_gateway import bodies
 from tokenloom_gateway.choices import Begin, Choices
 from tokenloom_gateway.fields import Json, present
-from tokenloom_gateway.generating import check_fan_out, renaming
+from tokenloom_gateway.generating import check_fan_out, renaming, tried_again_if_broken
 from tokenloom_gateway.model_paths import model_for
 from tokenloom_gateway.openai.requests import MAX_CHOICES, ChatBody
 from tokenloom_gateway.openapi import documented
@@ -33,10 +33,12 @@ def tgi_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
     answer = partial(_answer, client, ping_seconds)
 
     @router.post("/", **_gives(list[shapes.Generated], body=GenerateBody, streams=True))
+    @tried_again_if_broken
     async def generate_or_stream(request: Request) -> Response:
         return await answer(request, stream=None)
 
     @router.post("/generate", **_gives(shapes.Generated, body=GenerateBody))
+    @tried_again_if_broken
     async def generate(request: Request) -> Response:
         return await answer(request, stream=False)
 
@@ -79,8 +81,12 @@ async def _answer(
     body = await bodies.read(request, GenerateBody, lenient=True)
     given, stream = body.parameters, body.stream if stream is None else stream
     options = body.options(model_for(request), stream)
+    model = await client.describe(options.get("model"))
     if (full_text := given.return_full_text) is None:
-        full_text = at_root and _continues(await client.describe(options.get("model")))
+        full_text = at_root and _continues(model)
+    # They carry the tokens' ids. An upstream that has none to tell may refuse them, too.
+    if not (model.vocab_size or given.top_n_tokens or given.best_of > 1):
+        del options["logprobs"]
     await check_fan_out(request, given.best_of, "best_of")
     complete: Begin = client.complete
     begin = partial(complete, **options, request_id=request.state.request_id)
@@ -95,12 +101,13 @@ async def _answer(
 
 
 def _continues(model: pb.Model) -> bool:
-    return pb.CAPABILITY_PROMPT_LOGPROBS in model.capabilities  # only a causal model has it
+    causal = pb.CAPABILITY_PROMPT_LOGPROBS in model.capabilities  # no other model has it
+    return causal or pb.CAPABILITY_TOKENIZE not in model.capabilities  # or an upstream's
 
 
 def _info(model: pb.Model, places: int) -> Json:
     task = "text-generation" if _continues(model) else "text2text-generation"
-    generates = pb.CAPABILITY_COMPLETION in model.capabilities
+    generates = {pb.CAPABILITY_COMPLETION, pb.CAPABILITY_CHAT}.intersection(model.capabilities)
     return shapes.Info(
         model_id=model.names[0],
         model_sha=model.model_fingerprint,
@@ -108,8 +115,8 @@ def _info(model: pb.Model, places: int) -> Json:
         max_concurrent_requests=places,
         max_best_of=MAX_BEST_OF,
         max_stop_sequences=MAX_STOPS,
-        max_input_tokens=model.context_length - 1,
-        max_total_tokens=model.context_length,
+        max_input_tokens=model.context_length - 1 if model.context_length else None,
+        max_total_tokens=model.context_length or None,
         validation_workers=1,
         max_client_batch_size=MAX_CHOICES,
         router="tokenloom",

@@ -61,8 +61,8 @@ class Info(BaseModel):
     max_concurrent_requests: int
     max_best_of: int
     max_stop_sequences: int
-    max_input_tokens: int
-    max_total_tokens: int
+    max_input_tokens: int | None
+    max_total_tokens: int | None
     validation_workers: int
     max_client_batch_size: int
     router: str

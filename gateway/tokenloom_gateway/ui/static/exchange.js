@@ -54,12 +54,12 @@ export class Exchange {
   }
 
   finish() {
-    const tokens = this.#usage.completion_tokens;
+    const tokens = this.#usage?.completion_tokens; // an upstream server may tell none
     const wait = this.#firstTokenAt - this.#sentAt;
     const seconds = (performance.now() - this.#firstTokenAt) / 1000;
-    this.#closeWriter(tokens);
+    if (this.#usage) this.#closeWriter(tokens);
     this.#end(joined(
-      counted(tokens, "token"),
+      this.#usage && counted(tokens, "token"),
       tokens > 1 && seconds > 0 && `${whole((tokens - 1) / seconds)} tokens/s`,
       wait >= 0 && `first after ${whole(wait)} ms`,
       this.#finishReason === "length" && "reached the token limit",

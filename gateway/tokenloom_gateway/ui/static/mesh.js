@@ -59,7 +59,7 @@ function updateCard(now, name, model, rows) {
   }
   const { view, throughput } = cardByName.get(name);
   const ready = rows.filter((row) => row.worker.state === "ready").length;
-  const context = model && `${whole(model.max_model_len)}-token context`;
+  const context = model?.max_model_len && `${whole(model.max_model_len)}-token context`;
   setText(view.name, name);
   setText(view.facts, joined(`${counted(ready, "worker")} ready`, context));
   throughput.add(now, rows.reduce((sum, row) => sum + row.rate, 0));

@@ -44,6 +44,6 @@ export class WorkerRow {
 
     const { cache_tokens_used: used, cache_tokens: size } = worker;
     view.cacheBar.value = used / (size || 1);
-    setText(view.cache, `${compact(used)} of ${compact(size)} tokens`);
+    setText(view.cache, size ? `${compact(used)} of ${compact(size)} tokens` : "not reported");
   }
 }
