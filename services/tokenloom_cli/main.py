@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import typer
@@ -67,16 +68,14 @@ def serve(
     **values: Any,
 ) -> None:
     """Run a registry, workers and a gateway, and restart any that crashes."""
-    from tokenloom_cli.serve import serve
+    from tokenloom_cli.serve import check_upstream_use, serve
 
     with _reporting_errors():
         # Read here, because typer would split a path at its spaces.
-        serve(
-            models or [os.environ.get("TOKENLOOM_MODEL") or DEFAULT_MODEL],
-            workers,
-            values,
-            lora_adapters,
-        )
+        named = models or [name for name in [os.environ.get("TOKENLOOM_MODEL")] if name]
+        if values["upstream"] is not None:
+            check_upstream_use(named, workers, lora_adapters)
+        serve(named or [DEFAULT_MODEL], workers, values, lora_adapters)
 
 
 @app.command()
@@ -91,14 +90,22 @@ def registry(**values: Any) -> None:
 
 @app.command()
 @with_options(WorkerSettings)
-def worker(model: Annotated[str, _model_argument("A hub id or a folder.")], **values: Any) -> None:
+def worker(
+    model: Annotated[str, _model_argument("A hub id, a folder, or an upstream's name for it.")],
+    **values: Any,
+) -> None:
     """Run a worker, which serves one model."""
     with _reporting_errors():
-        require_torch()
         settings = build(WorkerSettings, values, model=model)
-    from tokenloom_worker.server import serve
+        if settings.upstream is None:
+            require_torch()
+    if settings.upstream is None:
+        from tokenloom_worker import server
 
-    run_service("worker", lambda on_ready: serve(settings, on_ready), settings)
+        run_service("worker", partial(server.serve, settings), settings)
+    from tokenloom_worker.upstream.server import serve
+
+    run_service("worker", partial(serve, settings), settings)
 
 
 @app.command()

@@ -24,7 +24,9 @@ from tokenloom_cli.connection import ConnectionSettings
 
 _DIAL_SECONDS, _ANSWER_SECONDS = 5, 120
 _PROMPT = "Hello"
-_READ_ITS_LOG = "Read that worker's log, and run `tokenloom doctor` on its model."
+_READ_ITS_LOG = (
+    "Read that worker's log, and check its upstream, or run `tokenloom doctor` on its model."
+)
 
 
 def examine_mesh(settings: ConnectionSettings) -> Iterator[Finding]:
@@ -106,18 +108,21 @@ def _state(worker: Worker) -> Finding:
 
 
 def _try_model(channel: grpc.Channel, model: model_pb2.Model, who: str) -> Finding:
-    name = model.names[0]
+    name, completes = model.names[0], model_pb2.CAPABILITY_COMPLETION in model.capabilities
     try:
-        if model_pb2.CAPABILITY_COMPLETION not in model.capabilities:
+        if not (completes or model_pb2.CAPABILITY_CHAT in model.capabilities):
             wanted = EmbedRequest(model=name, inputs=[EmbedInput(text=_PROMPT)])
             vector = EmbedServiceStub(channel).Embed(wanted, _ANSWER_SECONDS).embeddings[0]
             return Finding("generation", f"{who} gives an embedding of {len(vector.values)} values")
         parameters = pb.Parameters(max_tokens=8, temperature=0)
         spec = pb.GenerationSpec(model=name, prompt=_PROMPT, parameters=parameters)
+        if not completes:  # an upstream server may only chat
+            spec.chat.messages.add(role="user", content=_PROMPT)
         done = GenerateServiceStub(channel).Complete(pb.CompleteRequest(spec=spec), _ANSWER_SECONDS)
     except grpc.RpcError as error:
         return _refusal("generation", who, failures.from_rpc(error, who), _READ_ITS_LOG)
-    return Finding("generation", f"{who} continues {_PROMPT!r} with {done.answer.text!r}")
+    verb = "continues" if completes else "answers"
+    return Finding("generation", f"{who} {verb} {_PROMPT!r} with {done.answer.text!r}")
 
 
 def _refusal(check: str, who: str, error: TokenloomError, remedy: str) -> Finding:
@@ -138,7 +143,15 @@ def _compare(workers: list[Worker]) -> Iterator[Finding]:
         for model in worker.models:
             replicas[model.names[0]].append((worker, model))
     for name, group in replicas.items():
-        yield _compare_replicas(name, group)
+        # Only a worker that has loaded the checkpoint itself knows its weights.
+        own = [(w, m) for w, m in group if model_pb2.CAPABILITY_TOKENIZE in m.capabilities]
+        if own:
+            yield _compare_replicas(name, own)
+        if outside := len(group) - len(own):
+            count = f"{outside} worker{'s' * (outside > 1)}"
+            yield Finding(
+                "replicas", f"{name} has {count} with --upstream, where no stream resumes"
+            )
 
 
 def _compare_replicas(name: str, group: list[tuple[Worker, model_pb2.Model]]) -> Finding:

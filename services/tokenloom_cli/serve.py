@@ -40,6 +40,18 @@ def serve(
         _supervise(models, replicas, values, adapters)
 
 
+def check_upstream_use(models: Sequence[str], replicas: int, adapters: str) -> None:
+    if not models:
+        raise ServiceError("--upstream needs MODEL, the name that the model has there")
+    if replicas > 1:
+        raise ServiceError(
+            "--workers cannot be used with --upstream: they would all share that one server. For "
+            "replicas, run a registry, a gateway, and `tokenloom worker` for each server."
+        )
+    if adapters:
+        raise ServiceError("--lora-adapters cannot be used with --upstream: give each as a MODEL")
+
+
 def _supervise(
     models: Sequence[str], replicas: int, values: Mapping[str, Any], adapters: str
 ) -> None:
@@ -76,7 +88,8 @@ def start_workers(
     adapters: str = "",
 ) -> tuple[str, list[Child]]:
     """Starts a registry and the workers. Returns the registry's address, and the workers."""
-    require_torch()
+    if values.get("upstream") is None:
+        require_torch()
     served = [build(WorkerSettings, values, model=model) for model in models]
     served += [_adapter(entry, served[0]) for entry in adapters.split(",") if entry.strip()]
     _check_names(served)

@@ -43,7 +43,10 @@ def report_error(error: Exception, settings: Monitored) -> None:
 
 def require_torch() -> None:
     if not importlib.util.find_spec("torch"):
-        raise ServiceError("a worker needs torch: install tokenloom in place of tokenloom-slim")
+        raise ServiceError(
+            "a worker needs torch, unless it has --upstream: install tokenloom in place of "
+            "tokenloom-slim"
+        )
 
 
 class SupervisorLine:

@@ -24,6 +24,10 @@ def show_status(settings: ConnectionSettings, as_json: bool) -> None:
     for worker in summary["workers"]:
         used = worker["cache_tokens_used"] / max(1, worker["cache_tokens"])
         cells = [worker["id"], worker["address"], "".join(worker["models"][:1]), worker["state"]]
-        cells += [worker["running"], worker["waiting"], f"{used:.0%}"]
+        cells += [
+            worker["running"],
+            worker["waiting"],
+            f"{used:.0%}" if worker["cache_tokens"] else "-",
+        ]
         table.add_row(*(Text(str(cell)) for cell in cells))  # Text, so a name is never markup
     Console(width=1000).print(table)  # wide, so that no name is cut short

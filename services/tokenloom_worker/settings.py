@@ -1,7 +1,7 @@
 """The worker's options. This module stays light, for `--help`."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal
 
@@ -18,10 +18,14 @@ from tokenloom._settings import (
 from tokenloom_worker.text.formats import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CPU_MAX_RUNNING, _GPU_MAX_RUNNING = 64, 256
+CPU_MAX_RUNNING, GPU_MAX_RUNNING = 64, 256
 # The most that a step takes beyond one token for each running generation. More would read the
 # weights less often, but they are a small part of such a step's time already.
 _CPU_PREFILL_TOKENS, _GPU_PREFILL_TOKENS = 128, 1024
+_ONLY_FOR_OWN_ENGINE = (
+    *("revision", "base_model", "device", "tensor_parallel", "dtype", "quantize", "speculate"),
+    *("chat_template", "trust_remote_code", "threads", "kv_cache_gb"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,13 @@ class WorkerSettings(Traced, MeshServer):
         "Names to serve the model under. Default: MODEL and its last path component.",
         metavar="NAME,...",
     )
+    upstream: str | None = option(
+        None,
+        "Serve MODEL through this OpenAI-compatible server, instead of loading it.",
+        secret=True,
+        metavar="URL",
+    )
+    upstream_api_key: str | None = option(None, "The key that it demands.", secret=True)
     revision: str | None = option(None, "A hub model's branch, tag or commit.")
     base_model: str | None = option(
         None, "An adapter's base, in place of the one that it names.", metavar="MODEL[@REVISION]"
@@ -77,16 +88,30 @@ class WorkerSettings(Traced, MeshServer):
         min=0,
     )
     max_running: int | None = option(
-        None, "The most generations in a batch. Default: 64, or 256 on a GPU.", min=1, max=4096
+        None,
+        "The most generations in a batch. Default: 64, 256 on a GPU, or an upstream's slots.",
+        min=1,
+        max=4096,
     )
     max_waiting: int = option(512, "The most that wait for a place in it.", min=0)
     reader_timeout: float = reader_timeout_option()
     stall_timeout: float = option(
-        120.0, "Seconds after which an unfinished engine step counts as wedged.", min=1
+        120.0, "Seconds after which an engine step or a silent upstream counts as wedged.", min=1
     )
     grace_period: float = grace_option()
     neighbours: int = option(1, "How many workers share this machine.", min=1, hidden=True)
     place: int = option(0, "Which of them this is.", min=0, hidden=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields(self) if self.upstream is not None else ():
+            # An image may set --device cpu for all its workers, and this one does use no GPU.
+            harmless = (field.default, "cpu") if field.name == "device" else (field.default,)
+            if field.name in _ONLY_FOR_OWN_ENGINE and getattr(self, field.name) not in harmless:
+                raise ServiceError(
+                    f"--{field.name.replace('_', '-')} cannot be used with --upstream, where the "
+                    "other server loads and runs the model. Set it there."
+                )
 
     def names(self) -> list[str]:
         if self.name:
@@ -101,5 +126,5 @@ class WorkerSettings(Traced, MeshServer):
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most generations in a step, and the most tokens."""
-        running = self.max_running or (_GPU_MAX_RUNNING if on_gpu else CPU_MAX_RUNNING)
+        running = self.max_running or (GPU_MAX_RUNNING if on_gpu else CPU_MAX_RUNNING)
         return running, running + (_GPU_PREFILL_TOKENS if on_gpu else _CPU_PREFILL_TOKENS)

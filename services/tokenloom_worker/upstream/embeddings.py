@@ -1,0 +1,59 @@
+"""Answers Embed through the upstream's /embeddings."""
+
+import math
+
+from tokenloom._rpc.failures import invalid
+from tokenloom._rpc.transport import MAX_EMBED_INPUTS
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.model_pb2 import CAPABILITY_EMBED
+from tokenloom_worker.serving.parameters import check_known_fields
+from tokenloom_worker.upstream.connection import Connection
+from tokenloom_worker.upstream.discovery import Upstream
+from tokenloom_worker.upstream.errors import broken, unsupported
+from tokenloom_worker.upstream.replies import Vectors
+
+_MAX_VALUES = 2**23  # the reply must fit in one message
+
+
+async def embed(request: EmbedRequest, connection: Connection, upstream: Upstream) -> EmbedResponse:
+    _check(request, upstream)
+    texts = [item.text for item in request.inputs]
+    reply = await connection.call(
+        Vectors, "embeddings", {"model": upstream.listed.id, "input": texts}
+    )
+    vectors = [entry.embedding for entry in sorted(reply.data, key=lambda entry: entry.index)]
+    if len(vectors) != len(texts):
+        raise broken(f"{connection.name} gave {len(vectors)} embeddings for {len(texts)} inputs")
+    width = len(vectors[0])
+    if request.HasField("dimensions"):  # here, since some servers ignore the field
+        if not 1 <= request.dimensions <= width:
+            raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
+        vectors = [_shortened(vector, request.dimensions) for vector in vectors]
+    if len(texts) > (most := _MAX_VALUES // max(1, len(vectors[0]))):
+        raise invalid("input", f"must have 1 to {most} entries, not {len(texts)}")
+    response = EmbedResponse(prompt_tokens=reply.usage.prompt_tokens, model=upstream.info.names[0])
+    for vector in vectors:
+        response.embeddings.add(values=vector)
+    return response
+
+
+def _check(request: EmbedRequest, upstream: Upstream) -> None:
+    check_known_fields(request, "request")
+    if CAPABILITY_EMBED not in upstream.info.capabilities:
+        problem = f"{upstream.info.names[0]} gives no embeddings: its upstream server has none"
+        raise invalid("model", problem, "unsupported_operation")
+    if not 1 <= (count := len(request.inputs)) <= MAX_EMBED_INPUTS:
+        raise invalid("input", f"must have 1 to {MAX_EMBED_INPUTS} entries, not {count}")
+    if request.truncate:
+        raise unsupported("truncate")
+    if any(item.HasField("token_ids") for item in request.inputs):
+        hint = "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
+        raise unsupported("input", f"it must be text, not token ids. {hint}")
+    if not all(item.text for item in request.inputs):
+        raise invalid("input", "must not be empty")
+
+
+def _shortened(vector: list[float], dimensions: int) -> list[float]:
+    """Its first values, at the length that it had."""
+    scale = math.hypot(*vector) / max(math.hypot(*vector[:dimensions]), 1e-12)
+    return [value * scale for value in vector[:dimensions]]
