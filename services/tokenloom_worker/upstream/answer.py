@@ -16,6 +16,8 @@ _CUT_BY_LIMIT = ("length", "max_tokens", "model_length")
 _FAULTS = {"abort": None, "error": None, "content_filter": 400}
 _NO_MESSAGE = Message()
 
+Ending = tuple[list[pb.Delta], pb.Finished]  # with the deltas that were held back
+
 
 class Answer:
     def __init__(self, spec: pb.GenerationSpec, parameters: pb.Parameters) -> None:
@@ -44,8 +46,8 @@ class Answer:
                 self._calls.add(piece)
                 yield from (pb.Delta(tool_calls=[call]) for call in self._calls.release())
 
-    def end(self) -> tuple[list[pb.Delta], pb.Finished]:
-        """The deltas that were held back, and the end. Raises if the answer is not whole."""
+    def end(self) -> Ending:
+        """Raises if the answer is not whole."""
         reason = self._reason()
         cut = reason == pb.FINISH_REASON_LENGTH
         deltas = [pb.Delta(tool_calls=[call]) for call in self._calls.release(ended=True)]

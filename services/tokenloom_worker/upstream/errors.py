@@ -59,7 +59,8 @@ def from_refusal(refusal: Refusal, who: str, message: str, input_field: str) -> 
         return failures.unavailable("upstream_unauthorized", f"{said} (see --upstream-api-key)")
     if status == 429:
         return failures.overloaded(said)
-    if refusal.overflows and status in (None, 400, 413, 422):
+    # For too long a text to embed, llama.cpp says 500.
+    if refusal.overflows and (status in (None, 400, 413, 422) or input_field == "input"):
         problem = f"too long for the context: {said}"
         return failures.invalid(input_field, problem, "context_length_exceeded")
     if status == 413:

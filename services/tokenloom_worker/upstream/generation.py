@@ -14,13 +14,13 @@ from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.serving.base_generation import BaseGeneration
 from tokenloom_worker.serving.timeline import Timeline
-from tokenloom_worker.upstream.answer import Answer
+from tokenloom_worker.upstream.answer import Answer, Ending
 from tokenloom_worker.upstream.connection import Connection, parse
 from tokenloom_worker.upstream.errors import Refusal, unsupported
 from tokenloom_worker.upstream.events import DONE, read_events
 from tokenloom_worker.upstream.health import Health
 from tokenloom_worker.upstream.replies import Chunk
-from tokenloom_worker.upstream.requests import Request, build_request
+from tokenloom_worker.upstream.requests import Request, build_request, field_to_drop
 
 # Only the upstream can tell whether a request is valid, so Accepted waits for its first token, and
 # a refusal keeps its HTTP status. Not for long: callers read and ping nothing until then.
@@ -49,11 +49,12 @@ class UpstreamGeneration(BaseGeneration):
         on_end: Callable[["UpstreamGeneration"], None],
     ) -> None:
         super().__init__(start, timeline, on_end)
-        self.sent = False  # it has a place, and the upstream has its request
+        self.sent = False  # the upstream has its request
         self.answering = False
         self.silent_ticks = 0
         self._shared = shared
         self._accepted: pb.Accepted | None = None  # until it is emitted
+        self._has_place = False
         self._tokens = 0
         self._granted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -80,6 +81,12 @@ class UpstreamGeneration(BaseGeneration):
     def _release(self) -> None:
         self._accepted = None
         self._task.cancel()
+        self._give_up_place()
+
+    def _give_up_place(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._shared.places.release()
 
     async def _run(self) -> None:
         try:
@@ -89,10 +96,10 @@ class UpstreamGeneration(BaseGeneration):
             self._loop.call_later(_VERDICT_SECONDS, self._accept)
             self._shared.prefixes.add(prefixes_of(self.start.spec))
             self.timeline.queued(prompt_tokens=0)
-            async with self._shared.places:
-                self.sent = True
-                self.timeline.scheduled(cached_tokens=0)
-                held_back, finished = await self._ask_within_context(request)
+            await self._shared.places.acquire()
+            self.sent = self._has_place = True
+            self.timeline.scheduled(cached_tokens=0)
+            held_back, finished = await self._ask_in_a_form_that_it_takes(request)
             for delta in held_back:
                 await self._send(delta)
         except TokenloomError as error:
@@ -107,19 +114,17 @@ class UpstreamGeneration(BaseGeneration):
             self._shared.generated_tokens += max(0, finished.usage.completion_tokens - self._tokens)
             self._end(pb.Event(finished=finished))
 
-    async def _ask_within_context(self, request: Request) -> tuple[list[pb.Delta], pb.Finished]:
-        try:
-            return await self._ask(request)
-        except TokenloomError as error:
-            lowers = self._shared.health.upstream.engine.lowers_max_tokens
-            if error.reason != "context_length_exceeded" or lowers or self.answering:
-                raise
-            if not (self.start.spec.HasField("chat") and request.body.pop("max_tokens", None)):
-                raise
-        # The room that is left is less than max_tokens, and is what a chat gets without one.
-        return await self._ask(request)
+    async def _ask_in_a_form_that_it_takes(self, request: Request) -> Ending:
+        while True:
+            try:
+                return await self._ask(request)
+            except TokenloomError as error:
+                field = field_to_drop(request, error, self._shared.health.upstream.engine)
+                if self.answering or field not in request.body:
+                    raise
+                del request.body[field]
 
-    async def _ask(self, request: Request) -> tuple[list[pb.Delta], pb.Finished]:
+    async def _ask(self, request: Request) -> Ending:
         answer = Answer(self.start.spec, request.accepted.parameters)
         async with self._shared.connection.open(request.route, request.body) as content:
             self._loop.call_later(_VERDICT_AFTER_HEADERS_SECONDS, self._accept)
@@ -135,9 +140,7 @@ class UpstreamGeneration(BaseGeneration):
                         break
                 return await self._after_the_finish(answer, events)
 
-    async def _after_the_finish(
-        self, answer: Answer, events: AsyncIterator[str]
-    ) -> tuple[list[pb.Delta], pb.Finished]:
+    async def _after_the_finish(self, answer: Answer, events: AsyncIterator[str]) -> Ending:
         """Only the usage is still to come, so losing the connection loses no part of the answer."""
         late: list[pb.Delta] = []
         with suppress(TimeoutError, aiohttp.ClientError):
@@ -160,6 +163,8 @@ class UpstreamGeneration(BaseGeneration):
         self.answering = True
         self._accept()
         while self.credit <= 0:
+            # The engine runs ahead into buffers and frees its slot, which must not then stand idle.
+            self._give_up_place()
             self._granted.clear()
             await self._granted.wait()
         self.credit -= 1

@@ -54,6 +54,15 @@ def build_request(start: pb.Start, upstream: Upstream) -> Request:
     return Request("chat/completions" if chat else "completions", body, accepted)
 
 
+def field_to_drop(request: Request, refusal: TokenloomError, engine: Engine) -> str:
+    """The field without which a refused request means the same, or ""."""
+    if refusal.reason == "upstream_refused" and "stream_options" in refusal.message:
+        return "stream_options"
+    # If max_tokens is to blame, the room that is left is less, and a chat gets that by default.
+    too_long = refusal.reason == "context_length_exceeded" and "messages" in request.body
+    return "max_tokens" if too_long and not engine.lowers_max_tokens else ""
+
+
 def _check(start: pb.Start, upstream: Upstream) -> None:
     spec, capabilities = start.spec, upstream.info.capabilities
     parameters.check_name(spec.model, upstream.info)
