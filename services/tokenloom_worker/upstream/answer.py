@@ -20,7 +20,8 @@ Ending = tuple[list[pb.Delta], pb.Finished]  # with the deltas that were held ba
 
 
 class Answer:
-    def __init__(self, spec: pb.GenerationSpec, parameters: pb.Parameters) -> None:
+    def __init__(self, spec: pb.GenerationSpec, parameters: pb.Parameters, echoes: bool) -> None:
+        """`echoes`: the first text may repeat the message that the answer continues."""
         self.stop: str | None = None  # the string that we found, so that no more need be read
         self.their_reason = ""
         self._spec = spec
@@ -31,6 +32,8 @@ class Answer:
         self._calls = Calls()
         self._usage: pb.Usage | None = None
         self._their_stop: str | int = ""
+        continues = spec.chat.continue_final_message
+        self._beginning = spec.chat.messages[-1].content if continues and echoes else ""
         self._owes_logprobs = spec.HasField("logprobs")
         self._json_text: list[str] | None = [] if spec.output_format.json_schema else None
 
@@ -59,6 +62,8 @@ class Answer:
 
     def _delta(self, choice: Choice, message: Message) -> pb.Delta:
         text = choice.text or message.content or message.refusal
+        if text and self._beginning:
+            text, self._beginning = text.removeprefix(self._beginning), ""
         delta = pb.Delta(reasoning=message.reasoning_content or message.reasoning)
         if choice.logprobs and self._spec.HasField("logprobs"):
             delta.logprobs.extend(read_logprobs(choice.logprobs, self._spec.logprobs.top))

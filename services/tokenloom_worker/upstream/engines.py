@@ -23,6 +23,7 @@ class Engine:
     running_counts: Json | None = None
     # Makes the answer continue the last message.
     continuing: Json | None = None
+    echoes_continued: bool = False  # it may then send that message again, in its first chunk
     top_k_off: int = -1
     lowers_max_tokens: bool = True  # to the room that is left, instead of refusing the request
     lists_while_busy: bool = True  # so that silence on /models means that it is frozen
@@ -60,6 +61,7 @@ LLAMA_CPP = Engine(
     },
     running_counts={"timings_per_token": True},
     continuing={},  # it always does
+    echoes_continued=True,  # newer builds do
     top_k_off=0,
 )
 VLLM = Engine(

@@ -125,7 +125,8 @@ class UpstreamGeneration(BaseGeneration):
                 del request.body[field]
 
     async def _ask(self, request: Request) -> Ending:
-        answer = Answer(self.start.spec, request.accepted.parameters)
+        echoes = self._shared.health.upstream.engine.echoes_continued
+        answer = Answer(self.start.spec, request.accepted.parameters, echoes)
         async with self._shared.connection.open(request.route, request.body) as content:
             self._loop.call_later(_VERDICT_AFTER_HEADERS_SECONDS, self._accept)
             async with aclosing(read_events(content.iter_any())) as events:
