@@ -224,6 +224,16 @@ def test_vllm_gets_its_own_fields_and_a_budget_that_fits(site, ending):
     assert second["structured_outputs"] == {"regex": "a+"}
     assert second["chat_template_kwargs"]["enable_thinking"] is False
 
+    with pytest.raises(TokenloomError, match="may not set 'chat_template'"):
+        site.python.chat("Hi", model=vllm.name, chat_template_kwargs={"chat_template": "x"})
+
+    counted = [
+        chunk(text) | {"usage": {"completion_tokens": n}} for n, text in enumerate("a.b.c", 1)
+    ]
+    vllm.server.reply = counted
+    stopped = site.python.chat("Hi", model=vllm.name, stop=".", min_tokens=3).result()
+    assert (stopped.text, stopped.usage.completion_tokens) == ("a.b", 4)
+
     scores = {"tokens": ["b"], "token_logprobs": [-2], "top_logprobs": [{"b": -2, "a": -1}]}
     vllm.server.reply = [{"choices": [{"text": "b", "logprobs": scores, "finish_reason": "stop"}]}]
     (token,) = site.python.complete("Hi", model=vllm.name, logprobs=1).result().logprobs

@@ -28,6 +28,7 @@ class Answer:
         self._stops = list(parameters.stop)
         self._stop_token_ids = list(parameters.stop_token_ids)
         self._keeps_stop = parameters.include_stop_text
+        self._min_tokens = parameters.min_tokens
         self._finder = StopFinder()
         self._calls = Calls()
         self._usage: pb.Usage | None = None
@@ -73,7 +74,9 @@ class Answer:
         if self._json_text is not None:
             self._json_text.append(text)
         if text and self._stops:
-            text, self.stop = self._finder.push(text, self._stops, True, self._keeps_stop)
+            # A server that takes min_tokens also sends running counts.
+            early = self._usage is not None and self._usage.completion_tokens < self._min_tokens
+            text, self.stop = self._finder.push(text, self._stops, not early, self._keeps_stop)
         delta.text = text + self._finder.flush() if message.tool_calls else text
         return delta
 

@@ -1,6 +1,6 @@
 """A conversation, its tools and its reasoning options, as the upstream takes them."""
 
-from tokenloom._rpc.failures import invalid
+from tokenloom._rpc.failures import invalid, quoted
 from tokenloom._rpc.transport import MAX_MESSAGES
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_TOOLS
@@ -11,6 +11,9 @@ from tokenloom_worker.upstream.discovery import Upstream
 from tokenloom_worker.upstream.engines import LLAMA_CPP, Engine, Json
 from tokenloom_worker.upstream.errors import unsupported
 from tokenloom_worker.upstream.sampling import extra
+
+# A server may hand these to transformers as options, and would then run a caller's template.
+_NOT_VARIABLES = {"chat_template", "tokenize"}
 
 
 def chat_fields(chat: pb.Chat, upstream: Upstream) -> Json:
@@ -58,6 +61,8 @@ def _tool_fields(chat: pb.Chat, upstream: Upstream) -> Json:
 def _reasoning_fields(chat: pb.Chat, engine: Engine) -> Json:
     field, effort = "chat_template_kwargs", chat.reasoning_effort
     variables = read_object(chat.chat_template_kwargs or "{}", field)
+    for name in variables.keys() & _NOT_VARIABLES:
+        raise invalid(field, f"may not set {quoted(name)}")
     # Anthropic's callers say "none" by default, and servers refuse it for most models.
     body: Json = {"reasoning_effort": effort} if effort not in ("", "none") else {}
     if effort and field in engine.fields:
