@@ -77,7 +77,7 @@ class Embedder:
         try:
             for output in await asyncio.gather(*(self._awaited[s] for s in sequences)):
                 if isinstance(output, Dropped):
-                    raise self._model.failure(output.reason)
+                    raise self._model.failure(output.reason, output.detail)
         finally:
             for sequence in sequences:
                 del self._awaited[sequence]

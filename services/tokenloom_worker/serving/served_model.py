@@ -85,6 +85,9 @@ class ServedModel:
         if reason == "grammar_failed":
             message = f"the schema or grammar could not be followed to its end: {detail}"
             return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, reason, message)
+        if reason == "model_failed":
+            message = f"the model's own code failed on this input: {detail}"
+            return TokenloomError(grpc.StatusCode.INTERNAL, reason, message)
         memory = reason == "out_of_memory"
         message = "the worker ran out of memory" if memory else str(self.non_finite)
         return TokenloomError(grpc.StatusCode.INTERNAL, reason, message, retryable=memory)

@@ -130,7 +130,8 @@ def test_an_exception_fails_its_own_sequence_with_its_cause(tmp_path, name):
 
     _, failure, _ = run_together(model, [first, bad, last])
 
-    assert failure.reason == "model_failed" and failure.detail.startswith("IndexError: index out")
+    error = model.failure(failure.reason, failure.detail)
+    assert error.reason == "model_failed" and "IndexError: index out of range" in error.message
     assert [s.token_ids[-STEPS:].tolist() for s in (first, last)] == answers(model, prompts)
     assert run_together(model, [Sequence([10**6], bad.rules, credit=1)]) == [failure]
 
