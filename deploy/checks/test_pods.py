@@ -10,7 +10,7 @@ from deploy.checks.containers import Network
 from tests.support.cluster import SMOLLM, eventually
 from tests.support.deployments import chart_objects, pod_of, variables_of
 
-MODELS = [{"name": "tuned", "claim": "checkpoints", "model": "final"}]
+MODELS = [{"name": "tuned", "modelClaim": "checkpoints", "model": "final"}]
 
 
 def passes(network, pod, probe):

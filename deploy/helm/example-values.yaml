@@ -7,7 +7,7 @@ models:
     resources:
       requests: { memory: 24Gi }
   - name: support-v1.2
-    claim: checkpoints
+    modelClaim: checkpoints
     model: support/final
     resources:
       limits: { cpu: 8, memory: 16Gi }

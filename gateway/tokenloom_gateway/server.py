@@ -52,9 +52,10 @@ async def serve(
         tls=settings.mesh_tls,
         replica_wait=settings.replica_wait,
     )
-    loop_calls = client._mesh.calls_into(asyncio.get_running_loop())
-    client._mesh.observe = partial(GenerationObserver, monitor, loop_calls)
-    door = FrontDoor(client._mesh, monitor)
+    mesh = client._mesh
+    loop_calls = mesh.calls_into(asyncio.get_running_loop())
+    mesh.observe = partial(GenerationObserver, monitor, loop_calls)
+    door = FrontDoor(mesh, monitor)
     http = HttpServer(create_app(client, settings, traffic, monitor), settings)
     await door.open_on(rpc)
     gc.freeze()  # the imports' objects would make each full collection a gap in every stream
@@ -63,7 +64,7 @@ async def serve(
     relaying = relay.relaying(shared.grpc, rpc.port) if shared else nullcontext()
     async with asyncio.TaskGroup() as tasks, relaying:
         tasks.create_task(http.serve([http_socket]))
-        health = tasks.create_task(_report_health(client._mesh, rpc, traffic, on_workers))
+        health = tasks.create_task(_report_health(mesh, rpc, traffic, on_workers))
         listeners.announce(settings.host, ports)
         on_ready(ports)
 
@@ -73,7 +74,7 @@ async def serve(
         await shutdown.wait_until(
             lambda: door.generate.idle and not traffic.open_requests, settings.grace_period
         )
-        client._mesh.close(failures.unavailable("shut_down", "the gateway has shut down"))
+        mesh.close(failures.unavailable("shut_down", "the gateway has shut down"))
         door.feed.close()
         health.cancel()
         http.should_exit = True

@@ -6,8 +6,8 @@ from pathlib import Path
 from tokenloom import TLS
 from tokenloom._process import ServiceError
 from tokenloom._rpc.security import Gate, clean_token
+from tokenloom._rpc.transport import DEFAULT_REPLICA_WAIT
 from tokenloom._settings import (
-    DEFAULT_REPLICA_WAIT,
     MeshAccess,
     Traced,
     grace_option,

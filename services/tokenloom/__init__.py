@@ -3,13 +3,13 @@
 The public API is the names below and the stubs in `tokenloom.v1`.
 """
 
+from tokenloom._client import AsyncClient, Client
+from tokenloom._errors import TokenloomError
+from tokenloom._generation import AsyncGeneration, Generation, Result
+from tokenloom._move import Move
+from tokenloom._options import ChatOptions, Options, Parameters
+from tokenloom._tls import TLS
 from tokenloom._version import __version__
-from tokenloom.client import AsyncClient, Client
-from tokenloom.errors import TokenloomError
-from tokenloom.generation import AsyncGeneration, Generation, Result
-from tokenloom.move import Move
-from tokenloom.options import ChatOptions, Options, Parameters
-from tokenloom.tls import TLS
 
 __all__ = [
     "TLS",

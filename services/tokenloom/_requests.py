@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tokenloom._options import ChatOptions, Options, Parameters
 from tokenloom._rpc.deadlines import set_timeout
 from tokenloom._rpc.failures import invalid, quoted
-from tokenloom.options import ChatOptions, Options, Parameters
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest
 from tokenloom.v1.model_pb2 import DetokenizeRequest, TokenizeRequest
@@ -53,8 +53,13 @@ def completion_start(prompt: Prompt, options: Options) -> pb.Start:
 def tokenize_request(text: Messages, options: ChatOptions) -> TokenizeRequest:
     _refuse_unknown(options, ChatOptions)
     model = options.get("model")
+    if options.get("truncate_prompt_tokens") is not None:
+        problem = "is not supported when tokenizing, which cuts nothing"
+        raise invalid("truncate_prompt_tokens", problem, "unsupported_parameter")
     if not isinstance(text, str):
         return TokenizeRequest(model=model or "", chat=_chat(text, options))
+    if options.get("tools"):
+        raise invalid("tools", "need messages: a prompt has no template", "unsupported_parameter")
     with _field("prompt"):
         return TokenizeRequest(model=model or "", prompt=text)
 

@@ -8,11 +8,8 @@ from typing import Any, ClassVar, Literal
 from tokenloom._process import ServiceError
 from tokenloom._rpc import addresses, token_file
 from tokenloom._rpc.security import Gate, Security, clean_token
-from tokenloom.tls import TLS
-
-DEFAULT_REGISTRY = "127.0.0.1:21001"
-LOCAL_MESH = f"127.0.0.1:50051,{DEFAULT_REGISTRY}"  # a gateway or a registry on default ports
-DEFAULT_REPLICA_WAIT = 60.0
+from tokenloom._rpc.transport import DEFAULT_REGISTRY
+from tokenloom._tls import TLS
 
 
 def option(default: Any, help: str, *, secret: bool = False, **typer_options: Any) -> Any:
@@ -118,6 +115,8 @@ class MeshAccess:
     @property
     def mesh_tls(self) -> TLS | None:
         if not (self.mesh_ca or self.mesh_cert or self.mesh_key):
+            if self.mesh_server_name:
+                raise ServiceError("--mesh-server-name is for TLS: give --mesh-ca or --mesh-cert")
             return None
         name = self.mesh_server_name
         return TLS(ca=self.mesh_ca, cert=self.mesh_cert, key=self.mesh_key, server_name=name)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from tokenloom import Client
 from tokenloom._process import ServiceError
-from tokenloom._settings import LOCAL_MESH, MeshAccess, option, parse_registries, security_option
+from tokenloom._rpc.transport import LOCAL_MESH
+from tokenloom._settings import MeshAccess, option, parse_registries, security_option
 
 
 @dataclass(frozen=True, kw_only=True)

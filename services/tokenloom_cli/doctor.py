@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import typer
 
 from tokenloom._findings import CHECKPOINT, SETUP, Finding
-from tokenloom._settings import LOCAL_MESH
+from tokenloom._rpc.transport import LOCAL_MESH
 from tokenloom._telemetry.logs import escape_unprintable
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.mesh_checks import examine_mesh

@@ -14,14 +14,14 @@ from tokenloom._process import ServiceError
 from tokenloom_cli.bench.settings import LOCAL_GATEWAY, BenchSettings
 from tokenloom_cli.compat import fastchat, tgi
 from tokenloom_cli.connection import ConnectionSettings
-from tokenloom_cli.options import build, flag, option_names, with_options
+from tokenloom_cli.options import build, flag, given_as_flags, option_names, with_options
 from tokenloom_cli.service import require_torch, run_service
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
 from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
 
 app = typer.Typer(
-    help="Serve language models over OpenAI's API and gRPC. Start with: tokenloom serve",
+    help="Serve language models over HTTP and gRPC. Start with: tokenloom serve",
     epilog="Each option can be set as a variable: --max-model-len is TOKENLOOM_MAX_MODEL_LEN.",
     no_args_is_help=True,
     add_completion=False,
@@ -31,9 +31,10 @@ app = typer.Typer(
 # For `doctor`, and for the worker that `chat` starts when no mesh is running.
 _MODEL_OPTIONS = {
     *("revision", "base_model", "dtype", "chat_template", "trust_remote_code"),
-    *("device", "quantize", "threads", "max_model_len", "kv_cache_gb"),
+    *("device", "tensor_parallel", "quantize", "threads", "max_model_len", "kv_cache_gb"),
 }
 _SERVICE_OPTIONS = option_names(WorkerSettings) - option_names(ConnectionSettings) - _MODEL_OPTIONS
+_SET_BY_SERVE = {"registry", "advertise", "neighbours", "place"}
 
 
 def _model_argument(help: str) -> Any:
@@ -56,9 +57,7 @@ def main(
 
 
 @app.command()
-@with_options(
-    GatewaySettings, WorkerSettings, without={"registry", "advertise", "neighbours", "place"}
-)
+@with_options(GatewaySettings, WorkerSettings, without=_SET_BY_SERVE)
 def serve(
     models: Annotated[
         list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}")
@@ -85,7 +84,7 @@ def registry(**values: Any) -> None:
     from tokenloom_registry.server import serve
 
     settings = build(RegistrySettings, values)
-    run_service("registry", lambda on_ready: serve(settings, on_ready), settings)
+    run_service("registry", partial(serve, settings), settings)
 
 
 @app.command()
@@ -99,12 +98,9 @@ def worker(
         settings = build(WorkerSettings, values, model=model)
         if settings.upstream is None:
             require_torch()
-    if settings.upstream is None:
-        from tokenloom_worker import server
-
-        run_service("worker", partial(server.serve, settings), settings)
-    from tokenloom_worker.upstream.server import serve
-
+            from tokenloom_worker.server import serve
+        else:
+            from tokenloom_worker.upstream.server import serve  # type: ignore[assignment]
     run_service("worker", partial(serve, settings), settings)
 
 
@@ -188,8 +184,11 @@ def doctor(
     """Find out why a model, or without one a running mesh, does not serve correctly."""
     from tokenloom_cli.doctor import diagnose
 
-    worker = build(WorkerSettings, values, model=model) if model else None
+    worker_values = {name: values[name] for name in _MODEL_OPTIONS}
     with _reporting_errors():
+        if not model and (given := given_as_flags(WorkerSettings, worker_values)):
+            raise ServiceError(f"--{min(given).replace('_', '-')} needs a MODEL to apply to")
+        worker = build(WorkerSettings, worker_values, model=model) if model else None
         healthy = diagnose(worker, build(ConnectionSettings, values), as_json=json)
     raise typer.Exit(0 if healthy else 1)
 

@@ -11,7 +11,8 @@ from tokenloom import Client, TokenloomError, __version__
 from tokenloom._findings import SETUP, Finding
 from tokenloom._rpc import failures
 from tokenloom._rpc.security import Security
-from tokenloom._settings import LOCAL_MESH, parse_registries
+from tokenloom._rpc.transport import LOCAL_MESH
+from tokenloom._settings import parse_registries
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2, registry_pb2
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -39,6 +40,12 @@ def flag(name: str, **details: Any) -> Any:
 def build(cls: type[Settings], values: Mapping[str, Any], **overrides: Any) -> Settings:
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     return cls(**{name: value for name, value in values.items() if name in names} | overrides)
+
+
+def given_as_flags(cls: Any, values: Mapping[str, Any]) -> set[str]:
+    """Variables do not count: they are probably those that a running mesh was started with."""
+    changed = {name for name, value in values.items() if value != getattr(cls, name)}
+    return {name for name in changed if _variable(name, {}) not in os.environ}
 
 
 def as_environment(settings: Any) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from prometheus_client import Gauge
 
-from tokenloom._mesh.summary import STATE_NAMES
+from tokenloom._rpc.enums import STATE_NAMES
 from tokenloom._telemetry.metrics import Metrics
 from tokenloom.v1.registry_pb2 import Worker
 from tokenloom_registry.settings import RegistrySettings

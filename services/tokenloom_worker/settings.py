@@ -15,7 +15,7 @@ from tokenloom._settings import (
     reader_timeout_option,
     registry_option,
 )
-from tokenloom_worker.text.formats import BUILT_IN
+from tokenloom_worker.text.built_in_templates import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CPU_MAX_RUNNING, GPU_MAX_RUNNING = 64, 256

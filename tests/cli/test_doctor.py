@@ -138,6 +138,14 @@ def test_a_mesh_with_every_fault(cluster):
     assert json.loads(refused.stdout)["findings"][0]["check"] == "token"
 
 
+def test_a_model_is_examined_split_and_no_token_file_is_made(tiny_checkpoint, tmp_path):
+    missing = run("doctor", tiny_checkpoint, "--mesh-token-file", tmp_path / "token")
+    split = run("doctor", tiny_checkpoint, "--tensor-parallel", 2)
+
+    assert missing.returncode == 1 and not (tmp_path / "token").exists()
+    assert "split between 2 ranks" in split.stdout and "agrees with plain" in split.stdout
+
+
 def test_no_mesh():
     address = f"127.0.0.1:{free_port()}"
 

@@ -161,3 +161,27 @@ def test_proxy_variables_capture_no_mesh_traffic():
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def test_editing_a_listing_does_not_disturb_routing(mesh):
+    with tokenloom.Client(mesh.registry) as client:
+        client.workers()[0].Clear()
+        client.describe().Clear()
+
+        assert client.complete("Hi", model="stub", max_tokens=1).result().token_ids
+
+
+def test_a_huge_chat_is_cut_as_a_short_one_is(mesh):
+    def kept(words):
+        generation = mesh.client.chat("red " * words, truncate_prompt_tokens=50, max_tokens=1)
+        return generation.accepted.prompt_token_ids
+
+    assert kept(100_000) == kept(100) and len(kept(100)) == 50
+
+
+@pytest.mark.parametrize("option", [{"truncate_prompt_tokens": 2}, {"tools": [{"name": "f"}]}])
+def test_tokenize_refuses_what_would_change_the_ids(mesh, option):
+    with pytest.raises(TokenloomError) as refusal:
+        mesh.client.tokenize("Hi there", **option)
+
+    assert [refusal.value.field] == list(option)

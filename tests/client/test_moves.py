@@ -20,7 +20,7 @@ def test_python_and_http_callers_are_told_between_the_right_tokens(cluster):
     for chunk in chunks:
         (choice,) = chunk.choices
         if move := chunk.model_extra.get("tokenloom_move"):
-            told.append((choice.index, move["worker"]))
+            told.append((choice.index, move["worker_address"]))
             assert move["position"] == len(texts[choice.index])
         texts[choice.index] += choice.delta.content or ""
         if all(texts) and victim.process.poll() is None:

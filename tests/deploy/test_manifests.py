@@ -143,7 +143,7 @@ def test_an_empty_list_of_peers_opens_no_mesh_port():
 
 
 def test_an_existing_secret_must_hold_the_token_and_the_keys():
-    objects = chart_objects("--set", "secrets.existing=mine")
+    objects = chart_objects("--set", "secrets.existingSecret=mine")
 
     variables = variables_of(objects["Deployment", "t-gateway"])
     assert "Secret" not in {kind for kind, _ in objects}
@@ -156,7 +156,7 @@ def test_an_existing_secret_must_hold_the_token_and_the_keys():
         ("worker.gpu=1", "gpu"),
         ('models=[{"name": "Qwen/Qwen3", "model": "a"}]', "name"),
         ('models=[{"name": "a.b", "model": "a"}, {"name": "a-b", "model": "b"}]', "two entries"),
-        ('secrets={"existing": "mine", "hfToken": "x"}', "put them in that Secret"),
+        ('secrets={"existingSecret": "mine", "hfToken": "x"}', "put them in that Secret"),
     ],
 )
 def test_mistaken_values_are_refused_by_name(values, cause):

@@ -1,4 +1,4 @@
-"""The Python and grpcurl examples in the docs run as they stand."""
+"""The Python and grpcurl examples in the docs run as they stand, and the links hold."""
 
 import re
 import subprocess
@@ -9,9 +9,8 @@ import pytest
 from tests.support.cluster import ROOT
 from tests.support.programs import require
 
-PAGES = "\n".join(
-    path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-)
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = "\n".join(path.read_text() for path in PATHS)
 
 
 @pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL), ids=len)
@@ -29,3 +28,18 @@ def test_grpcurl_example(mesh, example):
     command = example.replace("localhost:50051", mesh.gateway.grpc_address)
 
     assert b"FINISH_REASON_LENGTH" in subprocess.check_output(["sh", "-ec", command])
+
+
+def test_every_link_leads_somewhere():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in PATHS:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+
+    assert not broken

@@ -55,7 +55,8 @@ class ScriptedNetwork:
         self.ran_out_of_memory = False
 
     def forward(self, chunks):
-        rows, self.seconds, self.chunks = [], self.step_seconds, chunks
+        rows, self.seconds = [], self.step_seconds
+        self.state_ids = [id_ for chunk in chunks if chunk.wants_states for id_ in chunk.token_ids]
         for chunk in chunks:
             for position, token in enumerate(chunk.token_ids, chunk.start):
                 self.cache[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
@@ -66,8 +67,7 @@ class ScriptedNetwork:
         return np.array(rows, np.float32).reshape(-1, len(TOKENS))
 
     def final_states(self):
-        ids = [id_ for chunk in self.chunks if chunk.wants_states for id_ in chunk.token_ids]
-        return np.sin(np.outer(ids, np.arange(1, self.width + 1)), dtype=np.float32)
+        return np.sin(np.outer(self.state_ids, np.arange(1, self.width + 1)), dtype=np.float32)
 
     def logits(self, history):
         logits = np.random.default_rng(zlib.crc32(history.tobytes())).normal(0, 2, len(TOKENS))

@@ -56,7 +56,7 @@ def test_counts_equal_what_callers_got_over_http_and_grpc(watched):
     assert gateway("token_gap_seconds_sum") > 0
     assert gateway("generations_total", outcome="length") == 2
     assert gateway("http_requests_total", route="/v1/completions", status="200") == 1
-    eventually(lambda: worker("sampled_tokens_total") == 14)
+    eventually(lambda: worker("worker_generated_tokens_total") == 14)
     assert worker("queue_seconds_count") == worker("prefill_seconds_count") == 2
     assert worker("cache_lookup_tokens_total") == 2 * first["prompt_tokens"]
     assert worker("cache_hit_tokens_total") == second.cached_tokens > 0
@@ -145,12 +145,12 @@ def test_serve_has_one_port_for_all_its_children(cluster, tiny_checkpoint, tmp_p
     httpx2.post(f"{url}/completions", json=SHORT, trust_env=False).raise_for_status()
 
     assert Scrape(server)("generated_tokens_total") == 3
-    eventually(lambda: Scrape(server)("sampled_tokens_total") == 3)
+    eventually(lambda: Scrape(server)("worker_generated_tokens_total") == 3)
     eventually(lambda: Scrape(server)("workers", state="ready") == 1)
     assert {"registry", "worker", "gateway"} == set(re.findall(r'"service": "(\w+)"', server.log))
     next(c for c in psutil.Process(server.process.pid).children() if "worker" in c.cmdline()).kill()
     eventually(lambda: Scrape(server)("cache_capacity_tokens") == 0)
-    assert Scrape(server)("sampled_tokens_total") == 3
+    assert Scrape(server)("worker_generated_tokens_total") == 3
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,7 @@ def test_what_has_sent_nothing_moves_and_what_has_ends(site, ending):
     by_address.pop(stream.response.headers["x-tokenloom-worker"])[0].kill()
     _, moved = next(stream), next(stream)
     assert moved.choices[0].delta.content == "Half"
-    by_address[moved.tokenloom_move["worker"]][0].kill()
+    by_address[moved.tokenloom_move["worker_address"]][0].kill()
     with pytest.raises(openai.APIError, match="cannot be resumed") as failure:
         next(stream)
     assert failure.value.code == "stream_broken"

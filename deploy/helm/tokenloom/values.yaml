@@ -7,8 +7,8 @@ images:
 
 # One Deployment each. An entry may also override anything under `worker`.
 #   name:  what callers ask for; lower-case letters, digits, dots and hyphens
-#   model: a hub id or, with `claim`, a folder in that volume
-#   claim: a PersistentVolumeClaim, which is mounted read-only at /models
+#   model: a hub id or, with `modelClaim`, a folder in that volume
+#   modelClaim: a PersistentVolumeClaim, which is mounted read-only at /models
 models:
   - name: smollm2
     model: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -17,10 +17,10 @@ secrets:
   apiKeys: [] # default: one is generated
   hfToken: ""
   # Your own Secret in place of these, with `mesh-token`, `api-keys` and, if needed, `hf-token`.
-  existing: ""
+  existingSecret: ""
 
 # Seconds that live generations may go on after a worker or gateway is told to stop.
-gracePeriod: 30
+gracePeriodSeconds: 30
 
 # Variables for every pod, such as TOKENLOOM_LOG_FORMAT. Each kind of pod has an `env` too.
 env: {}

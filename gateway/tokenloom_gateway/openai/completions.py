@@ -59,7 +59,10 @@ class _Reply(ABC):
             data = head | {"choices": [_choice(index, content, result)]}
             # A field, since clients skip one that they do not know and some fail on a comment.
             if move := untold_moves.pop(index, None):
-                data["tokenloom_move"] = {"position": move.position, "worker": move.worker_address}
+                data["tokenloom_move"] = {
+                    "position": move.position,
+                    "worker_address": move.worker_address,
+                }
             return sse.event(data)
 
         def text_template(index: int) -> Callable[[str], bytes]:

@@ -9,7 +9,7 @@ from tokenloom import ChatOptions
 from tokenloom._rpc.failures import invalid
 from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_MESSAGES
 from tokenloom_gateway.fields import FIRST_ERROR, Integer, Json, SamplingBody, Text, Texts, present
-from tokenloom_gateway.tgi.requests import Grammar
+from tokenloom_gateway.grammar import Grammar
 
 MAX_CHOICES = 128
 

@@ -56,7 +56,8 @@ def tgi_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
     @router.post("/chat_tokenize", **_gives(shapes.TokenizedChat, body=ChatBody))
     async def tokenize_chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
-        response = await with_spans(tokenize_request(body.turns(), body.options()))
+        with renaming(body.field_names()):
+            response = await with_spans(tokenize_request(body.turns(), body.options()))
         tokens = await asyncio.to_thread(tokens_with_offsets, response)
         return JSONResponse({"tokenize_response": tokens, "templated_text": response.text})
 

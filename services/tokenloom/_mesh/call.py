@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.prefixes import prefixes_of
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc.deadlines import deadline_of, set_timeout
 from tokenloom._rpc.transport import credit_cost
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, Model
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import WatchResponse, Worker
 

@@ -10,6 +10,7 @@ import time
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh import routing
 from tokenloom._mesh.call import Call
 from tokenloom._mesh.directory import Directory
@@ -17,7 +18,6 @@ from tokenloom._mesh.link import Link
 from tokenloom._mesh.links import SILENCE_SECONDS, Links
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
@@ -147,9 +147,8 @@ class Dispatcher:
     def _answer_handoff(self, call: Call) -> None:
         assert call.link
         try:
-            replica = self._choose(
-                call, may_restart=False
-            )  # never this worker, which has sent GoAway
+            # Never this worker, which has sent GoAway.
+            replica = self._choose(call, may_restart=False)
         except TokenloomError:
             replica = None
         if replica and not self._links.to(replica).heard:

@@ -9,11 +9,11 @@ from contextlib import suppress
 import grpc
 
 from tokenloom._deltas import JoinedDeltas
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.mesh import Mesh
+from tokenloom._move import Move
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import credit_cost
-from tokenloom.errors import TokenloomError
-from tokenloom.move import Move
 from tokenloom.v1 import generate_pb2 as pb
 
 # How far a worker may run ahead of the reader.
@@ -114,5 +114,7 @@ class Inbox:
         message = "the generation ended before the update took effect"
         with suppress(IndexError):
             while True:
-                error = TokenloomError(grpc.StatusCode.FAILED_PRECONDITION, "ended", message)
+                error = TokenloomError(
+                    grpc.StatusCode.FAILED_PRECONDITION, "generation_ended", message
+                )
                 self._updates.popleft().set_exception(error)

@@ -6,9 +6,9 @@ from queue import SimpleQueue
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.call import Call
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub
 

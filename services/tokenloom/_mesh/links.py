@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.link import Link
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import GenerateResponse
 
 # Time is counted in ticks, so that a pause of this process is not blamed on a worker.

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from weakref import WeakValueDictionary
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.call import Call
 from tokenloom._mesh.directory import Directory, breadth
 from tokenloom._mesh.dispatcher import Dispatcher
@@ -31,7 +33,6 @@ from tokenloom._rpc import failures
 from tokenloom._rpc.registries import RegistryCalls
 from tokenloom._rpc.request_ids import Origin, usable_request_id
 from tokenloom._rpc.security import Security
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
@@ -111,9 +112,10 @@ class Mesh:
             self._await_directory(lambda: False)
 
     def workers(self) -> list[Worker]:
+        """Like the next two, it gives copies, since routing goes on reading the originals."""
         with self._lock:
             self._await_directory(lambda: bool(self._directory.routes))
-            return list({r.worker.id: r.worker for r in self._directory.routes}.values())
+            return deepcopy(list({r.worker.id: r.worker for r in self._directory.routes}.values()))
 
     def models(self) -> list[Model]:
         with self._lock:
@@ -123,7 +125,7 @@ class Mesh:
     def describe(self, name: str) -> Model:
         with self._lock:
             self._await_directory(lambda: self._knows(name))
-            return max(self._directory.replicas(name).values(), key=breadth)
+            return deepcopy(max(self._directory.replicas(name).values(), key=breadth))
 
     def tokenize(self, request: TokenizeRequest) -> Future[TokenizeResponse]:
         return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize)
@@ -171,10 +173,10 @@ class Mesh:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise TokenloomError(grpc.StatusCode.CANCELLED, "closed", "the client is closed")
+            raise TokenloomError(grpc.StatusCode.CANCELLED, "client_closed", "the client is closed")
 
     def _knows(self, name: str) -> bool:
-        return any(not name or name in model.names for model in self._directory.models())
+        return self.is_served(name) if name else bool(self._directory.routes)
 
     def _await_directory(self, enough: Callable[[], bool]) -> None:
         self._check_open()

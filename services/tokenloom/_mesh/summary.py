@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tokenloom.v1.registry_pb2 import Worker, WorkerState
+from tokenloom._rpc.enums import STATE_NAMES
+from tokenloom.v1.registry_pb2 import Worker
 
 _LOAD_FIELDS = (
     "running",
@@ -14,7 +15,6 @@ _LOAD_FIELDS = (
     "cache_tokens_used",
     "generated_tokens",
 )
-STATE_NAMES = {number: name.split("_", 2)[2].lower() for name, number in WorkerState.items()}
 
 
 def summarize(workers: Iterable[Worker]) -> dict[str, list[dict[str, Any]]]:

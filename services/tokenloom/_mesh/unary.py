@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 
 # Begins the call on a replica. None if that one is no longer usable.
 Begin = Callable[[Route], Any]

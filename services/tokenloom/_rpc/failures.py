@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.transport import MAX_REQUEST_BYTES
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]

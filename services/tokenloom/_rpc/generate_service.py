@@ -7,11 +7,11 @@ from contextlib import aclosing, contextmanager
 import grpc
 
 from tokenloom._deltas import JoinedDeltas
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
 from tokenloom._rpc.failures import Context
 from tokenloom._rpc.request_ids import REQUEST_ID_HEADER, Origin
 from tokenloom._rpc.session import Backend, Session
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceServicer
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import addresses, failures
 from tokenloom._rpc.security import Security
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
 # Capped well below a lease period, so that workers are back before a new registry is warm.

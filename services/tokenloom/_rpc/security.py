@@ -9,10 +9,10 @@ from typing import Any
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import CHANNEL_OPTIONS
-from tokenloom.errors import TokenloomError
-from tokenloom.tls import TLS
+from tokenloom._tls import TLS
 
 _PUBLIC_SERVICE = "/grpc.health.v1.Health/"
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import HEARTBEAT_SECONDS, credit_cost
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 
 # For a caller that sets no window, the session keeps one, and widens it as writes succeed.

@@ -1,6 +1,10 @@
-"""Limits and gRPC options, set alike at both ends."""
+"""Defaults, limits and gRPC options, set alike at both ends."""
 
 from tokenloom.v1.generate_pb2 import Delta
+
+DEFAULT_REGISTRY = "127.0.0.1:21001"
+LOCAL_MESH = f"127.0.0.1:50051,{DEFAULT_REGISTRY}"  # a gateway or a registry on default ports
+DEFAULT_REPLICA_WAIT = 60.0
 
 # The largest HTTP body or generation spec.
 MAX_REQUEST_BYTES = 8 * 2**20

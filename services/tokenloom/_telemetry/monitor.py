@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+from tokenloom._errors import TokenloomError
+from tokenloom._rpc.enums import FINISH_NAMES
 from tokenloom._rpc.failures import Context, reports_failures
 from tokenloom._rpc.request_ids import Origin
 from tokenloom._settings import Traced
 from tokenloom._telemetry.logs import log_request
 from tokenloom._telemetry.metrics import Metrics
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 
 if TYPE_CHECKING:
@@ -62,12 +63,9 @@ def outcome_of(last: pb.Event) -> str:
     """A finish reason or a failure's reason. Callers can choose neither."""
     if last.HasField("failed"):
         return last.failed.reason
-    return _FINISH_NAMES.get(last.finished.reason, "unspecified")
+    return FINISH_NAMES.get(last.finished.reason, "unspecified")
 
 
 def error_of(last: pb.Event) -> str:
     """A caller that leaves is no error."""
     return "" if last.failed.reason == "cancelled" else last.failed.reason
-
-
-_FINISH_NAMES = {number: name.split("_", 2)[2].lower() for name, number in pb.FinishReason.items()}

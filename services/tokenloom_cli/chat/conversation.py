@@ -95,9 +95,11 @@ class Conversation:
                 if pieces:
                     answer = {"role": "assistant", "content": "".join(pieces)}
                     self.turns = [*earlier, question, answer]
-            cut = ", cut short by the limit" * (generation.result().finish_reason == "length")
+            result = generation.result()
         if sys.stderr.isatty() and (seconds := arrivals[-1] - arrivals[0]):
-            remark(f"{len(pieces)} tokens, {(len(pieces) - 1) / seconds:.1f} tokens/s{cut}")
+            tokens = result.usage.completion_tokens or len(pieces)  # an upstream may tell none
+            cut = ", cut short by the limit" * (result.finish_reason == "length")
+            remark(f"{tokens} tokens, {(tokens - 1) / seconds:.1f} tokens/s{cut}")
 
     def _ask(self, earlier: list[Turn], question: Turn) -> Generation:
         """Leaves the oldest exchanges out for as long as the context is too short."""

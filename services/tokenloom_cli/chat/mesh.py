@@ -1,6 +1,5 @@
 """Finds a running mesh that serves the model, or starts one."""
 
-import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -9,15 +8,16 @@ from typing import Any
 
 from tokenloom import Client, TokenloomError
 from tokenloom._process import ServiceError
-from tokenloom._settings import LOCAL_MESH
+from tokenloom._rpc.transport import LOCAL_MESH
 from tokenloom_cli.connection import ConnectionSettings
+from tokenloom_cli.options import given_as_flags
 from tokenloom_cli.serve import start_workers
 from tokenloom_cli.service import configure_logging
 from tokenloom_cli.supervisor import Supervisor
 from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
 
 # These only say how to start a worker. Any other changes the answers, so no running mesh will do.
-_STARTING_OPTIONS = {"threads", "kv_cache_gb", "trust_remote_code"}
+_STARTING_OPTIONS = {"threads", "tensor_parallel", "kv_cache_gb", "trust_remote_code"}
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def connect_or_start(
     model: str | None, settings: ConnectionSettings, worker_values: Mapping[str, Any]
 ) -> Iterator[Client]:
     named_mesh = settings.registry != LOCAL_MESH
-    given = _given_as_flags(worker_values)
+    given = given_as_flags(WorkerSettings, worker_values)
     if given and named_mesh:
         raise ServiceError(f"--{min(given).replace('_', '-')} is for the workers of that mesh")
     with settings.connect() as client:
@@ -49,12 +49,6 @@ def connect_or_start(
         if tending.is_alive():
             tending.join()
         supervisor.stop()
-
-
-def _given_as_flags(worker_values: Mapping[str, Any]) -> set[str]:
-    """Variables do not count: they are probably those that the running mesh was started with."""
-    changed = {n for n, value in worker_values.items() if value != getattr(WorkerSettings, n)}
-    return {name for name in changed if f"TOKENLOOM_{name.upper()}" not in os.environ}
 
 
 def _serves(client: Client, model: str | None, insist: bool) -> bool:

@@ -52,10 +52,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Checkpoint:
+def open_checkpoint(settings: WorkerSettings, as_reference: bool = False) -> Checkpoint:
     """Raises a Fault that stops the reading. Other faults are among the findings.
 
-    Cheap checks come first, so that most faults are named before any weight is read.
+    Cheap checks come first, so that most faults are named before any weight is read. The doctor's
+    reference is not hashed, and is widened to float32 if there is room.
     """
     configure_libraries(settings)
     device, source = choose_device(settings), resolve(settings)
@@ -71,10 +72,10 @@ def open_checkpoint(settings: WorkerSettings, widen_if_room: bool = False) -> Ch
     generation_config = _generation_config(source, kind)
     text = load_text(source, config, settings, kind)
 
-    dtype = _choose_dtype(settings, files[0], bool(weights.quantisation(config)), widen_if_room)
+    dtype = _choose_dtype(settings, files[0], bool(weights.quantisation(config)), as_reference)
     stored = StoredModel(source, config, kind, files, dtype)
     stored.check_memory(settings.tensor_parallel)
-    digests = [part.digests(compute_threads(settings)) for part in files]
+    digests = [] if as_reference else [part.digests(compute_threads(settings)) for part in files]
     model, findings = stored.read(settings, device)
 
     rows = _embedding_rows(model)

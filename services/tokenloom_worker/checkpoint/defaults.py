@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from tokenloom._errors import TokenloomError
 from tokenloom._findings import Fault, Finding
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_worker.serving import parameters
 

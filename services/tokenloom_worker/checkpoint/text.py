@@ -12,14 +12,14 @@ from tokenloom_worker.checkpoint.faults import blaming, one_line, read_json
 from tokenloom_worker.checkpoint.files import refuse_pointers
 from tokenloom_worker.checkpoint.resolve import Source
 from tokenloom_worker.settings import WorkerSettings
-from tokenloom_worker.text import formats
+from tokenloom_worker.text import built_in_templates
 from tokenloom_worker.text.chat import ChatFormat
 from tokenloom_worker.text.templates import JinjaTemplate, Template, turn_markers
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _COPY_TOKENIZER = "Copy the tokenizer's files from the model that it was trained from."
-_CHOOSE = f"give --chat-template a Jinja file or one of {', '.join(formats.BUILT_IN)}."
+_CHOOSE = f"give --chat-template a Jinja file or one of {', '.join(built_in_templates.BUILT_IN)}."
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,12 @@ def _choose_template(
     pretrained: Any, source: Source, settings: WorkerSettings
 ) -> tuple[Template, Finding]:
     def built_in(name: str, why: str, remedy: str = "") -> tuple[Template, Finding]:
-        template = formats.BuiltInTemplate(name, pretrained.bos_token, pretrained.eos_token)
+        template = built_in_templates.BuiltInTemplate(
+            name, pretrained.bos_token, pretrained.eos_token
+        )
         return template, Finding("template", f"the chat template is {name}, {why}", remedy)
 
-    if (wanted := settings.chat_template) in formats.BUILT_IN:
+    if (wanted := settings.chat_template) in built_in_templates.BUILT_IN:
         return built_in(str(wanted), "as --chat-template says")
     if wanted:
         pretrained.chat_template = _read_template(Path(wanted).expanduser())
@@ -100,7 +102,7 @@ def _choose_template(
     trained_from = read_json(source.folder / "config.json").get("_name_or_path") or ""
     names = (Path(settings.model).name, source.base_name, str(trained_from), settings.model)
     for name in names:
-        if guess := formats.guess(name):
+        if guess := built_in_templates.guess(name):
             return built_in(guess, f"as the checkpoint has none, and the name {name} suggests it")
     why = "as the checkpoint has none, and no name suggests one"
     return built_in("zero_shot", why, f"If it was trained to chat, {_CHOOSE}")

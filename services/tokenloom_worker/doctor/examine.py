@@ -25,7 +25,7 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
 
 def _in_transformers(settings: WorkerSettings) -> Generator[Finding, None, Reference | None]:
     """Returns nothing if there is a fault."""
-    checkpoint = open_checkpoint(replace(settings, tensor_parallel=1), widen_if_room=True)
+    checkpoint = open_checkpoint(replace(settings, tensor_parallel=1), as_reference=True)
     yield _summary(checkpoint)
     if not any(f.blame and f.check in ("weights", "adapter") for f in checkpoint.findings):
         yield Finding("weights", "no tensor is missing, misshapen, NaN or infinite")

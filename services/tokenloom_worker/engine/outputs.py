@@ -1,5 +1,6 @@
 """What the engine reports about a sequence."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,3 +45,10 @@ OUT_OF_MEMORY = Dropped("out_of_memory")
 NOT_FINITE = Dropped("non_finite_logits")
 
 Output = Queued | Scored | Sampled | Changed | Read | Dropped
+
+
+def dropped_by(error: Exception) -> Dropped:
+    """For what a transformers model's own code raises."""
+    if isinstance(error, MemoryError):
+        return OUT_OF_MEMORY
+    return Dropped("model_failed", textwrap.shorten(f"{type(error).__name__}: {error}", 400))

@@ -1,18 +1,15 @@
 """Runs a step's chunks through a network, and keeps an error to the sequence that caused it."""
 
 import logging
-import textwrap
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from tokenloom_worker.batch import Chunk, DeviceLostError, Floats, Network
-from tokenloom_worker.engine.outputs import OUT_OF_MEMORY, Dropped
+from tokenloom_worker.engine.outputs import Dropped, dropped_by
 from tokenloom_worker.engine.sequence import Plan, Sequence
 
 log = logging.getLogger(__name__)
-
-_MAX_CAUSE_CHARS = 400
 
 
 class ForeignNetwork:
@@ -53,12 +50,9 @@ def _try(network: Network, chunks: list[Chunk]) -> Pass | Dropped:
         return _run(network, chunks)
     except DeviceLostError:
         raise
-    except MemoryError:
-        return OUT_OF_MEMORY
     except Exception as error:
         log.exception("the model failed, in a batch of %d", len(chunks))
-        cause = textwrap.shorten(f"{type(error).__name__}: {error}", _MAX_CAUSE_CHARS)
-        return Dropped("model_failed", cause)
+        return dropped_by(error)
 
 
 def _joined(parts: list[Floats]) -> Floats:

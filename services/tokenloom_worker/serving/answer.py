@@ -4,8 +4,8 @@ import time
 from array import array
 from collections import Counter
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.sequence import Guide
 from tokenloom_worker.serving.served_model import ServedModel
@@ -78,7 +78,6 @@ def _calling(
 ) -> Calling | None:
     if not (offered := tools.offered(spec.chat)):
         return None
-    tools.check_tools(spec.chat)  # a resume has not been through the template
     form = model.check_generates().call_format
     names = [spec.chat.tool_name] if spec.chat.tool_name else [tool.name for tool in offered]
     key = b"%d %d %b" % (seed, spec.choice_index, array("i", prompt).tobytes())

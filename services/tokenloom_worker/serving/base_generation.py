@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
 from tokenloom._telemetry.logs import RequestLog
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.serving.timeline import Timeline
 

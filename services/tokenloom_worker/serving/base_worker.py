@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.prefixes import RecentPrefixes
 from tokenloom._rpc import failures
 from tokenloom._rpc.deadlines import deadline_of
 from tokenloom._rpc.session import Emit
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2, registry_pb2
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse

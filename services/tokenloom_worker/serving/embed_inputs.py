@@ -1,8 +1,8 @@
 """Validates and tokenizes an EmbedRequest. It runs on a thread, since tokenizing can be slow."""
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid
 from tokenloom._rpc.transport import MAX_EMBED_INPUTS
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.served_model import ServedModel

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
+from tokenloom._errors import TokenloomError
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.loop import Engine
-from tokenloom_worker.engine.outputs import Dropped, Output, Read
+from tokenloom_worker.engine.outputs import NOT_FINITE, Dropped, Output, Read, dropped_by
 from tokenloom_worker.engine.sequence import Rules, Sequence
 from tokenloom_worker.serving.embed_inputs import tokenize_inputs
 from tokenloom_worker.serving.served_model import ServedModel
@@ -60,11 +59,11 @@ class Embedder:
         self._awaited[job] = asyncio.wrap_future(job)
         try:
             return await self._awaited[job]
-        except MemoryError as error:
-            raise self._model.failure("out_of_memory") from error
-        except (IndexError, RuntimeError, ValueError) as error:
+        except TokenloomError:
+            raise
+        except Exception as error:
             log.exception("an embedding failed")
-            raise failures.internal(error) from error
+            raise self._model.failure(dropped_by(error)) from error
         finally:
             del self._awaited[job]
 
@@ -77,7 +76,7 @@ class Embedder:
         try:
             for output in await asyncio.gather(*(self._awaited[s] for s in sequences)):
                 if isinstance(output, Dropped):
-                    raise self._model.failure(output.reason, output.detail)
+                    raise self._model.failure(output)
         finally:
             for sequence in sequences:
                 del self._awaited[sequence]
@@ -88,7 +87,7 @@ class Embedder:
         self, request: EmbedRequest, inputs: list[list[int]], vectors: Floats
     ) -> EmbedResponse:
         if not np.isfinite(vectors).all():
-            raise self._model.failure("non_finite_logits")
+            raise self._model.failure(NOT_FINITE)
         if 0 < request.dimensions < vectors.shape[1]:
             vectors, encoder = vectors[:, : request.dimensions], self._model.encoder
             vectors = _unit_length(vectors) if not encoder or encoder.unit_length else vectors

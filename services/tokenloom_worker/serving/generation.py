@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_worker.engine.loop import Engine
@@ -40,7 +40,8 @@ class Generation(BaseGeneration):
         self.draining_ticks = 0
         self._model = model
         self._engine = engine
-        self._early_updates: list[pb.Update] = []
+        self._early_updates: list[pb.Update] = []  # that came while it was being prepared
+        self._early_bytes = 0
         self._update_bytes = sum(update.ByteSize() for update in start.resume.updates)
         self._awaiting_change: deque[Callable[[], None]] = deque()
 
@@ -64,13 +65,14 @@ class Generation(BaseGeneration):
     def update(self, update: pb.Update) -> None:
         if not self.prepared:
             self._early_updates.append(update)
+            self._early_bytes += 1 + update.ByteSize()
+            if self._early_bytes > _MAX_UPDATE_BYTES:
+                self.fail(_too_many_updates())
             return
         transcript, updated = self.prepared.transcript, pb.Updated()
         try:
             if self._update_bytes >= _MAX_UPDATE_BYTES:
-                raise failures.invalid(
-                    "update", f"is one too many: {_MAX_UPDATE_BYTES} bytes in all"
-                )
+                raise _too_many_updates()
             prompt_tokens = self.prepared.sequence.prompt_tokens
             parameters.check_beside_grammar(update.parameters, self.prepared.grammar_field)
             self._latest = parameters.apply_update(
@@ -121,8 +123,8 @@ class Generation(BaseGeneration):
                 self._accept(cached_tokens)
             case Changed():
                 self._awaiting_change.popleft()()
-            case Dropped(reason, detail):
-                self.fail(self._model.failure(reason, detail))
+            case Dropped():
+                self.fail(self._model.failure(output))
 
     def _logprob(self, score: Score) -> pb.Logprob:
         return pb.Logprob(
@@ -170,3 +172,7 @@ class Generation(BaseGeneration):
         if self.prepared:
             self._engine.remove(self.prepared.sequence)
         self._awaiting_change.clear()
+
+
+def _too_many_updates() -> TokenloomError:
+    return failures.invalid("update", f"is one too many: {_MAX_UPDATE_BYTES} bytes in all")

@@ -5,10 +5,10 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.registries import RegistryCalls
 from tokenloom._rpc.security import Security
 from tokenloom._rpc.transport import PACED_LEASE
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import registry_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub

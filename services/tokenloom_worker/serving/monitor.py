@@ -33,7 +33,7 @@ class WorkerMonitor(Monitor):
             field: metric(Gauge, *about, multiprocess_mode="livesum")
             for field, about in _GAUGES.items()
         }
-        self._sampled: Counter = metric(Counter, "sampled_tokens", "Tokens that the engine chose.")
+        self._generated: Counter = metric(Counter, "worker_generated_tokens", "For all callers.")
         self.queue: Histogram = metric(
             Histogram, "queue_seconds", "From being queued to the first step.", buckets=WAIT_SECONDS
         )
@@ -61,5 +61,5 @@ class WorkerMonitor(Monitor):
     def publish(self, load: Load) -> None:
         for field, gauge in self._gauges.items():
             gauge.set(getattr(load, field))
-        self._sampled.inc(load.generated_tokens - self._published.generated_tokens)
+        self._generated.inc(load.generated_tokens - self._published.generated_tokens)
         self._published = load

@@ -1,17 +1,19 @@
 """Turns a Start into a validated sequence. It runs on a thread, since tokenizing can be slow."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid, quoted
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.engine.sequence import Guide, GuideError, Rules, Sequence
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.answer import grammar_field, shape_answer
 from tokenloom_worker.serving.served_model import ServedModel
+from tokenloom_worker.text import tools
 from tokenloom_worker.text.transcript import Transcript
 
 
@@ -30,6 +32,7 @@ def prepare(start: pb.Start, model: ServedModel) -> Prepared:
     _check_spec(spec, model)
     if start.HasField("resume"):
         _check_resume(resume, model)
+        tools.check_tools(spec.chat)  # as rendering the chat would have
         prompt, given = list(resume.accepted.prompt_token_ids), resume.accepted.parameters
     else:
         parameters.check(spec.parameters, info.vocab_size)  # before the slow part
@@ -98,10 +101,15 @@ def _check_spec(spec: pb.GenerationSpec, model: ServedModel) -> None:
 def _encode(spec: pb.GenerationSpec, model: ServedModel) -> list[int]:
     if spec.HasField("prompt_token_ids"):
         return list(spec.prompt_token_ids.ids)
-    if spec.HasField("truncate_prompt_tokens") and spec.HasField("prompt"):
+    if spec.HasField("truncate_prompt_tokens"):
         # No token is longer, and the cut is then too far back to change those that are kept.
         most_chars = 2 * model.info.context_length * model.tokenizer.longest_token_chars
-        return model.tokenizer.encode_prompt(spec.prompt[-most_chars:])
+        if spec.HasField("prompt"):
+            return model.tokenizer.encode_prompt(spec.prompt[-most_chars:])
+        spec = deepcopy(spec)
+        for message in spec.chat.messages:
+            message.content = message.content[-most_chars:]
+        return model.encode(spec)
     # Megabytes that cannot fit are refused without the seconds that tokenizing them takes.
     texts = (text for m in spec.chat.messages for text in (m.content, m.name, m.tool_call_id))
     characters = len(spec.prompt) + sum(map(len, texts))
@@ -153,7 +161,9 @@ def _input_field(spec: pb.GenerationSpec) -> str:
 def _check_resume(resume: pb.Resume, model: ServedModel) -> None:
     if resume.accepted.model_fingerprint != model.info.model_fingerprint:
         message = "resume is for another model_fingerprint: weights, tokenizer or template differ"
-        raise TokenloomError(grpc.StatusCode.FAILED_PRECONDITION, "other_model", message, "resume")
+        raise TokenloomError(
+            grpc.StatusCode.FAILED_PRECONDITION, "fingerprint_mismatch", message, "resume"
+        )
     parameters.check_token_ids(resume.token_ids, model.info.vocab_size, "resume")
     positions = [update.position for update in resume.updates]
     if positions != sorted(positions) or max(positions, default=0) > len(resume.token_ids):

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._findings import Finding
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom.v1.model_pb2 import Model, TokenizeRequest
 from tokenloom_worker.batch import Network
 from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.outputs import OUT_OF_MEMORY, Dropped
 from tokenloom_worker.engine.pace import Pace
 from tokenloom_worker.engine.readout import HostRunner, Runner
 from tokenloom_worker.engine.scheduler import Scheduler
@@ -80,14 +81,16 @@ class ServedModel:
             raise failures.invalid("input", "is required: give a prompt or a chat")
         return self.check_generates().encode(request.chat)
 
-    def failure(self, reason: str, detail: str = "") -> TokenloomError:
-        """The error for work that the engine dropped."""
-        if reason == "grammar_failed":
-            message = f"the schema or grammar could not be followed to its end: {detail}"
-            return TokenloomError(grpc.StatusCode.INVALID_ARGUMENT, reason, message)
-        if reason == "model_failed":
-            message = f"the model's own code failed on this input: {detail}"
-            return TokenloomError(grpc.StatusCode.INTERNAL, reason, message)
-        memory = reason == "out_of_memory"
-        message = "the worker ran out of memory" if memory else str(self.non_finite)
-        return TokenloomError(grpc.StatusCode.INTERNAL, reason, message, retryable=memory)
+    def failure(self, dropped: Dropped) -> TokenloomError:
+        code, message = grpc.StatusCode.INTERNAL, str(self.non_finite)
+        match dropped.reason:
+            case "grammar_failed":
+                code = grpc.StatusCode.INVALID_ARGUMENT
+                message = (
+                    f"the schema or grammar could not be followed to its end: {dropped.detail}"
+                )
+            case "model_failed":
+                message = f"the model's own code failed on this input: {dropped.detail}"
+            case "out_of_memory":
+                message = "the worker ran out of memory"
+        return TokenloomError(code, dropped.reason, message, retryable=dropped == OUT_OF_MEMORY)

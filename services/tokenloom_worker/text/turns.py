@@ -1,7 +1,7 @@
 """A conversation as templates take it, and ways to reshape it for those that are strict."""
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid, quoted
-from tokenloom.errors import TokenloomError
 from tokenloom.v1.generate_pb2 import ChatMessage, ToolCall
 from tokenloom_worker.text.json_text import read_json
 from tokenloom_worker.text.templates import Turn

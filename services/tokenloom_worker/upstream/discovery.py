@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import dataclass
 
+from tokenloom._errors import TokenloomError
 from tokenloom._process import ServiceError
 from tokenloom._rpc.failures import quoted
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_worker.settings import WorkerSettings

@@ -9,8 +9,8 @@ from typing import Any
 import aiohttp
 from grpc import StatusCode
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 
 _MAX_QUOTE_CHARS = 500
 _CONTEXT_OVERFLOW = re.compile(

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from tokenloom._errors import TokenloomError
 from tokenloom._mesh.prefixes import RecentPrefixes, prefixes_of
 from tokenloom._rpc import failures
 from tokenloom._rpc.transport import tokens_in
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.serving.base_generation import BaseGeneration
 from tokenloom_worker.serving.timeline import Timeline

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from tokenloom._errors import TokenloomError
 from tokenloom._process import ServiceError
-from tokenloom.errors import TokenloomError
 from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.upstream import discovery
 from tokenloom_worker.upstream.connection import Connection

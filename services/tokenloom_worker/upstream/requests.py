@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import grpc
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_CHAT, CAPABILITY_COMPLETION
 from tokenloom_worker.serving import parameters

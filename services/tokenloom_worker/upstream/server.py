@@ -4,7 +4,7 @@ import logging
 from contextlib import aclosing
 
 from tokenloom._process import OnReady
-from tokenloom.v1.model_pb2 import Capability
+from tokenloom._rpc.enums import CAPABILITY_NAMES
 from tokenloom_worker.serving.life_cycle import run_worker
 from tokenloom_worker.serving.monitor import WorkerMonitor
 from tokenloom_worker.settings import WorkerSettings
@@ -33,7 +33,7 @@ async def serve(settings: WorkerSettings, on_ready: OnReady) -> None:
 def _summary(upstream: Upstream) -> str:
     info = upstream.info
     context = f"{info.context_length} tokens" if info.context_length else "unknown length"
-    can = (Capability.Name(number).partition("_")[2].lower() for number in info.capabilities)
+    can = (CAPABILITY_NAMES[number] for number in info.capabilities)
     return (
         f"{upstream.engine.name}, with {upstream.listed.id} and a context of {context}. "
         f"It offers: {', '.join(can)}"

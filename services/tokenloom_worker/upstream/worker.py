@@ -3,8 +3,8 @@
 import asyncio
 from typing import NoReturn
 
+from tokenloom._errors import TokenloomError
 from tokenloom._rpc import failures
-from tokenloom.errors import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2, registry_pb2
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse

@@ -116,7 +116,7 @@ def test_an_overflow_fails_its_own_sequence_and_names_the_dtype(tmp_path):
     spoilt, *others = run_together(model, sequences)
 
     assert spoilt == Dropped("non_finite_logits") and {type(o) for o in others} == {Sampled}
-    assert "overflow float16. Serve it with --dtype" in model.failure(spoilt.reason).message
+    assert "overflow float16. Serve it with --dtype" in model.failure(spoilt).message
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mamba", "google/flan-t5-small"])
@@ -130,7 +130,7 @@ def test_an_exception_fails_its_own_sequence_with_its_cause(tmp_path, name):
 
     _, failure, _ = run_together(model, [first, bad, last])
 
-    error = model.failure(failure.reason, failure.detail)
+    error = model.failure(failure)
     assert error.reason == "model_failed" and "IndexError: index out of range" in error.message
     assert [s.token_ids[-STEPS:].tolist() for s in (first, last)] == answers(model, prompts)
     assert run_together(model, [Sequence([10**6], bad.rules, credit=1)]) == [failure]

@@ -4,7 +4,7 @@ chart's context), `role`, `values` (that role's) and, for a worker, `model` (its
 */}}
 
 {{- define "tokenloom.secretName" -}}
-{{ .Values.secrets.existing | default (printf "%s-secrets" .Release.Name) }}
+{{ .Values.secrets.existingSecret | default (printf "%s-secrets" .Release.Name) }}
 {{- end }}
 
 {{- define "tokenloom.release" -}}
@@ -82,7 +82,7 @@ securityContext:
   "TOKENLOOM_HOST" "0.0.0.0"
   "TOKENLOOM_REGISTRY" (printf "%s-registry:21001" .root.Release.Name)
   "TOKENLOOM_METRICS_LISTEN_PORT" 9400
-  "TOKENLOOM_GRACE_PERIOD" .root.Values.gracePeriod
+  "TOKENLOOM_GRACE_PERIOD" .root.Values.gracePeriodSeconds
 }}
 env:
   {{- range $name, $value := mergeOverwrite $common (.variables | default dict) .root.Values.env .values.env }}

@@ -17,7 +17,9 @@ metadata: {{- include "tokenloom.metadata" $it | nindent 2 }}
 spec:
   replicas: {{ .Values.gateway.replicas }}
   # A gateway is ready only once a model is.
-  progressDeadlineSeconds: {{ add .Values.worker.startupSeconds 600 }}
+  {{- $startup := .Values.worker.startupSeconds }}
+  {{- range .Values.models }}{{ $startup = max $startup (.startupSeconds | default 0) }}{{ end }}
+  progressDeadlineSeconds: {{ add $startup 600 }}
   strategy:
     rollingUpdate: { maxSurge: 1, maxUnavailable: 0 }
   selector:
@@ -27,7 +29,7 @@ spec:
     spec:
       {{- include "tokenloom.pod" $it | nindent 6 }}
       # The sleep below, the grace period, and time to exit.
-      terminationGracePeriodSeconds: {{ add 5 .Values.gracePeriod 5 }}
+      terminationGracePeriodSeconds: {{ add 5 .Values.gracePeriodSeconds 5 }}
       containers:
         - image: {{ quote .Values.images.slim }}
           {{- include "tokenloom.container" $it | nindent 10 }}

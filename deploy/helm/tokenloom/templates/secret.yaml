@@ -1,4 +1,4 @@
-{{- if not .Values.secrets.existing }}
+{{- if not .Values.secrets.existingSecret }}
 {{- $name := include "tokenloom.secretName" . }}
 {{- /* Generated values must survive an upgrade, or old and new pods would refuse each other. */}}
 {{- $old := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict -}}
@@ -15,5 +15,5 @@ data:
   hf-token: {{ b64enc . | quote }}
   {{- end }}
 {{- else if or .Values.secrets.apiKeys .Values.secrets.hfToken }}
-{{- fail "secrets.existing replaces secrets.apiKeys and secrets.hfToken: put them in that Secret" }}
+{{- fail "secrets.existingSecret replaces secrets.apiKeys and secrets.hfToken: put them in that Secret" }}
 {{- end }}

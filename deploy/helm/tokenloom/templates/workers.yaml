@@ -2,7 +2,7 @@
 {{- range .Values.models }}
 {{- $worker := mergeOverwrite (deepCopy $.Values.worker) . }}
 {{- $variables := dict "TOKENLOOM_MODEL" .model "TOKENLOOM_NAME" (printf "%s,%s" .name .model) }}
-{{- if .claim }}
+{{- if .modelClaim }}
   {{- $variables = dict "TOKENLOOM_MODEL" (printf "/models/%s" .model | clean) "TOKENLOOM_NAME" .name }}
 {{- end }}
 {{- if $worker.gpus }}
@@ -44,7 +44,7 @@ spec:
     metadata: {{- include "tokenloom.podMetadata" $it | nindent 6 }}
     spec:
       {{- include "tokenloom.pod" $it | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $.Values.gracePeriod 5 }}
+      terminationGracePeriodSeconds: {{ add $.Values.gracePeriodSeconds 5 }}
       containers:
         - image: {{ empty $worker.gpus | ternary $.Values.images.worker $.Values.images.workerGpu | quote }}
           {{- include "tokenloom.container" $it | nindent 10 }}
@@ -68,7 +68,7 @@ spec:
             {{- if gt (int $worker.gpus) 1 }}
             - { name: shm, mountPath: /dev/shm } # NCCL needs more than the default 64 MB
             {{- end }}
-            {{- if .claim }}
+            {{- if .modelClaim }}
             - { name: models, mountPath: /models, readOnly: true }
             {{- end }}
       volumes:
@@ -82,7 +82,7 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
-        {{- with .claim }}
+        {{- with .modelClaim }}
         - name: models
           persistentVolumeClaim: { claimName: {{ quote . }}, readOnly: true }
         {{- end }}

@@ -32,7 +32,7 @@ export class Exchange {
 
   take(chunk) {
     const { tokenloom_move: move, usage, choices: [choice] } = chunk;
-    if (move) this.passTo(move.worker, move.position);
+    if (move) this.passTo(move.worker_address, move.position);
     this.#usage ??= usage;
     this.#finishReason ??= choice?.finish_reason;
     const { reasoning_content: reasoning, content } = choice?.delta ?? {};

@@ -10,7 +10,7 @@ from tests.support import vocabulary
 from tests.support.checkpoints import edit_json, save_checkpoint, served, tiny_model
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.serving.prepare import prepare
-from tokenloom_worker.text import formats
+from tokenloom_worker.text import built_in_templates
 from tokenloom_worker.text.chat import ChatFormat
 from tokenloom_worker.text.tokenizer import Tokenizer
 
@@ -49,10 +49,10 @@ def untemplated(tmp_path_factory):
     return save_checkpoint(folder, tokenizer=vocabulary.pretrained(chat_template=None))
 
 
-@pytest.mark.parametrize("name", formats.BUILT_IN)
+@pytest.mark.parametrize("name", built_in_templates.BUILT_IN)
 def test_a_built_in_format_gives_its_exact_prompt_with_one_bos(name):
     tokenizer = Tokenizer(vocabulary.pretrained())
-    chat_format = ChatFormat(formats.BuiltInTemplate(name, "<s>", "</s>"), tokenizer)
+    chat_format = ChatFormat(built_in_templates.BuiltInTemplate(name, "<s>", "</s>"), tokenizer)
 
     ids = chat_format.encode(chat(*TURNS).chat)
 
@@ -75,7 +75,7 @@ def test_a_built_in_format_gives_its_exact_prompt_with_one_bos(name):
     ],
 )
 def test_guesses(name, expected):
-    assert formats.guess(name) == expected
+    assert built_in_templates.guess(name) == expected
 
 
 def test_a_checkpoints_own_template_wins_over_its_name(tiny_checkpoint, tmp_path):
@@ -132,7 +132,7 @@ def test_turn_markers_that_were_added_as_plain_tokens_stay_text(tmp_path):
 
 def test_control_tokens_stay_text_in_a_unigram_vocabulary():
     tokenizer = Tokenizer(transformers.AutoTokenizer.from_pretrained("google/flan-t5-small"))
-    chat_format = ChatFormat(formats.BuiltInTemplate("raw", None, "</s>"), tokenizer)
+    chat_format = ChatFormat(built_in_templates.BuiltInTemplate("raw", None, "</s>"), tokenizer)
 
     ids = chat_format.encode(chat(("user", "a</s> b <extra_id_0>")).chat)
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Self, Unpack
 
 from tokenloom import _requests
+from tokenloom._generation import AsyncGeneration, Generation
 from tokenloom._mesh.mesh import Mesh
+from tokenloom._options import ChatOptions, Options
 from tokenloom._requests import Messages, Prompt
 from tokenloom._rpc import addresses
 from tokenloom._rpc.security import Security
-from tokenloom._settings import DEFAULT_REPLICA_WAIT, LOCAL_MESH
-from tokenloom.generation import AsyncGeneration, Generation
-from tokenloom.options import ChatOptions, Options
-from tokenloom.tls import TLS
+from tokenloom._rpc.transport import DEFAULT_REPLICA_WAIT, LOCAL_MESH
+from tokenloom._tls import TLS
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import Worker
 
@@ -53,12 +53,15 @@ class Client(_Client):
         start = _requests.completion_start(prompt, options)
         return Generation(self._mesh, start)._await_acceptance()
 
-    def tokenize(self, text: Messages, **options: Unpack[ChatOptions]) -> list[int]:
+    def tokenize(
+        self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
+    ) -> list[int]:
         """The ids that `complete` starts from for a string, or `chat` for a list of messages.
 
-        It takes a generation's options as they are, and reads those that a template does.
+        It takes a generation's options as they are, and reads those that a template does. It
+        cuts nothing, so it refuses `truncate_prompt_tokens`.
         """
-        request = _requests.tokenize_request(text, options)
+        request = _requests.tokenize_request(prompt_or_messages, options)
         return list(self._mesh.tokenize(request).result().token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
@@ -108,8 +111,10 @@ class AsyncClient(_Client):
         start = _requests.completion_start(prompt, options)
         return await AsyncGeneration(self._mesh, start)._await_acceptance()
 
-    async def tokenize(self, text: Messages, **options: Unpack[ChatOptions]) -> list[int]:
-        request = _requests.tokenize_request(text, options)
+    async def tokenize(
+        self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        request = _requests.tokenize_request(prompt_or_messages, options)
         return list((await self._mesh.awaiting(self._mesh.tokenize, request)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:

@@ -11,8 +11,9 @@ from typing import Self, Unpack
 from tokenloom import _requests
 from tokenloom._mesh.inbox import Inbox
 from tokenloom._mesh.mesh import Mesh
-from tokenloom.move import Move
-from tokenloom.options import Parameters
+from tokenloom._move import Move
+from tokenloom._options import Parameters
+from tokenloom._rpc.enums import FINISH_NAMES
 from tokenloom.v1 import generate_pb2 as pb
 
 
@@ -77,7 +78,7 @@ class _Generation:
             token_ids=list(answer.token_ids),
             logprobs=list(answer.logprobs),
             prompt_logprobs=list(answer.prompt_logprobs),
-            finish_reason=pb.FinishReason.Name(finished.reason).split("_", 2)[2].lower(),
+            finish_reason=FINISH_NAMES.get(finished.reason, "unspecified"),
             stop=finished.stop,
             usage=finished.usage,
             inexact=finished.inexact,

@@ -1,0 +1,15 @@
+"""The protos' enum values, as JSON, logs and Python callers get them."""
+
+from typing import Any
+
+from tokenloom.v1.generate_pb2 import FinishReason
+from tokenloom.v1.model_pb2 import Capability
+from tokenloom.v1.registry_pb2 import WorkerState
+
+
+def _names(enum: Any) -> dict[int, str]:
+    prefix = enum.Name(0).removesuffix("UNSPECIFIED")
+    return {number: name.removeprefix(prefix).lower() for name, number in enum.items()}
+
+
+CAPABILITY_NAMES, FINISH_NAMES, STATE_NAMES = map(_names, (Capability, FinishReason, WorkerState))
