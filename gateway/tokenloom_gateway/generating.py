@@ -61,11 +61,12 @@ async def check_fan_out(request: Request, count: int, field: str) -> None:
         raise invalid(field, f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
 
 
-async def respond(reply: Reply, stream: bool, ping_seconds: float) -> Response:
+async def respond(reply: Reply, body: SamplingBody, ping_seconds: float) -> Response:
     choices = reply.choices
-    if stream:
+    if body.stream:
         return EventStream(reply.events(), choices.headers, ping_seconds, on_close=choices.cancel)
-    return JSONResponse(await reply.whole(), headers=choices.headers)
+    with renaming(body.field_names()):  # an upstream can refuse after it has accepted
+        return JSONResponse(await reply.whole(), headers=choices.headers)
 
 
 @contextmanager

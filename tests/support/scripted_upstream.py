@@ -36,7 +36,7 @@ class ScriptedUpstream:
         self.reply = saying("Hello", " there")  # or a function of the body that gives one
         self.seen = []
         self.connections = set()  # of the requests that it is answering
-        self.sent_steps = self.port = 0
+        self.sent_steps = self.probes = self.port = 0
         self.start()
 
     @property
@@ -70,7 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         listed = self.path.partition("?")[0] == "/v1/models"
-        self._answer(self.server.script.listing if listed else Status(404, "Not Found"))
+        reply = self.server.script.listing if listed else Status(404, "Not Found")
+        self.server.script.probes += listed
+        self._answer(reply)
 
     def do_POST(self):
         script = self.server.script

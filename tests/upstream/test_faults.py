@@ -91,6 +91,33 @@ def test_a_cut_after_the_finish_reason_loses_nothing(site, plain):
     assert generation.result().text == "Whole"
 
 
+def test_a_refusal_that_follows_acceptance_visits_each_replica_once(site, ending):
+    def late_and_without_logprobs(body):
+        threading.Timer(0.6, (time_is_up := threading.Event()).set).start()
+        return [time_is_up, *saying("Hello")]
+
+    model = site.scripted(ending, replicas=2)
+    for server in model.servers:
+        server.reply = late_and_without_logprobs
+
+    with pytest.raises(TokenloomError, match="logprobs is not supported"):
+        site.python.chat("Hi", model=model.name, logprobs=0, timeout=30).result()
+    assert [len(server.seen) for server in model.servers] == [1, 1]
+
+
+def test_a_server_that_is_silent_only_while_it_works_stays_in_service(site, ending):
+    model, done = site.scripted(ending), threading.Event()
+    listing, model.server.reply = model.server.listing, [done, *saying("Hello")]
+    generation = site.python.chat("Hi", model=model.name)
+    model.server.listing, probes = [done], model.server.probes
+
+    eventually(lambda: model.server.probes >= probes + 2)  # so the first has timed out
+    assert "unhealthy" not in model.worker.log
+    model.server.listing = listing
+    done.set()
+    assert generation.result().text == "Hello"
+
+
 def test_what_has_sent_nothing_moves_and_what_has_ends(site, ending):
     model = site.scripted(ending, replicas=3)
     by_address = {w.address: (w, s) for w, s in zip(model.workers, model.servers, strict=True)}

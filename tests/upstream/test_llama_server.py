@@ -147,6 +147,9 @@ def test_formats_are_enforced_on_both_routes_or_refused(site, llama):
 
     for begin in (site.python.chat, site.python.complete):
         assert json.loads(begin("Is it big?", **options).result().text).keys() == {"big"}
+    assert site.python.chat("Hi", json_schema={"type": "object"}, **GREEDY).result().text[0] == "{"
+    with pytest.raises(TokenloomError, match="must be GBNF"):
+        site.python.chat("Hi", grammar='start: "yes" | "no"', **GREEDY)
     picked = site.python.chat("Hi", choice=['a "b"', "é\\"], **GREEDY).result()
     assert picked.text in ('a "b"', "é\\")
     with pytest.raises(TokenloomError, match="regex is not supported"):

@@ -99,6 +99,19 @@ def test_it_waits_for_its_upstream_and_follows_it_down_and_up(site, ending):
     assert "Connection refused" in worker.log and "open-sesame" not in worker.log
 
 
+def test_a_server_with_no_list_of_models_gets_the_name_as_it_is(site, ending):
+    server, name = ending.enter_context(closing(ScriptedUpstream())), site.new_name()
+    server.listing = Status(404, "Not Found")
+    worker = site.front(name, server.url)
+    ending.callback(worker.kill)
+    site.await_state(worker, "ready")
+
+    assert site.python.chat("Hi", model=name).result().text == "Hello there"
+    assert [seen.body["model"] for seen in server.seen] == [name]
+    wrong = run("worker", name, "--port", 0, "--upstream", f"{server.url}/wrong")
+    assert wrong.returncode == 1 and "which ends in /v1" in wrong.stderr
+
+
 def test_serve_fronts_several_models_of_one_server_and_counts_their_tokens(cluster):
     server = cluster.enter_context(closing(ScriptedUpstream("a", "b:latest", "c")))
     ports = ["--port", 0, "--grpc-port", 0, "--metrics-port", 0]
@@ -119,6 +132,8 @@ def test_serve_fronts_several_models_of_one_server_and_counts_their_tokens(clust
         )
         return {name: int(count) for name, count in lines}
 
-    eventually(lambda: counted().items() >= {"prompt": 7, "generated": 5, "sampled": 5}.items(), 5)
+    eventually(
+        lambda: counted().items() >= {"prompt": 7, "generated": 5, "worker_generated": 5}.items(), 5
+    )
     serve.process.terminate()
     assert serve.wait() == 0

@@ -119,16 +119,35 @@ def test_what_an_unknown_server_might_ignore_is_refused_by_name(site, plain, fie
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
-        ("top_logprobs", {"logprobs": True}),
+        ("logprobs", {"logprobs": True}),
         ("tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
-        ("json_schema", {"response_format": {"type": "json_object"}}),
+        ("response_format", {"response_format": {"type": "json_object"}}),
     ],
 )
 def test_a_standard_field_that_was_ignored_is_an_error(site, plain, name, fields):
     reply = site.http.post("/v1/chat/completions", {"model": plain.name, "messages": HI, **fields})
 
     assert reply.status_code == 400
-    assert f"{name.removeprefix('top_')} is not supported" in reply.text.replace("top_", "")
+    assert reply.json()["error"]["message"].startswith(f"{name} is not supported")
+
+
+def test_prose_in_place_of_json_is_an_error_even_if_it_is_cut_short(site, plain):
+    def answer(text):
+        plain.server.reply = saying(text, finish="length")
+        return site.python.chat("Hi", model=plain.name, json_schema={}).result().text
+
+    assert answer(' {"a": [') == ' {"a": ['
+    with pytest.raises(TokenloomError, match="is not JSON"):
+        answer("the sky is")
+
+
+def test_a_whole_reply_needs_neither_a_finish_reason_nor_sensible_counts(site, plain):
+    body = {"choices": [{"message": {"content": "Hello"}}], "usage": {"prompt_tokens": 3.9}}
+    plain.server.reply = Status(200, body)
+
+    reply = site.openai.chat.completions.create(model=plain.name, messages=HI)
+
+    assert (reply.choices[0].message.content, reply.usage) == ("Hello", None)
 
 
 @pytest.mark.parametrize(

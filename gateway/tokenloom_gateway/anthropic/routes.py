@@ -27,7 +27,7 @@ def anthropic_routes(client: AsyncClient, ping_seconds: float) -> APIRouter:
         body = await bodies.read(request, MessagesBody)
         choices = await start(request, body, client.chat, [body.turns()])
         reply = MessageReply(choices, body.model, body.thinking.type != "disabled")
-        return await respond(reply, body.stream, ping_seconds)
+        return await respond(reply, body, ping_seconds)
 
     @router.post("/count_tokens", **_gives(shapes.TokenCount))
     async def count_tokens(request: Request) -> Response:

@@ -167,7 +167,6 @@ Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGE
 
 class ChatBody(GenerationBody):
     FIELD_NAMES = {  # noqa: RUF012 (a ClassVar of the base)
-        "logprobs": "top_logprobs",
         "tools[].name": "tools[].function.name",
         "tools[].parameters": "tools[].function.parameters",
     }
@@ -185,6 +184,10 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: Json | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
+
+    def field_names(self) -> Mapping[str, str]:
+        told = {} if self.top_logprobs is None else {"logprobs": "top_logprobs"}
+        return {**super().field_names(), **told}
 
     def turns(self) -> list[Json] | str:
         if isinstance(self.messages, str):

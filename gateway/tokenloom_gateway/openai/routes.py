@@ -54,7 +54,7 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         choices = await start(request, body, begin, [body.turns()], body.n)
         old = body.stream and is_from_tgi_client(await request.body())
         return await respond(
-            (TgiClientReply if old else ChatReply)(choices, body), body.stream, ping_seconds
+            (TgiClientReply if old else ChatReply)(choices, body), body, ping_seconds
         )
 
     @router.post("/v1/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
@@ -66,14 +66,14 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         with renaming({"token_ids": "prompt"}):
             echoes = [await text_of(p, body.model) if body.echo else "" for p in body.prompt]
         choices = await start(request, body, client.complete, body.prompt, body.n)
-        return await respond(CompletionReply(choices, body, echoes), body.stream, ping_seconds)
+        return await respond(CompletionReply(choices, body, echoes), body, ping_seconds)
 
     @router.post("/v1/responses", **_gives(shapes.Response, body=ResponsesBody, streams=True))
     @tried_again_if_broken
     async def create_response(request: Request) -> Response:
         body = await bodies.read(request, ResponsesBody)
         choices = await start(request, body, client.chat, [body.turns()])
-        return await respond(ResponsesReply(choices, body), body.stream, ping_seconds)
+        return await respond(ResponsesReply(choices, body), body, ping_seconds)
 
     async def text_of(prompt: str | Sequence[int], model: str | None) -> str:
         return prompt if isinstance(prompt, str) else await client.detokenize(prompt, model=model)

@@ -121,15 +121,9 @@ class Call:
             self.progressed, self.fruitless_tries = True, 0
         elif kind == "accepted":
             assert self.route
-            self.refused_by, self.last_error = set(), None
             event.accepted.worker_address = event.accepted.worker_address or self.route.address
             self._model = self._model or event.accepted.model
-            if not event.accepted.prompt_token_ids:  # an outside engine's
-                self.history.ClearField("accepted")
-            elif not self.started:
-                self.history.accepted.CopyFrom(event.accepted)
-            else:
-                self._inexact |= event.accepted.numerics_id != self.history.accepted.numerics_id
+            self._take_acceptance(event.accepted)
             if self._announced and not self._tells_moves:
                 return
             self._announced = True
@@ -140,3 +134,13 @@ class Call:
         elif kind == "finished":
             event.finished.inexact |= self._inexact
         self.emit(event)
+
+    def _take_acceptance(self, accepted: pb.Accepted) -> None:
+        if not accepted.prompt_token_ids:  # an outside engine's, which may yet refuse
+            self.history.ClearField("accepted")
+            return
+        self.refused_by, self.last_error = set(), None
+        if self.started:
+            self._inexact |= accepted.numerics_id != self.history.accepted.numerics_id
+        else:
+            self.history.accepted.CopyFrom(accepted)

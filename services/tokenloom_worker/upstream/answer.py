@@ -1,19 +1,20 @@
 """Turns the upstream's chunks into deltas, and decides how the answer ended."""
 
+import re
 from collections.abc import Iterator
-
-from pydantic_core import from_json
 
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.text.stops import StopFinder
 from tokenloom_worker.upstream.calls import Calls
 from tokenloom_worker.upstream.errors import Refusal, unsupported
+from tokenloom_worker.upstream.events import is_json
 from tokenloom_worker.upstream.logprobs import read_logprobs
-from tokenloom_worker.upstream.replies import Choice, Chunk, Message
+from tokenloom_worker.upstream.replies import Choice, Chunk, Message, Usage
 
 _CUT_BY_LIMIT = ("length", "max_tokens", "model_length")
 # These end a stream, and not its answer.
 _FAULTS = {"abort": None, "error": None, "content_filter": 400}
+_BEGINS_JSON = re.compile(r'\s*([-\d{["]|(true|false|null)?$)')
 _NO_MESSAGE = Message()
 
 Ending = tuple[list[pb.Delta], pb.Finished]  # with the deltas that were held back
@@ -41,7 +42,8 @@ class Answer:
     def take(self, chunk: Chunk) -> Iterator[pb.Delta]:
         self._usage = _usage_of(chunk) or self._usage
         for choice in chunk.choices[:1]:
-            self.their_reason = choice.finish_reason or self.their_reason
+            whole = "stop" if choice.message and not choice.delta else ""
+            self.their_reason = choice.finish_reason or self.their_reason or whole
             self._their_stop = choice.stop_reason or choice.matched_stop or self._their_stop
             message = choice.delta or choice.message or _NO_MESSAGE
             if (delta := self._delta(choice, message)).ByteSize():
@@ -55,8 +57,8 @@ class Answer:
         reason = self._reason()
         cut = reason == pb.FINISH_REASON_LENGTH
         deltas = [pb.Delta(tool_calls=[call]) for call in self._calls.release(ended=True)]
-        if not (cut or self._calls):
-            self._check_obeyed()
+        if not self._calls:
+            self._check_obeyed(cut)
         stop = self.stop or (str(self._their_stop) if self._their_stop in self._stops else "")
         deltas.append(pb.Delta(text=self._finder.flush(), last=True))
         return deltas, pb.Finished(reason=reason, stop=stop, usage=self._usage)
@@ -96,20 +98,19 @@ class Answer:
             return pb.FINISH_REASON_STOP_TOKEN
         return pb.FINISH_REASON_END_TOKEN
 
-    def _check_obeyed(self) -> None:
+    def _check_obeyed(self, cut: bool) -> None:
         """A server that lacks these standard fields answers as if they were not there."""
-        if self._spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED:
+        if self._spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not cut:
             raise unsupported("tool_choice", "it answered without a call")
         if self._json_text is not None:
-            try:
-                from_json("".join(self._json_text))
-            except ValueError:
-                raise unsupported("json_schema", "its answer is not JSON") from None
+            text = "".join(self._json_text)
+            if not (_BEGINS_JSON.match(text) if cut else is_json(text)):
+                raise unsupported("json_schema", "its answer is not JSON")
 
 
 def _usage_of(chunk: Chunk) -> pb.Usage | None:
     """The upstream's own counts. Some servers send zeros in place of none."""
-    if (usage := chunk.usage) and (usage.prompt_tokens or usage.completion_tokens):
+    if isinstance(usage := chunk.usage, Usage) and (usage.prompt_tokens or usage.completion_tokens):
         prompt, completion = usage.prompt_tokens_details, usage.completion_tokens_details
         return pb.Usage(
             prompt_tokens=usage.prompt_tokens,

@@ -32,9 +32,23 @@ def is_named(entry: ListedModel, name: str) -> bool:
     return name in (entry.id, entry.id.removesuffix(":latest"), *entry.aliases)  # Ollama's tag
 
 
-async def find_model(connection: Connection, name: str, by_name_only: bool) -> ListedModel:
+class Unlisted(ListedModel):
+    """The model of a server that chats, and has no list."""
+
+
+async def find_model(
+    connection: Connection, name: str, by_name_only: bool, last: ListedModel | None = None
+) -> ListedModel:
     """A server's only model may have any id: llama-server's is the name of a file."""
-    listed = (await connection.call(ModelList, "models")).data
+    try:
+        listed = (await connection.call(ModelList, "models")).data
+    except TokenloomError as error:
+        if error.reason in ("upstream_not_found", "unsupported_operation") and (
+            isinstance(last, Unlisted)
+            or await connection.has_route("chat/completions", {"model": name, "messages": {}})
+        ):
+            return Unlisted(id=name)
+        raise
     if not listed:
         raise errors.broken(f"{connection.name} lists no model")
     if named := [entry for entry in listed if is_named(entry, name)]:

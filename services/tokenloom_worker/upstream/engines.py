@@ -9,7 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom_worker.upstream.errors import unsupported
+
 Json = dict[str, Any]
+
+
+def response_format(schema: Any) -> Json:
+    if schema == {"type": "object"}:  # more servers know this spelling
+        return {"response_format": {"type": "json_object"}}
+    named = {"name": "answer", "schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +26,8 @@ class Engine:
     name: str
     # Our name for a field, and its own.
     fields: Mapping[str, str] = field(default_factory=dict)
-    # The fields for each kind of OutputFormat, where `response_format` in a chat is not all.
+    schema_in_chat: Callable[[Any], Json] = response_format
+    # The fields for each kind of OutputFormat, apart from that.
     formats: Mapping[str, Callable[[Any], Json]] = field(default_factory=dict)
     # Asks for token counts in every chunk, so that an answer can be cut short and keep them.
     running_counts: Json | None = None
@@ -29,15 +39,14 @@ class Engine:
     lists_while_busy: bool = True  # so that silence on /models means that it is frozen
 
 
-def response_format(schema: Any) -> Json:
-    if schema == {"type": "object"}:  # more servers know this spelling
-        return {"response_format": {"type": "json_object"}}
-    named = {"name": "answer", "schema": schema, "strict": True}
-    return {"response_format": {"type": "json_schema", "json_schema": named}}
-
-
 def _alike(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
+
+
+def _gbnf(grammar: str) -> Json:
+    if not re.search(r"^\s*root\s*::=", grammar, re.MULTILINE):  # llama.cpp would ignore it
+        raise unsupported("grammar", "it must be GBNF, with a rule called root")
+    return {"grammar": grammar}
 
 
 def _gbnf_choice(texts: list[str]) -> Json:
@@ -54,9 +63,11 @@ LLAMA_CPP = Engine(
     name="llama.cpp",
     fields=_alike(f"{_COMMON} typical_p")
     | {"repetition_penalty": "repeat_penalty", "reasoning_budget": "thinking_budget_tokens"},
+    # It ignores a json_object that has no schema.
+    schema_in_chat=lambda schema: {"response_format": {"type": "json_object", "schema": schema}},
     formats={
         "json_schema": lambda schema: {"json_schema": schema},  # it reads no other in a completion
-        "grammar": lambda grammar: {"grammar": grammar},
+        "grammar": _gbnf,
         "choice": _gbnf_choice,
     },
     running_counts={"timings_per_token": True},

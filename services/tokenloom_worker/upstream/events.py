@@ -30,7 +30,7 @@ async def read_events(pieces: AsyncIterable[bytes]) -> AsyncGenerator[str]:
         # Not every server puts a blank line after an event, so one ends as soon as it is whole.
         if data and (not line or name == b"data"):
             text = data.decode(errors="replace").strip()
-            if not line or text == DONE or _is_json(text):
+            if not line or text == DONE or is_json(text):
                 data.clear()
                 if text:
                     yield text
@@ -51,7 +51,7 @@ async def _lines(pieces: AsyncIterable[bytes]) -> AsyncGenerator[bytes]:
         yield rest
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         from_json(text)
     except ValueError:

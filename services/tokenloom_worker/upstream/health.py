@@ -35,7 +35,7 @@ async def await_upstream(connection: Connection, settings: WorkerSettings) -> Up
             cause = f"{connection.name} does not answer"
         except TokenloomError as error:
             if error.reason in _MISCONFIGURED:
-                hint = ". --upstream must be the URL that /models is under, which ends in /v1"
+                hint = ". --upstream must be the root of OpenAI's API, which ends in /v1"
                 wrong_key = error.reason == "upstream_unauthorized"
                 raise ServiceError(f"{error}{'' if wrong_key else hint}") from None
             cause = error.message
@@ -53,6 +53,7 @@ class Health:
         upstream: Upstream,
         settings: WorkerSettings,
         on_fault: Callable[[bool], None],
+        is_busy: Callable[[], bool],
     ) -> None:
         self.upstream = upstream
         self.ailment = ""
@@ -60,6 +61,8 @@ class Health:
         self._connection = connection
         self._settings = settings
         self._on_fault = on_fault
+        self._is_busy = is_busy  # some servers answer one request at a time
+        self._has_failed = False  # a request has, since the last answer to a probe
         # If its model goes, another that it lists must not take the name over.
         self._by_name = discovery.is_named(upstream.listed, settings.model)
         self._silent_probes = 0
@@ -67,6 +70,7 @@ class Health:
 
     def doubt(self) -> None:
         """A request has failed, so the next probe comes at once."""
+        self._has_failed = True
         self._doubted.set()
 
     async def watch(self) -> None:
@@ -87,15 +91,17 @@ class Health:
         chunks, silent_probes, self._silent_probes = self.chunks, self._silent_probes, 0
         try:
             async with asyncio.timeout(_LIST_SECONDS) as limit:
-                name = self._settings.model
-                listed = await discovery.find_model(self._connection, name, self._by_name)
-                if self.ailment or listed != self.upstream.listed:  # it may have been restarted
+                name, last = self._settings.model, self.upstream.listed
+                listed = await discovery.find_model(self._connection, name, self._by_name, last)
+                self._has_failed = False
+                if self.ailment or listed != last:  # it may have been restarted
                     limit.reschedule(asyncio.get_running_loop().time() + _DESCRIBE_SECONDS)
                     self.upstream = await discovery.describe(
                         self._connection, listed, self._settings
                     )
         except TimeoutError:
-            if self.chunks == chunks:
+            patient = not (self.upstream.engine.lists_while_busy or self._has_failed)
+            if self.chunks == chunks and not (patient and self._is_busy()):
                 self._silent_probes = silent_probes + 1
                 return f"{self._connection.name} has not answered for {_LIST_SECONDS} s"
         except TokenloomError as error:

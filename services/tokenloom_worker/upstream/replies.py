@@ -113,7 +113,8 @@ class Choice(Reply):
 
 class Chunk(Reply):
     choices: list[Choice] = []
-    usage: Usage | None = None
+    # Counts that cannot be read must not fail an answer.
+    usage: Annotated[Usage | Any, Field(union_mode="left_to_right")] = None
     timings: LlamaTimings | None = None
     error: Any = None
     error_code: Any = None  # FastChat's

@@ -14,7 +14,7 @@ from tokenloom_worker.text.json_text import read_json
 from tokenloom_worker.upstream import sampling
 from tokenloom_worker.upstream.chats import chat_fields
 from tokenloom_worker.upstream.discovery import Upstream
-from tokenloom_worker.upstream.engines import Engine, Json, response_format
+from tokenloom_worker.upstream.engines import Engine, Json
 from tokenloom_worker.upstream.errors import unsupported
 
 _NO_TOKENIZER = "the worker has no tokenizer"
@@ -97,7 +97,7 @@ def _format_fields(spec: pb.GenerationSpec, engine: Engine) -> Json:
     if kind == "json_schema":
         value = read_json(value, kind)
         if spec.HasField("chat"):
-            return response_format(value)
+            return engine.schema_in_chat(value)
     elif kind == "choice" and not (value := list(value.texts)):
         raise invalid(kind, "must have at least one entry")
     if kind not in engine.formats:

@@ -30,7 +30,7 @@ class UpstreamWorker(BaseWorker[UpstreamGeneration]):
         max_running = settings.max_running or upstream.slots or GPU_MAX_RUNNING
         super().__init__(upstream.info, max_running, settings, monitor)
         self._connection = connection
-        self._health = Health(connection, upstream, settings, self._take_fault)
+        self._health = Health(connection, upstream, settings, self._take_fault, self._is_busy)
         places = asyncio.Semaphore(max_running)
         self._shared = Shared(self.id, connection, self._health, places, self._prefixes)
         self._watching = self._loop.create_task(self._health.watch())
@@ -58,6 +58,7 @@ class UpstreamWorker(BaseWorker[UpstreamGeneration]):
             generation.silent_ticks = 0 if excused else generation.silent_ticks + 1
             if generation.silent_ticks * TICK_SECONDS >= self._settings.stall_timeout:
                 generation.fail(self._stalled())
+                self._health.doubt()
         super().tick()
 
     def close(self) -> None:
@@ -82,6 +83,9 @@ class UpstreamWorker(BaseWorker[UpstreamGeneration]):
 
     def _launch(self, start: pb.Start, timeline: Timeline) -> UpstreamGeneration:
         return UpstreamGeneration(start, timeline, self._shared, self._forget)
+
+    def _is_busy(self) -> bool:
+        return any(generation.sent for generation in self._live)
 
     def _take_fault(self, frozen: bool) -> None:
         """A request that has been sent is left to it: a server that is leaving may yet finish."""
