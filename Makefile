@@ -10,8 +10,9 @@ RELEASED ?= $(firstword $(shell git rev-parse --revs-only origin/main) $(shell g
 run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
 
+# The tests start hundreds of processes, and without bytecode each would compile the project.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

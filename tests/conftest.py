@@ -17,6 +17,13 @@ os.environ.setdefault("TOKENLOOM_DEVICE", "cpu")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+SLOWEST = ("ranks/test_processes.py", "kernels/test_cpu.py", "test_frameworks.py", "test_chaos.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Those files go first, so that no core is left to finish one of them alone."""
+    items.sort(key=lambda item: not str(item.path).endswith(SLOWEST))
+
 
 @pytest.fixture
 def cluster():

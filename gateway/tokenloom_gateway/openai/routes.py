@@ -53,9 +53,8 @@ def _add_generating_routes(router: APIRouter, client: AsyncClient, ping_seconds:
         begin: Begin = client.complete if isinstance(body.messages, str) else client.chat
         choices = await start(request, body, begin, [body.turns()], body.n)
         old = body.stream and is_from_tgi_client(await request.body())
-        return await respond(
-            (TgiClientReply if old else ChatReply)(choices, body), body, ping_seconds
-        )
+        reply = (TgiClientReply if old else ChatReply)(choices, body)
+        return await respond(reply, body, ping_seconds)
 
     @router.post("/v1/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
     @tried_again_if_broken
