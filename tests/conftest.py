@@ -13,6 +13,8 @@ if not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Most tests compare with float32 on the CPU. Those of the GPU name their device.
 os.environ.setdefault("TOKENLOOM_DEVICE", "cpu")
+# Several tests share the cores, so torch's threads must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

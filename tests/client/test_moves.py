@@ -31,6 +31,6 @@ def test_python_and_http_callers_are_told_between_the_right_tokens(cluster):
     assert texts == [TEXT, TEXT]
     assert sorted(told) == [(0, heir.address), (1, heir.address)]
     assert moves_at_each_token == [0] * WINDOW + [1] * (200 - WINDOW)
-    (listed,) = client.workers()
+    (listed,) = (w for w in client.workers() if w.address == heir.address)
     assert unread.moves == [Move(position=WINDOW, worker_id=listed.id, worker_address=heir.address)]
     assert unread.accepted.worker_address == victim.address

@@ -4,11 +4,12 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from filelock import FileLock
 
 from tokenloom_worker.kernels.revision import revision
 
@@ -39,7 +40,14 @@ def entry_point(function: Function) -> Function:
         default, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         compiled.enable_caching()
         numba.config.CACHE_DIR = default
+        compiled.compile = partial(_compile_in_turn, compiled.compile, folder / function.__name__)
     return cast(Function, compiled)
+
+
+def _compile_in_turn(compile_or_load: Callable[[Any], Any], lock: Path, signature: Any) -> Any:
+    """Ranks and replicas start together. One compiles, and the others then find its code."""
+    with FileLock(lock):
+        return compile_or_load(signature)
 
 
 @cache
