@@ -71,7 +71,9 @@ class Network(ExitStack):
     def __enter__(self):
         self.outside = self._namespace()
         self.outside.configure(
-            "link add name hub up type bridge", f"addr add {self.outside.address}/24 dev hub"
+            # Without an address of its own it takes a new port's, and its neighbours lose it.
+            "link add name hub address 02:00:00:00:00:01 up type bridge",
+            f"addr add {self.outside.address}/24 dev hub",
         )
         self.resolv_conf = self._folder / "resolv.conf"
         self.resolv_conf.write_text(f"nameserver {self.outside.address}\n")
