@@ -35,6 +35,13 @@ class Finding:
 
 
 class Fault(ServiceError):
-    def __init__(self, check: str, message: str, remedy: str, blame: Blame = CHECKPOINT) -> None:
-        self.finding = Finding(check, message, remedy, blame)
+    def __init__(
+        self,
+        check: str,
+        message: str,
+        remedy: str,
+        blame: Blame = CHECKPOINT,
+        names: Sequence[str] = (),
+    ) -> None:
+        self.finding = Finding(check, message, remedy, blame, names)
         super().__init__(str(self.finding))

@@ -1,6 +1,7 @@
 """What every service process needs."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Callable
 
@@ -47,3 +48,8 @@ def describe_exit(status: int) -> str:
     if status < 0:
         return f"it was killed by a signal: {signal.strsignal(-status)}"
     return f"it exited with status {status}"
+
+
+def describe_connect_error(error: OSError) -> str | None:
+    number = error.errno or 0  # a resolver's numbers are negative, and not the system's
+    return os.strerror(number) if number > 0 else error.strerror

@@ -1,7 +1,6 @@
 """Talks to one OpenAI-compatible server."""
 
 import json
-import os
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -12,7 +11,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from tokenloom._process import ServiceError
+from tokenloom._process import ServiceError, describe_connect_error
 from tokenloom_cli.bench.replies import Answer, BadReply, error_message, one_line, read_answer
 
 
@@ -102,8 +101,7 @@ def _explain_failure(error: Exception) -> str:
         case aiohttp.ClientSSLError():
             return f"TLS failed: {error.os_error}"
         case aiohttp.ClientConnectorError():
-            number = error.errno or 0  # a resolver's numbers are negative, and not the system's
-            return f"cannot connect: {os.strerror(number) if number > 0 else error.strerror}"
+            return f"cannot connect: {describe_connect_error(error)}"
         case aiohttp.ConnectionTimeoutError():
             return "cannot connect: no answer within --timeout"
         case TimeoutError():

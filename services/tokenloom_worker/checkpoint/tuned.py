@@ -1,7 +1,6 @@
 """Builds the tuned decoder, on each rank of a split model. Only a GPU's imports Triton."""
 
 import logging
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +46,7 @@ def _read_and_record(
         model, findings = stored.read(settings, device, ranks.index)
         for finding in findings:
             if finding.blame:
-                cause = str(replace(finding, remedy=""))
-                raise Fault(finding.check, cause, finding.remedy, finding.blame)
+                raise Fault(**vars(finding))
         return _record(model, device, context, settings, ranks), device
 
 

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
-from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -93,8 +92,7 @@ class Followers:
         with self._changed:
             if self._fault or self._dismissed:
                 return
-            cause = f"{name} has ended: {replace(last, remedy='')}"
-            self._fault = Fault(last.check, cause, last.remedy, last.blame or SETUP)
+            self._fault = Fault(**vars(last) | {"message": f"{name} has ended: {last.message}"})
             self._changed.notify_all()
             # The worker ends by itself, unless it is still starting and waits for that rank.
             if not self._changed.wait_for(lambda: self._dismissed, _EXIT_SECONDS):

@@ -2,7 +2,6 @@
 
 import html
 import json
-import os
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ import aiohttp
 from grpc import StatusCode
 
 from tokenloom._errors import TokenloomError
+from tokenloom._process import describe_connect_error
 from tokenloom._rpc import failures
 
 _MAX_QUOTE_CHARS = 500
@@ -81,8 +81,7 @@ def explain(error: Exception) -> str:
         case aiohttp.ClientSSLError():
             return f"failed the TLS handshake: {error.os_error}"
         case aiohttp.ClientConnectorError():
-            number = error.errno or 0  # a resolver's numbers are negative, and not the system's
-            return f"cannot be reached: {os.strerror(number) if number > 0 else error.strerror}"
+            return f"cannot be reached: {describe_connect_error(error)}"
         case aiohttp.ConnectionTimeoutError():
             return "cannot be reached: it does not answer"
         case aiohttp.ClientResponseError() | aiohttp.http.HttpProcessingError():
