@@ -7,7 +7,7 @@ from itertools import islice
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.cluster import eventually, free_port, listing, run
+from tests.support.cluster import eventually, free_port, idle, listing, load_of, run
 from tests.support.streams import RawStream, channel_to, spec, tokens_of
 from tests.support.stub_worker import script
 from tests.support.vocabulary import ID
@@ -74,8 +74,9 @@ def test_an_update_and_the_first_cached_count_survive(cluster):
     prompt = "a long prompt " * 9
 
     def updated():
+        eventually(lambda: idle(client))  # or the last one's pause could pass for this one's
         generation = client.complete(prompt, **OPTIONS)
-        eventually(lambda: sum(worker["paused"] for worker in listing(client)) == 1)
+        eventually(lambda: load_of(client, "paused") == 1)
         assert generation.update(temperature=3, max_tokens=350, stop=[]) == 128  # its window
         return generation
 
