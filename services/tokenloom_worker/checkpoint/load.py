@@ -16,7 +16,7 @@ from tokenloom_worker.checkpoint.checkpoint import Checkpoint, dtype_name, open_
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.fingerprint import fingerprint, short_digest
-from tokenloom_worker.checkpoint.paths import choose_path
+from tokenloom_worker.checkpoint.paths import ServingPath, choose_path
 from tokenloom_worker.checkpoint.stored import compute_threads
 from tokenloom_worker.models.paged import Paged
 from tokenloom_worker.serving.served_model import ServedModel
@@ -45,54 +45,36 @@ def load(settings: WorkerSettings) -> ServedModel:
 
 def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> ServedModel:
     """Uses the checkpoint's model up."""
-    config, text = checkpoint.model.config, checkpoint.text
-    loaded_dtype = dtype_name(checkpoint.model.dtype)
-    info = pb.Model(
-        names=settings.names(),
-        vocab_size=checkpoint.vocab_size,
-        architecture=config.model_type,
-        dtype=loaded_dtype if settings.quantize == "none" else "int8",
-        model_fingerprint=fingerprint(checkpoint),
-        capabilities=[pb.CAPABILITY_TOKENIZE],
-        defaults=checkpoint.defaults,
-        end_token_ids=checkpoint.end_ids,
-    )
-    info.context_length = sizing.context_length(_positions(checkpoint), settings)
-    with blaming("serving path", f"this {config.model_type} model", _REPORT_IT):
+    info, loaded_dtype = _describe(checkpoint, settings), dtype_name(checkpoint.model.dtype)
+    with blaming("serving path", f"this {info.architecture} model", _REPORT_IT):
         path = choose_path(checkpoint, info.context_length, settings)
     checkpoint.model = None
+    _warn_of_idle_options(path, settings)
     info.capabilities.extend([*path.capabilities, *_text_capabilities(checkpoint)])
-    on_gpu, blocks = checkpoint.device.type == "cuda", 0
-    if path.network:
-        if (available := path.free_gpu_bytes) is None:
-            available = placement.free_bytes(checkpoint.device, settings)
-        block_bytes = path.ranks.count * path.network.block_bytes
-        blocks, info.context_length = sizing.size_cache(
-            info.context_length, block_bytes, available, settings, on_gpu
-        )
-        path.network.allocate_cache(blocks)
     versions = f"transformers {transformers.__version__} {torch.__version__}"
     numerics = path.numerics or f"{versions} {checkpoint.device.type} {path.description}"
     info.numerics_id = short_digest(f"{numerics} {loaded_dtype}")
+    blocks, info.context_length = _allocate_cache(
+        path, info.context_length, checkpoint.device, settings
+    )
     overflow = gate.overflow_fault(path.arithmetic)
-    invariant = pb.CAPABILITY_BATCH_INVARIANT in path.capabilities
     model = ServedModel(
         info=info,
-        tokenizer=text.tokenizer,
-        chat_format=text.chat_format,
+        tokenizer=checkpoint.text.tokenizer,
+        chat_format=checkpoint.text.chat_format,
         network=path.network,
         cache_blocks=blocks,
         encoder=path.encoder,
         shares_prefixes=bool(path.numerics) or isinstance(path.network, Paged),
-        draft_tokens=settings.speculate if invariant else 0,
-        on_gpu=on_gpu,
+        draft_tokens=settings.speculate if path.batch_invariant else 0,
+        on_gpu=checkpoint.device.type == "cuda",
         device_runner=path.device_runner,
         continues_prompts=checkpoint.kind == Kind.CAUSAL,
         path=path.description,
         non_finite=overflow.finding,
         lost_rank=path.ranks.lost,
     )
-    with blaming("generation", f"this {config.model_type} model", _REPORT_IT):
+    with blaming("generation", f"this {info.architecture} model", _REPORT_IT):
         vector = gate.trial_embedding(model)
         if not (np.isfinite(vector).all() and gate.generates(model)):
             raise overflow
@@ -100,6 +82,44 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
     info.capabilities.extend([pb.CAPABILITY_EMBED] if len(vector) else [])
     info.load_time.GetCurrentTime()
     return model
+
+
+def _describe(checkpoint: Checkpoint, settings: WorkerSettings) -> pb.Model:
+    """What is known before a path is chosen."""
+    return pb.Model(
+        names=settings.names(),
+        vocab_size=checkpoint.vocab_size,
+        architecture=checkpoint.model.config.model_type,
+        dtype=dtype_name(checkpoint.model.dtype) if settings.quantize == "none" else "int8",
+        model_fingerprint=fingerprint(checkpoint),
+        capabilities=[pb.CAPABILITY_TOKENIZE],
+        defaults=checkpoint.defaults,
+        end_token_ids=checkpoint.end_ids,
+        context_length=sizing.context_length(_positions(checkpoint), settings),
+    )
+
+
+def _allocate_cache(
+    path: ServingPath, context: int, device: torch.device, settings: WorkerSettings
+) -> tuple[int, int]:
+    """Returns its blocks, and the context length that they allow."""
+    if not path.network:
+        return 0, context
+    if (available := path.free_gpu_bytes) is None:
+        available = placement.free_bytes(device, settings)
+    block_bytes = path.ranks.count * path.network.block_bytes
+    on_gpu = device.type == "cuda"
+    blocks, context = sizing.size_cache(context, block_bytes, available, settings, on_gpu)
+    path.network.allocate_cache(blocks)
+    return blocks, context
+
+
+def _warn_of_idle_options(path: ServingPath, settings: WorkerSettings) -> None:
+    """Neither can change an answer, and `serve` gives them to all its models, so no refusal."""
+    if settings.kv_cache_gb is not None and not path.network:
+        log.warning("--kv-cache-gb has no effect: an encoder has no KV cache")
+    if settings.speculate not in (0, WorkerSettings.speculate) and not path.batch_invariant:
+        log.warning("--speculate has no effect: this model's rounding depends on the batch")
 
 
 def _report(findings: list[Finding]) -> None:

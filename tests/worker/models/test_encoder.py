@@ -93,3 +93,14 @@ def test_a_chat_model_without_a_pad_token_gives_the_unbatched_mean(tiny_checkpoi
 
     assert tokenizer.pad_token is None
     np.testing.assert_allclose(embed(served(tiny_checkpoint), TEXTS[:3]), expected, atol=1e-5)
+
+
+def test_options_that_an_encoder_cannot_use_are_named(tiny_bert, tiny_checkpoint, caplog):
+    served(tiny_bert)
+    served(tiny_checkpoint, kv_cache_gb=0.1, speculate=4)
+    assert "no effect" not in caplog.text
+
+    served(tiny_bert, kv_cache_gb=0.1, speculate=4)
+
+    assert "--kv-cache-gb has no effect" in caplog.text
+    assert "--speculate has no effect" in caplog.text
