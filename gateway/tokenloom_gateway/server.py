@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from socket import socket
 
 from tokenloom import AsyncClient
 from tokenloom._mesh.mesh import Mesh
@@ -32,12 +33,7 @@ async def serve(
     shared: listeners.SharedListeners | None = None,
 ) -> None:
     """`on_workers` is told how many workers it can route to, whenever that changes."""
-    if shared:
-        http_socket, rpc = shared.http, RpcServer(relay.HOST, 0, settings.gate())
-    else:
-        listeners.check_before_listening(settings)
-        http_socket = listeners.listen_for_readers(settings, settings.port)
-        rpc = RpcServer(settings.host, settings.grpc_port, settings.gate())
+    http_socket, rpc = _listen(settings, shared)
     grpc_port = shared.grpc.getsockname()[1] if shared else rpc.port
     ports = {"port": http_socket.getsockname()[1], "grpc_port": grpc_port}
 
@@ -80,6 +76,16 @@ async def serve(
         http.should_exit = True
         await rpc.stop()
     monitor.close()
+
+
+def _listen(
+    settings: GatewaySettings, shared: listeners.SharedListeners | None
+) -> tuple[socket, RpcServer]:
+    if shared:
+        return shared.http, RpcServer(relay.HOST, 0, settings.gate())
+    listeners.check_before_listening(settings)
+    http_socket = listeners.listen_for_readers(settings, settings.port)
+    return http_socket, RpcServer(settings.host, settings.grpc_port, settings.gate())
 
 
 async def _report_health(
