@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from typing import Self, Unpack
 
 from tokenloom import _requests
@@ -58,11 +59,11 @@ class Client(_Client):
     ) -> list[int]:
         """The ids that `complete` starts from for a string, or `chat` for a list of messages.
 
-        It takes a generation's options as they are, and reads those that a template does. It
-        cuts nothing, so it refuses `truncate_prompt_tokens`.
+        It takes a generation's options as they are, and reads `timeout` and those that a template
+        does. It cuts nothing, so it refuses `truncate_prompt_tokens`.
         """
         request = _requests.tokenize_request(prompt_or_messages, options)
-        return list(self._mesh.tokenize(request).result().token_ids)
+        return list(self._mesh.tokenize(request, _requests.timeout_of(options)).result().token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
         """Control tokens are spelt out."""
@@ -115,7 +116,8 @@ class AsyncClient(_Client):
         self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
     ) -> list[int]:
         request = _requests.tokenize_request(prompt_or_messages, options)
-        return list((await self._mesh.awaiting(self._mesh.tokenize, request)).token_ids)
+        tokenize = partial(self._mesh.tokenize, timeout=_requests.timeout_of(options))
+        return list((await self._mesh.awaiting(tokenize, request)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
         request = _requests.detokenize_request(token_ids, model)

@@ -64,6 +64,12 @@ def tokenize_request(text: Messages, options: ChatOptions) -> TokenizeRequest:
         return TokenizeRequest(model=model or "", prompt=text)
 
 
+def timeout_of(options: Options) -> float | None:
+    if (timeout := options.get("timeout")) is not None and not timeout > 0:
+        raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
+    return timeout
+
+
 def detokenize_request(token_ids: Sequence[int], model: str | None) -> DetokenizeRequest:
     with _field("token_ids"):
         return DetokenizeRequest(model=model or "", token_ids=token_ids)
@@ -74,7 +80,7 @@ def embed_request(
 ) -> EmbedRequest:
     with _field("dimensions"):
         request = EmbedRequest(model=model or "", dimensions=dimensions, truncate=truncate)
-    with _field("input"):
+    with _field("inputs"):
         for item in [inputs] if isinstance(inputs, str) else inputs:
             if isinstance(item, str):
                 request.inputs.add(text=item)
@@ -99,9 +105,7 @@ def _start(options: Options) -> pb.Start:
     if (keep := options.get("truncate_prompt_tokens")) is not None:
         with _field("truncate_prompt_tokens"):
             start.spec.truncate_prompt_tokens = min(keep, _INT32_MAX)
-    if (timeout := options.get("timeout")) is not None:
-        if not timeout > 0:
-            raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
+    if (timeout := timeout_of(options)) is not None:
         set_timeout(start, timeout)
     if options.get("logprobs") is not None or options.get("prompt_logprobs"):
         with _field("logprobs"):

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import signal
 import socket
 import threading
 from collections import Counter
@@ -185,3 +186,31 @@ def test_tokenize_refuses_what_would_change_the_ids(mesh, option):
         mesh.client.tokenize("Hi there", **option)
 
     assert [refusal.value.field] == list(option)
+
+
+def test_tokenize_keeps_to_its_timeout(cluster):
+    worker, client = cluster.worker(), cluster.client()
+    eventually(client.workers)
+    assert client.tokenize("Hi", timeout=float("inf")) == client.tokenize("Hi")
+
+    async def tokenize_async():
+        async with tokenloom.AsyncClient(cluster.addresses) as async_client:
+            await async_client.tokenize("Hi", timeout=1e-6)
+
+    with pytest.raises(TokenloomError, match="within its timeout"):
+        asyncio.run(tokenize_async())
+    worker.signal(signal.SIGSTOP)
+    with pytest.raises(TokenloomError) as failure:
+        client.tokenize("Hi", timeout=0.1)
+
+    assert (failure.value.reason, failure.value.retryable) == ("deadline_exceeded", False)
+
+
+@pytest.mark.parametrize(("inputs", "field"), [(["pear", ""], "inputs[1]"), ([], "inputs")])
+def test_a_refused_embedding_is_named_as_the_caller_named_it(mesh, inputs, field):
+    with pytest.raises(TokenloomError) as refusal:
+        mesh.client.embed(inputs)
+    over_http = mesh.gateway.post("/v1/embeddings", {"input": inputs}).json()["error"]
+
+    assert refusal.value.field == field
+    assert over_http["param"] == field.replace("inputs", "input")

@@ -103,8 +103,10 @@ def _add_model_routes(router: APIRouter, client: AsyncClient) -> None:
     @router.post("/v1/embeddings", **_gives(shapes.EmbeddingList, body=EmbeddingBody))
     async def embed(request: Request) -> Response:
         body = await bodies.read(request, EmbeddingBody)
-        wanted = embed_request(body.input, body.model, body.dimensions, body.truncate)
-        response = await client._mesh.awaiting(client._mesh.embed, wanted)
+        with renaming({"inputs": "input", "inputs[]": "input[]"}):
+            wanted = embed_request(body.input, body.model, body.dimensions, body.truncate)
+            # Not `client.embed`, which drops the usage and copies every value into a list.
+            response = await client._mesh.awaiting(client._mesh.embed, wanted)
         write = partial(embeddings_response, response, body.model, body.encoding_format == "base64")
         small = response.ByteSize() <= bodies.INLINE_BYTES
         return write() if small else await asyncio.to_thread(write)

@@ -30,6 +30,7 @@ from tokenloom._mesh.observer import CallObserver
 from tokenloom._mesh.routing import Route
 from tokenloom._mesh.unary import UnaryCall
 from tokenloom._rpc import failures
+from tokenloom._rpc.deadlines import LONGEST_SECONDS
 from tokenloom._rpc.registries import RegistryCalls
 from tokenloom._rpc.request_ids import Origin, usable_request_id
 from tokenloom._rpc.security import Security
@@ -127,8 +128,10 @@ class Mesh:
             self._await_directory(lambda: self._knows(name))
             return deepcopy(max(self._directory.replicas(name).values(), key=breadth))
 
-    def tokenize(self, request: TokenizeRequest) -> Future[TokenizeResponse]:
-        return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize)
+    def tokenize(
+        self, request: TokenizeRequest, timeout: float | None = None
+    ) -> Future[TokenizeResponse]:
+        return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize, timeout)
 
     def detokenize(self, request: DetokenizeRequest) -> Future[DetokenizeResponse]:
         return self._call(request, lambda channel: ModelServiceStub(channel).Detokenize)
@@ -150,16 +153,21 @@ class Mesh:
             self._dispatcher.fail_all(error or failures.cancelled())
             self._links.close()
 
-    def _call(self, request: Any, method_on: Callable[[grpc.Channel], Any]) -> Future[Any]:
+    def _call(
+        self, request: Any, method_on: Callable[[grpc.Channel], Any], timeout: float | None = None
+    ) -> Future[Any]:
         """It shares a link's channel, so missed heartbeats end it and move it on too."""
         metadata = origin.metadata if (origin := Origin.current()) else None
+        deadline = None if timeout is None else time.monotonic() + min(timeout, LONGEST_SECONDS)
 
         def begin(route: Route) -> Any:
             with self._lock:
                 if self._closed or not self._dispatcher.usable(route):
                     return None
                 route.own_calls += 1
-                return method_on(self._links.to(route).channel).future(request, metadata=metadata)
+                left = None if deadline is None else deadline - time.monotonic()
+                method = method_on(self._links.to(route).channel)
+                return method.future(request, timeout=left, metadata=metadata)
 
         def end(route: Route) -> None:
             with self._lock:

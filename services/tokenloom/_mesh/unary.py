@@ -45,6 +45,8 @@ class UnaryCall(Future[Any]):
             self._on_end(route)
             if attempt.cancelled():
                 self._try_next(failures.unavailable("unreachable", f"{route.address} was lost"))
+            elif attempt.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._try_next(failures.timed_out("the call"))
             elif isinstance(failure := attempt.exception(), grpc.RpcError):
                 self._try_next(failures.from_rpc(failure, route.address))
             else:

@@ -3,7 +3,7 @@
 from tokenloom.v1.generate_pb2 import Start
 
 # A Duration on the wire can hold far more than protobuf's helpers will write back.
-_LONGEST_SECONDS = 365 * 86400
+LONGEST_SECONDS = 365 * 86400
 
 
 def deadline_of(start: Start, now: float) -> float | None:
@@ -15,4 +15,4 @@ def deadline_of(start: Start, now: float) -> float | None:
 
 
 def set_timeout(start: Start, seconds: float) -> None:
-    start.timeout.FromNanoseconds(int(max(0, min(seconds, _LONGEST_SECONDS)) * 1e9))
+    start.timeout.FromNanoseconds(int(max(0, min(seconds, LONGEST_SECONDS)) * 1e9))

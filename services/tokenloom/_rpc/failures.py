@@ -47,8 +47,8 @@ def cancelled() -> TokenloomError:
     return TokenloomError(grpc.StatusCode.CANCELLED, "cancelled", "the generation was cancelled")
 
 
-def timed_out() -> TokenloomError:
-    message = "the generation did not finish within its timeout"
+def timed_out(what: str = "the generation") -> TokenloomError:
+    message = f"{what} did not finish within its timeout"
     return TokenloomError(grpc.StatusCode.DEADLINE_EXCEEDED, "deadline_exceeded", message)
 
 

@@ -23,9 +23,9 @@ def tokenize_inputs(request: EmbedRequest, model: ServedModel) -> list[list[int]
         raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
     most = min(MAX_EMBED_INPUTS, _MAX_VALUES // (request.dimensions or width))
     if not 1 <= count <= most:
-        raise invalid("input", f"must have 1 to {most} entries, not {count}")
+        raise invalid("inputs", f"must have 1 to {most} entries, not {count}")
     return [
-        _tokenize(item, f"input[{index}]" if count > 1 else "input", request.truncate, model)
+        _tokenize(item, f"inputs[{index}]" if count > 1 else "inputs", request.truncate, model)
         for index, item in enumerate(request.inputs)
     ]
 

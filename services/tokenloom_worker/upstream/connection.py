@@ -15,7 +15,7 @@ _JSON = "application/json"
 _CONNECT_SECONDS = 10
 _MAX_ERROR_BYTES = 2**16
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
-_INPUT_FIELDS = {"chat/completions": "messages", "completions": "prompt"}
+_INPUT_FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "inputs"}
 
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 
@@ -50,10 +50,7 @@ class Connection:
                     raise errors.Refusal(await _error_text(reply), reply.status)
                 yield reply.content
         except errors.Refusal as refusal:
-            message, field = (
-                self._address.redact(refusal.message),
-                _INPUT_FIELDS.get(route, "input"),
-            )
+            message, field = self._address.redact(refusal.message), _INPUT_FIELDS.get(route, "")
             raise errors.from_refusal(refusal, self.name, message, field) from None
         except _FAULTS as error:
             raise errors.broken(f"{self.name} {errors.explain(error)}") from None

@@ -30,7 +30,7 @@ async def embed(request: EmbedRequest, connection: Connection, upstream: Upstrea
             raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
         vectors = [_shortened(vector, request.dimensions) for vector in vectors]
     if len(texts) > (most := _MAX_VALUES // max(1, len(vectors[0]))):
-        raise invalid("input", f"must have 1 to {most} entries, not {len(texts)}")
+        raise invalid("inputs", f"must have 1 to {most} entries, not {len(texts)}")
     response = EmbedResponse(prompt_tokens=reply.usage.prompt_tokens, model=upstream.info.names[0])
     for vector in vectors:
         response.embeddings.add(values=vector)
@@ -43,14 +43,14 @@ def _check(request: EmbedRequest, upstream: Upstream) -> None:
         problem = f"{upstream.info.names[0]} gives no embeddings: its upstream server has none"
         raise invalid("model", problem, "unsupported_operation")
     if not 1 <= (count := len(request.inputs)) <= MAX_EMBED_INPUTS:
-        raise invalid("input", f"must have 1 to {MAX_EMBED_INPUTS} entries, not {count}")
+        raise invalid("inputs", f"must have 1 to {MAX_EMBED_INPUTS} entries, not {count}")
     if request.truncate:
         raise unsupported("truncate")
     if any(item.HasField("token_ids") for item in request.inputs):
         hint = "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
-        raise unsupported("input", f"it must be text, not token ids. {hint}")
+        raise unsupported("inputs", f"it must be text, not token ids. {hint}")
     if not all(item.text for item in request.inputs):
-        raise invalid("input", "must not be empty")
+        raise invalid("inputs", "must not be empty")
 
 
 def _shortened(vector: list[float], dimensions: int) -> list[float]:

@@ -60,7 +60,7 @@ def from_refusal(refusal: Refusal, who: str, message: str, input_field: str) -> 
     if status == 429:
         return failures.overloaded(said)
     # For too long a text to embed, llama.cpp says 500.
-    if refusal.overflows and (status in (None, 400, 413, 422) or input_field == "input"):
+    if refusal.overflows and (status in (None, 400, 413, 422) or input_field == "inputs"):
         problem = f"too long for the context: {said}"
         return failures.invalid(input_field, problem, "context_length_exceeded")
     if status == 413:
