@@ -193,5 +193,6 @@ def test_mutual_tls_in_the_mesh_and_tls_at_the_gateway(tmp_path):
             cluster.client(tls=TLS(**inner, server_name="other.test")),
         ]
         for client in strangers:
-            with pytest.raises(TokenloomError, match="cannot reach"):
+            with pytest.raises(TokenloomError, match="cannot reach") as refusal:
                 client.workers()
+            assert client not in strangers[:2] or "wants TLS" in str(refusal.value)

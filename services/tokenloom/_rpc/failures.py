@@ -97,7 +97,10 @@ def from_rpc(error: grpc.RpcError, target: str) -> TokenloomError:
     for key, value in trailers:
         if key == _TRAILER:
             return from_proto(pb.Failed.FromString(value))
-    return unavailable("unreachable", f"{target}: {error.code().name}: {error.details()}")
+    details = error.details() or ""
+    if details.startswith("failed to connect") and details.endswith("Socket closed"):
+        details += ". A server hangs up like this if it wants TLS, or the caller's certificate"
+    return unavailable("unreachable", f"{target}: {error.code().name}: {details}")
 
 
 async def abort(context: Context, error: TokenloomError) -> NoReturn:
