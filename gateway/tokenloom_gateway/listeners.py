@@ -1,6 +1,7 @@
 """The gateway's listening sockets. This module stays light, for the parent of `--processes`."""
 
 import logging
+import os
 import socket
 from typing import NamedTuple
 
@@ -26,8 +27,17 @@ def check_before_listening(settings: GatewaySettings) -> None:
     settings.collector()
     settings.security()  # reports a bad token or file
     gate = settings.gate()
+    warn_of_a_callers_key(settings)
     if not (gate.tokens or gate.mutual_tls or addresses.is_loopback(settings.host)):
         log.warning("anyone who can reach %s can use the models: see --api-keys", settings.host)
+
+
+def warn_of_a_callers_key(settings: GatewaySettings) -> None:
+    if settings.api_keys is None and os.environ.get("TOKENLOOM_API_KEY"):
+        log.warning(
+            "the gateway demands no key: TOKENLOOM_API_KEY is for commands that call one. "
+            "To guard this one, set TOKENLOOM_API_KEYS"
+        )
 
 
 def listen_for_readers(settings: GatewaySettings, port: int) -> socket.socket:

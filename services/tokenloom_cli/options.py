@@ -55,6 +55,12 @@ def as_environment(settings: Any) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
+def empty_flags(settings: Any) -> list[str]:
+    """What `as_environment` cannot pass on, since an empty variable counts as unset."""
+    empty = (f.name for f in _option_fields(settings) if getattr(settings, f.name) == "")
+    return [f"--{name.replace('_', '-')}=" for name in empty]
+
+
 def option_names(cls: Any) -> set[str]:
     return {field.name for field in _option_fields(cls)}
 

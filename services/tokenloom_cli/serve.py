@@ -17,6 +17,7 @@ from tokenloom_cli.metrics_folder import shared_metrics
 from tokenloom_cli.options import build
 from tokenloom_cli.service import configure_logging, require_torch
 from tokenloom_cli.supervisor import Child, Supervisor
+from tokenloom_gateway.listeners import warn_of_a_callers_key
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
 from tokenloom_worker.settings import WorkerSettings
@@ -35,6 +36,7 @@ def serve(
     monitoring = build(Traced, values)
     configure_logging("serve", monitoring)
     monitoring.collector()
+    warn_of_a_callers_key(build(GatewaySettings, values))  # children inherit none of our variables
     # The gateway's metrics then include the registry's and the workers'.
     with nullcontext() if monitoring.metrics_port is None else shared_metrics():
         _supervise(models, replicas, values, adapters)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tokenloom._process import ServiceError, describe_exit
-from tokenloom_cli.options import as_environment
+from tokenloom_cli.options import as_environment, empty_flags
 from tokenloom_cli.service import SUPERVISOR_FD_VARIABLE
 
 log = logging.getLogger(__name__)
@@ -74,10 +74,12 @@ class Child:
         ours, theirs = socket.socketpair()
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOKENLOOM_")}
         own = as_environment(self.settings) | {SUPERVISOR_FD_VARIABLE: str(theirs.fileno())}
+        command, *rest = self._arguments
+        arguments = [command, *empty_flags(self.settings), *rest]
         with theirs:
             self.process = subprocess.Popen(
                 # -P: a file in the current folder must not stand in for a module.
-                [sys.executable, "-P", "-m", "tokenloom_cli", *self._arguments],
+                [sys.executable, "-P", "-m", "tokenloom_cli", *arguments],
                 env=inherited | own | self._variables,
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,

@@ -99,6 +99,28 @@ def test_it_waits_for_its_upstream_and_follows_it_down_and_up(site, ending):
     assert "Connection refused" in worker.log and "open-sesame" not in worker.log
 
 
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--upstream", "--upstream must be a URL"), ("--api-keys", "--api-keys: ")]
+)
+def test_serve_does_not_take_a_flag_from_an_unset_shell_variable_for_absent(flag, cause):
+    with closing(ScriptedUpstream("a")) as server:
+        done = run("serve", "a", "--port", 0, "--grpc-port", 0, "--upstream", server.url, flag, "")
+
+    assert done.returncode == 1 and cause in done.stderr.splitlines()[-1]
+
+
+def test_a_callers_key_in_place_of_the_gateways_is_pointed_out(cluster):
+    env, ports = {"TOKENLOOM_API_KEY": "hush"}, ["--port", 0, "--grpc-port", 0]
+    with closing(ScriptedUpstream("a")) as server:
+        serve = cluster.start([*TOKENLOOM, "serve", "a", "--upstream", server.url, *ports], env=env)
+        cluster.registry()
+        alone = cluster.start(
+            [*TOKENLOOM, "gateway", "--registry", cluster.addresses, *ports], env=env
+        )
+
+        eventually(lambda: all("set TOKENLOOM_API_KEYS" in s.log for s in (serve, alone)))
+
+
 def test_a_server_with_no_list_of_models_gets_the_name_as_it_is(site, ending):
     server, name = ending.enter_context(closing(ScriptedUpstream())), site.new_name()
     server.listing = Status(404, "Not Found")
