@@ -107,7 +107,7 @@ def open_checkpoint(settings: WorkerSettings, as_reference: bool = False) -> Che
 
 
 def _check_options(config: Any, kind: Kind, settings: WorkerSettings) -> None:
-    lack = decoder.missing_feature(config) if kind == Kind.CAUSAL else f"{kind.value} models"
+    lack = decoder.missing_feature(config) if kind == Kind.CAUSAL else "an encoder"
     if lack and settings.quantize != "none":
         message = f"--quantize {settings.quantize} needs the tuned decoder, which lacks {lack}"
         remedy = "Leave it out, or serve a quantised checkpoint."

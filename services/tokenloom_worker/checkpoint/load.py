@@ -58,6 +58,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
         path, info.context_length, checkpoint.device, settings
     )
     overflow = gate.overflow_fault(path.arithmetic)
+    invariant = pb.CAPABILITY_BATCH_INVARIANT in path.capabilities
     model = ServedModel(
         info=info,
         tokenizer=checkpoint.text.tokenizer,
@@ -66,7 +67,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Served
         cache_blocks=blocks,
         encoder=path.encoder,
         shares_prefixes=bool(path.numerics) or isinstance(path.network, Paged),
-        draft_tokens=settings.speculate if path.batch_invariant else 0,
+        draft_tokens=settings.speculate if invariant else 0,
         on_gpu=checkpoint.device.type == "cuda",
         device_runner=path.device_runner,
         continues_prompts=checkpoint.kind == Kind.CAUSAL,
@@ -118,8 +119,8 @@ def _warn_of_idle_options(path: ServingPath, settings: WorkerSettings) -> None:
     """Neither can change an answer, and `serve` gives them to all its models, so no refusal."""
     if settings.kv_cache_gb is not None and not path.network:
         log.warning("--kv-cache-gb has no effect: an encoder has no KV cache")
-    if settings.speculate not in (0, WorkerSettings.speculate) and not path.batch_invariant:
-        log.warning("--speculate has no effect: this model's rounding depends on the batch")
+    if settings.speculate not in (0, WorkerSettings.speculate) and not path.numerics:
+        log.warning("--speculate has no effect: only the tuned decoder speculates")
 
 
 def _report(findings: list[Finding]) -> None:

@@ -40,10 +40,6 @@ class ServingPath:
     ranks: Ranks = field(default_factory=Ranks)
     free_gpu_bytes: int | None = None  # for the cache, on all ranks together
 
-    @property
-    def batch_invariant(self) -> bool:
-        return pb.CAPABILITY_BATCH_INVARIANT in self.capabilities
-
 
 def choose_path(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> ServingPath:
     model: Any = checkpoint.model

@@ -14,6 +14,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt"]
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Repositories often hold the same weights in several formats. Only the first found is fetched.
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+_FOR_GGUF = "Give the model that the GGUF was made from, or run llama-server and use --upstream."
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ def _with_config(folder: Path, name: str) -> Path:
     if inner := sorted(str(path.parent) for path in folder.glob("*/*config.json")):
         remedy = f"Perhaps you meant {inner[-1]}."
     elif _has(folder, ("*.gguf",)):
-        remedy = (
-            "Give the model that the GGUF was made from, or run llama-server and use --upstream."
-        )
+        remedy = _FOR_GGUF
     raise Fault("files", f"{name} has no config.json, so it is not a checkpoint", remedy)
 
 
@@ -80,6 +79,8 @@ def _locate(model: str, revision: str | None, settings: WorkerSettings) -> Path:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
+    if folder.suffix == ".gguf":
+        raise _not_found(f"{model} is a GGUF file, not a checkpoint's folder", _FOR_GGUF)
     if folder.exists() or model.startswith((".", "/", "~")):
         raise _not_found(f"{model} is not a folder", "Give a checkpoint's folder or a hub id.")
     try:

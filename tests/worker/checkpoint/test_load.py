@@ -318,3 +318,10 @@ def test_a_broken_checkpoint_is_refused_in_one_line(folder, cause):
         served(folder)
 
     assert "\n" not in str(refusal.value)
+
+
+def test_a_gguf_file_is_sent_to_an_outside_engine(tmp_path):
+    (file := tmp_path / "model.gguf").write_bytes(b"GGUF")
+
+    with pytest.raises(ServiceError, match=r"is a GGUF file.*--upstream"):
+        served(file)
