@@ -203,6 +203,13 @@ def test_a_killed_server_breaks_its_stream_and_is_described_anew(site, llama, tm
         assert mine.embedding == pytest.approx(theirs.embedding, abs=0.01)
     (short,) = site.python.embed("pear", model="smol", dimensions=8)
     assert len(short) == 8 and sum(value**2 for value in short) == pytest.approx(1)
+    for bad, named in (
+        ("hello " * 900, "context_length_exceeded input"),
+        ("", "invalid_value input[1]"),
+    ):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            site.openai.embeddings.create(model="smol", input=["a", bad])
+        assert f"{refusal.value.code} {refusal.value.param}" == named
 
     parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
     tools = [{"name": name, "parameters": parameters} for name in ("fan", "lamp")]

@@ -2,12 +2,11 @@
 
 from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid
-from tokenloom._rpc.transport import MAX_EMBED_INPUTS
+from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_EMBED_VALUES
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
 from tokenloom_worker.serving import parameters
 from tokenloom_worker.serving.served_model import ServedModel
 
-_MAX_VALUES = 2**23  # the reply must fit in one message
 # No real text has this many characters to a token. Past that, tokenizing would only waste seconds.
 _CHARS_PER_TOKEN = 128
 
@@ -21,7 +20,7 @@ def tokenize_inputs(request: EmbedRequest, model: ServedModel) -> list[list[int]
         )
     if request.HasField("dimensions") and not 1 <= request.dimensions <= width:
         raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
-    most = min(MAX_EMBED_INPUTS, _MAX_VALUES // (request.dimensions or width))
+    most = min(MAX_EMBED_INPUTS, MAX_EMBED_VALUES // (request.dimensions or width))
     if not 1 <= count <= most:
         raise invalid("inputs", f"must have 1 to {most} entries, not {count}")
     return [

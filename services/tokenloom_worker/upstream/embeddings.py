@@ -3,7 +3,7 @@
 import math
 
 from tokenloom._rpc.failures import invalid
-from tokenloom._rpc.transport import MAX_EMBED_INPUTS
+from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_EMBED_VALUES
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.model_pb2 import CAPABILITY_EMBED
 from tokenloom_worker.serving.parameters import check_known_fields
@@ -11,8 +11,6 @@ from tokenloom_worker.upstream.connection import Connection
 from tokenloom_worker.upstream.discovery import Upstream
 from tokenloom_worker.upstream.errors import broken, unsupported
 from tokenloom_worker.upstream.replies import Vectors
-
-_MAX_VALUES = 2**23  # the reply must fit in one message
 
 
 async def embed(request: EmbedRequest, connection: Connection, upstream: Upstream) -> EmbedResponse:
@@ -29,7 +27,7 @@ async def embed(request: EmbedRequest, connection: Connection, upstream: Upstrea
         if not 1 <= request.dimensions <= width:
             raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
         vectors = [_shortened(vector, request.dimensions) for vector in vectors]
-    if len(texts) > (most := _MAX_VALUES // max(1, len(vectors[0]))):
+    if len(texts) > (most := MAX_EMBED_VALUES // max(1, len(vectors[0]))):
         raise invalid("inputs", f"must have 1 to {most} entries, not {len(texts)}")
     response = EmbedResponse(prompt_tokens=reply.usage.prompt_tokens, model=upstream.info.names[0])
     for vector in vectors:
@@ -49,8 +47,9 @@ def _check(request: EmbedRequest, upstream: Upstream) -> None:
     if any(item.HasField("token_ids") for item in request.inputs):
         hint = "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
         raise unsupported("inputs", f"it must be text, not token ids. {hint}")
-    if not all(item.text for item in request.inputs):
-        raise invalid("inputs", "must not be empty")
+    for index, item in enumerate(request.inputs):
+        if not item.text:
+            raise invalid(f"inputs[{index}]" if count > 1 else "inputs", "must not be empty")
 
 
 def _shortened(vector: list[float], dimensions: int) -> list[float]:

@@ -14,7 +14,8 @@ from tokenloom._rpc import failures
 
 _MAX_QUOTE_CHARS = 500
 _CONTEXT_OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum model length|(prompt|input) is too (long|large)",
+    r"context[ _](length|size|window)|maximum model length"
+    r"|(prompt|input)( \(\d+ tokens\))? is too (long|large)",
     re.IGNORECASE,
 )
 
