@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 from typing import Self, Unpack
 
 from tokenloom import _requests
@@ -63,7 +62,7 @@ class Client(_Client):
         does. It cuts nothing, so it refuses `truncate_prompt_tokens`.
         """
         request = _requests.tokenize_request(prompt_or_messages, options)
-        return list(self._mesh.tokenize(request, _requests.timeout_of(options)).result().token_ids)
+        return list(self._mesh.tokenize(request, options.get("timeout")).result().token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
         """Control tokens are spelt out."""
@@ -76,10 +75,12 @@ class Client(_Client):
         model: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
+        timeout: float | None = None,
     ) -> list[list[float]]:
         """A vector for each text or list of token ids. One string counts as a list of one."""
         request = _requests.embed_request(inputs, model, dimensions, truncate)
-        return [list(vector.values) for vector in self._mesh.embed(request).result().embeddings]
+        response = self._mesh.embed(request, timeout).result()
+        return [list(vector.values) for vector in response.embeddings]
 
     def models(self) -> list[Model]:
         return self._mesh.models()
@@ -116,8 +117,8 @@ class AsyncClient(_Client):
         self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
     ) -> list[int]:
         request = _requests.tokenize_request(prompt_or_messages, options)
-        tokenize = partial(self._mesh.tokenize, timeout=_requests.timeout_of(options))
-        return list((await self._mesh.awaiting(tokenize, request)).token_ids)
+        response = await self._mesh.awaiting(self._mesh.tokenize, request, options.get("timeout"))
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str | None = None) -> str:
         request = _requests.detokenize_request(token_ids, model)
@@ -130,9 +131,10 @@ class AsyncClient(_Client):
         model: str | None = None,
         dimensions: int | None = None,
         truncate: bool = False,
+        timeout: float | None = None,
     ) -> list[list[float]]:
         request = _requests.embed_request(inputs, model, dimensions, truncate)
-        response = await self._mesh.awaiting(self._mesh.embed, request)
+        response = await self._mesh.awaiting(self._mesh.embed, request, timeout)
         return [list(vector.values) for vector in response.embeddings]
 
     async def models(self) -> list[Model]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tokenloom._options import ChatOptions, Options, Parameters
-from tokenloom._rpc.deadlines import set_timeout
+from tokenloom._rpc.deadlines import checked_timeout, set_timeout
 from tokenloom._rpc.failures import invalid, quoted
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest
@@ -64,12 +64,6 @@ def tokenize_request(text: Messages, options: ChatOptions) -> TokenizeRequest:
         return TokenizeRequest(model=model or "", prompt=text)
 
 
-def timeout_of(options: Options) -> float | None:
-    if (timeout := options.get("timeout")) is not None and not timeout > 0:
-        raise invalid("timeout", f"must be above 0 seconds, not {timeout}")
-    return timeout
-
-
 def detokenize_request(token_ids: Sequence[int], model: str | None) -> DetokenizeRequest:
     with _field("token_ids"):
         return DetokenizeRequest(model=model or "", token_ids=token_ids)
@@ -105,8 +99,8 @@ def _start(options: Options) -> pb.Start:
     if (keep := options.get("truncate_prompt_tokens")) is not None:
         with _field("truncate_prompt_tokens"):
             start.spec.truncate_prompt_tokens = min(keep, _INT32_MAX)
-    if (timeout := timeout_of(options)) is not None:
-        set_timeout(start, timeout)
+    if (timeout := options.get("timeout")) is not None:
+        set_timeout(start, checked_timeout(timeout))
     if options.get("logprobs") is not None or options.get("prompt_logprobs"):
         with _field("logprobs"):
             top, prompt = options.get("logprobs") or 0, bool(options.get("prompt_logprobs"))

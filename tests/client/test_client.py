@@ -188,7 +188,7 @@ def test_tokenize_refuses_what_would_change_the_ids(mesh, option):
     assert [refusal.value.field] == list(option)
 
 
-def test_tokenize_keeps_to_its_timeout(cluster):
+def test_tokenize_and_embed_keep_to_their_timeout(cluster):
     worker, client = cluster.worker(), cluster.client()
     eventually(client.workers)
     assert client.tokenize("Hi", timeout=float("inf")) == client.tokenize("Hi")
@@ -200,10 +200,19 @@ def test_tokenize_keeps_to_its_timeout(cluster):
     with pytest.raises(TokenloomError, match="within its timeout"):
         asyncio.run(tokenize_async())
     worker.signal(signal.SIGSTOP)
-    with pytest.raises(TokenloomError) as failure:
-        client.tokenize("Hi", timeout=0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        unanswered = cluster.client(f"127.0.0.1:{silent.getsockname()[1]}")
+        for call in (client.tokenize, client.embed, unanswered.embed):
+            with pytest.raises(TokenloomError) as failure:
+                call("Hi", timeout=0.05)
+            assert (failure.value.reason, failure.value.retryable) == ("deadline_exceeded", False)
 
-    assert (failure.value.reason, failure.value.retryable) == ("deadline_exceeded", False)
+
+@pytest.mark.parametrize(("timeout", "status"), [(60, 200), (1e-6, 504), (0, 400)])
+def test_embeddings_over_http_have_a_timeout(mesh, timeout, status):
+    reply = mesh.gateway.post("/v1/embeddings", {"input": "Hi", "timeout": timeout})
+
+    assert reply.status_code == status
 
 
 @pytest.mark.parametrize(("inputs", "field"), [(["pear", ""], "inputs[1]"), ([], "inputs")])

@@ -8,7 +8,16 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_vali
 from tokenloom import ChatOptions
 from tokenloom._rpc.failures import invalid
 from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_MESSAGES
-from tokenloom_gateway.fields import FIRST_ERROR, Integer, Json, SamplingBody, Text, Texts, present
+from tokenloom_gateway.fields import (
+    FIRST_ERROR,
+    Integer,
+    Json,
+    Number,
+    SamplingBody,
+    Text,
+    Texts,
+    present,
+)
 from tokenloom_gateway.grammar import Grammar
 
 MAX_CHOICES = 128
@@ -239,6 +248,7 @@ class EmbeddingBody(BaseModel):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Integer | None = None
     truncate: bool = False
+    timeout: Number | None = None
 
 
 class TokenizeBody(ChatBody):

@@ -106,7 +106,7 @@ def _add_model_routes(router: APIRouter, client: AsyncClient) -> None:
         with renaming({"inputs": "input", "inputs[]": "input[]"}):
             wanted = embed_request(body.input, body.model, body.dimensions, body.truncate)
             # Not `client.embed`, which drops the usage and copies every value into a list.
-            response = await client._mesh.awaiting(client._mesh.embed, wanted)
+            response = await client._mesh.awaiting(client._mesh.embed, wanted, body.timeout)
         write = partial(embeddings_response, response, body.model, body.encoding_format == "base64")
         small = response.ByteSize() <= bodies.INLINE_BYTES
         return write() if small else await asyncio.to_thread(write)

@@ -30,7 +30,7 @@ from tokenloom._mesh.observer import CallObserver
 from tokenloom._mesh.routing import Route
 from tokenloom._mesh.unary import UnaryCall
 from tokenloom._rpc import failures
-from tokenloom._rpc.deadlines import LONGEST_SECONDS
+from tokenloom._rpc.deadlines import checked_timeout
 from tokenloom._rpc.registries import RegistryCalls
 from tokenloom._rpc.request_ids import Origin, usable_request_id
 from tokenloom._rpc.security import Security
@@ -50,7 +50,6 @@ from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
 log = logging.getLogger("tokenloom")
 
-Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 
@@ -136,13 +135,13 @@ class Mesh:
     def detokenize(self, request: DetokenizeRequest) -> Future[DetokenizeResponse]:
         return self._call(request, lambda channel: ModelServiceStub(channel).Detokenize)
 
-    def embed(self, request: EmbedRequest) -> Future[EmbedResponse]:
-        return self._call(request, lambda channel: EmbedServiceStub(channel).Embed)
+    def embed(self, request: EmbedRequest, timeout: float | None = None) -> Future[EmbedResponse]:
+        return self._call(request, lambda channel: EmbedServiceStub(channel).Embed, timeout)
 
-    async def awaiting(self, method: Callable[[Request], Future[Reply]], request: Request) -> Reply:
+    async def awaiting(self, method: Callable[..., Future[Reply]], *arguments: object) -> Reply:
         """One of the three above, on an event loop. They block only while the directory settles."""
         settled = self._directory.settled
-        call = method(request) if settled else await asyncio.to_thread(method, request)
+        call = method(*arguments) if settled else await asyncio.to_thread(method, *arguments)
         return await asyncio.wrap_future(call)
 
     def close(self, error: TokenloomError | None = None) -> None:
@@ -158,7 +157,7 @@ class Mesh:
     ) -> Future[Any]:
         """It shares a link's channel, so missed heartbeats end it and move it on too."""
         metadata = origin.metadata if (origin := Origin.current()) else None
-        deadline = None if timeout is None else time.monotonic() + min(timeout, LONGEST_SECONDS)
+        deadline = None if timeout is None else time.monotonic() + checked_timeout(timeout)
 
         def begin(route: Route) -> Any:
             with self._lock:
@@ -175,7 +174,7 @@ class Mesh:
 
         failures.check_size(request.ByteSize())
         with self._lock:
-            self._await_directory(lambda: self._knows(request.model))
+            self._await_directory(lambda: self._knows(request.model), deadline)
             replicas = sorted(self._directory.replicas(request.model), key=lambda r: r.load)
             return UnaryCall(replicas, begin, end, self._dispatcher.why_unusable(replicas))
 
@@ -186,9 +185,11 @@ class Mesh:
     def _knows(self, name: str) -> bool:
         return self.is_served(name) if name else bool(self._directory.routes)
 
-    def _await_directory(self, enough: Callable[[], bool]) -> None:
+    def _await_directory(self, enough: Callable[[], bool], deadline: float | None = None) -> None:
         self._check_open()
         while self._dispatcher.settling and not enough():
+            if deadline is not None and time.monotonic() > deadline:
+                raise failures.timed_out("the call")
             self._lock.wait(TICK_SECONDS)
         if not self._directory.heard:
             raise self._directory.unreachable()
