@@ -484,7 +484,9 @@ class ChatMessage(_message.Message):
     role: _builtins.str
     """"system", "developer", "user", "assistant" or "tool"."""
     content: _builtins.str
-    """Plain text: a control token typed here is encoded as ordinary characters."""
+    """Plain text: a control token typed here is encoded as ordinary characters. An upstream server
+    does its own encoding, and may not keep to that.
+    """
     name: _builtins.str
     """The speaker's name, for templates that print it."""
     tool_call_id: _builtins.str
