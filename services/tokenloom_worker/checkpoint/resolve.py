@@ -35,7 +35,7 @@ def resolve(settings: WorkerSettings) -> Source:
     model = settings.model
     if settings.revision and Path(model).expanduser().is_dir():
         raise _not_found(f"--revision is for hub models, and {model} is a folder", "Leave it out.")
-    folder = _locate(model, settings.revision, settings)
+    folder = _locate(model, settings.revision or None, settings)
     is_adapter = (folder / "adapter_config.json").is_file()
     if settings.base_model and not is_adapter:
         raise _not_found(f"--base-model is for adapters, and {model} is not one", "Leave it out.")
