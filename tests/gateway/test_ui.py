@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
-from tests.support.cluster import Cluster, eventually, idle
+from tests.support.cluster import Cluster, eventually, free_port, idle
 from tests.support.nginx import start_nginx
 from tests.support.stub_worker import script
 
@@ -67,7 +67,7 @@ def style_of(locator, name):
 
 
 def test_an_answer_outlives_its_worker_and_the_page_outlives_its_gateway(page, cluster):
-    victim, gateway = cluster.worker("--step-seconds", 0.1), cluster.gateway()
+    victim, gateway = cluster.worker("--step-seconds", 0.1), cluster.gateway("--port", free_port())
     visit(page, gateway.url)
     assert page.url == f"{gateway.url}/ui"
     ask(page, script(LONG))

@@ -143,6 +143,7 @@ def test_services_start_in_any_order_and_outlive_the_registry(cluster):
 
     registry.signal(signal.SIGTERM)
     keeps_serving(1)
+    registry.wait()  # until its port is free
     registry = cluster.registry(port=port)
     keeps_serving(5)  # until the new registry is warm
     registry.signal(signal.SIGSTOP)

@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, free_port
 
 TOPICS = [
     "the harbour",
@@ -51,7 +51,7 @@ def make_requests(count, max_tokens, seed):
 class Chaos:
     def __init__(self, cluster, start_worker):
         self.cluster, self.start_worker = cluster, start_worker
-        self.registries = [cluster.registry(), cluster.registry()]
+        self.registries = [cluster.registry(port=free_port()) for _ in range(2)]
         self.workers = [start_worker() for _ in range(WORKERS)]
         self.gateway = cluster.gateway(healthy=False)
         eventually(lambda: len(self.gateway.workers()) == WORKERS, 300)

@@ -24,6 +24,8 @@ STUB_WORKER = [sys.executable, "-m", "tests.support.stub_worker"]
 FREE_WORKER = [sys.executable, "-m", "tests.support.free_worker"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_reserved = []
+
 
 def eventually(condition, seconds=30):
     """Waits for a true value, and returns it. The limit is generous, and measures nothing."""
@@ -42,8 +44,14 @@ def alive(process):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that refuses connections until a server asks for it by number.
+
+    It stays bound, so that Linux gives it to nobody who asks for port 0 meanwhile.
+    """
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def run(*arguments, **options):
