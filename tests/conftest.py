@@ -42,6 +42,7 @@ def mesh():
         yield SimpleNamespace(
             registry=cluster.addresses,
             worker=worker,
+            brake=cluster.brake,
             gateway=gateway,
             client=cluster.client(),
             openai=gateway.openai(),

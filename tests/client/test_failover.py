@@ -42,7 +42,8 @@ def health_of(address):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP], ids=repr)
 def test_every_kind_of_caller_gets_the_undisturbed_result(cluster, fault):
-    (victim,), client = started(cluster, 1, "--step-seconds", 0.01)
+    # Slow enough that the HTTP answer outlasts the next worker's start.
+    (victim,), client = started(cluster, 1, "--step-seconds", 0.04)
     gateway = cluster.gateway()
     door = cluster.client(gateway.grpc_address)
     chat = {"model": "stub", "messages": [{"role": "user", "content": "Hi"}], "n": 2}
@@ -117,6 +118,10 @@ def test_equal_numerics_are_preferred_and_others_are_flagged(cluster):
 
 def test_a_request_that_kills_workers_is_given_up(cluster):
     workers, client = started(cluster, 4)
+    # A worker that dies before the client has heard from it is not held against the request.
+    heard = set()
+    while len(heard) < len(workers):
+        heard.add(client.complete("Hi", max_tokens=1).accepted.worker_address)
 
     with pytest.raises(TokenloomError) as failure:
         client.complete(script(fault="exit")).result()
@@ -166,11 +171,13 @@ def test_with_no_replica_a_leaving_worker_finishes_its_streams(cluster):
     (worker,), client = started(cluster, 1, "--step-seconds", 0.005)
     generation = client.complete("Hi", **OPTIONS)
     with RawStream(worker.address) as stream:
-        stream.start(1, spec(**OPTIONS), window=400)  # it never answers the Handoff
+        # It never answers the Handoff. Its window keeps it from ending before the signal.
+        stream.start(1, spec(**OPTIONS), window=300)
         stream.next(1)
         worker.signal(signal.SIGTERM)
         before = stream.until(1, "handoff")
         stream.start(2, spec())
+        stream.send(1, grant=pb.Grant(tokens=100))
         with pytest.raises(TokenloomError) as refusal:
             client.complete("Hi")
 

@@ -7,6 +7,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from tests.support.brake import STANDSTILL
 from tests.support.cluster import eventually, idle
 from tests.support.streams import RawStream, channel_to, spec, text_of, tokens_of
 from tests.support.stub_worker import script
@@ -130,6 +131,8 @@ def test_cancel_timeout_and_a_reused_id_each_end_a_generation_once(stream, mesh)
 def test_a_window_is_kept_to_until_a_half_close_lifts_it(stream):
     stream.start(1, spec(seed=1, max_tokens=400), window=3)
     stream.send(1, grant=pb.Grant(tokens=2))
+    while len(tokens_of(stream.events[1])) < 5:
+        stream.read()
     stream.start(2, spec(seed=1, max_tokens=400))
     unlimited = stream.until(2)
     assert len(tokens_of(stream.events[1])) == 5
@@ -140,11 +143,14 @@ def test_a_window_is_kept_to_until_a_half_close_lifts_it(stream):
     assert not [event for response in stream.call for event in response.events]
 
 
-def test_heartbeats_go_on_during_a_long_step(stream):
-    stream.start(1, spec(script([ID["go"]], seconds=2.5), max_tokens=1))
-    stream.until(1, "delta")
+def test_heartbeats_go_on_during_a_long_step(stream, mesh):
+    with mesh.brake(seconds=STANDSTILL):
+        stream.start(1, spec(script([ID["go"]]), max_tokens=1))
+        assert stream.next(1).HasField("accepted")
+        stream.await_heartbeats(2)
+        assert stream.notices.count("heartbeat") >= 3 and not stream.events[1]
 
-    assert stream.notices.count("heartbeat") >= 3
+    assert tokens_of(stream.until(1)) == [ID["go"]]
 
 
 def test_an_update_applies_from_the_position_that_it_reports(stream):

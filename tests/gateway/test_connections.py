@@ -2,12 +2,14 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
 import pytest
 
+from tests.support.brake import STANDSTILL
 from tests.support.cluster import eventually, idle, load_of, settled_token_count
 from tests.support.nginx import start_nginx
 from tests.support.stub_worker import script
@@ -63,22 +65,23 @@ def test_a_long_call_holds_up_neither_a_stream_nor_health(mesh):
 
         assert len(mesh.client.complete("Hi", max_tokens=5).result().token_ids) == 5
         assert mesh.gateway.get("/health").status_code == 200
-        assert load_of(mesh.client, "running") >= 1
+        eventually(lambda: load_of(mesh.client, "running") >= 1)
     eventually(lambda: idle(mesh.client))
 
 
 def test_pings_are_comments_and_can_be_switched_off(mesh, cluster):
-    def lines(gateway):
-        with gateway.stream("/v1/completions", {"prompt": script([GO], 0.8), "max_tokens": 1}) as r:
-            assert (r.headers["x-accel-buffering"], r.headers["cache-control"]) == (
-                "no",
-                "no-cache",
-            )
-            assert "content-encoding" not in r.headers
-            return [line for line in r.iter_lines() if line]
+    def lines(gateway, step_seconds):
+        body = {"prompt": script([GO]), "max_tokens": 1}
+        with mesh.brake(seconds=step_seconds):  # until the first line, at most
+            r = cluster.enter_context(gateway.stream("/v1/completions", body))
+            first = next(rest := r.iter_lines())
+        assert (r.headers["x-accel-buffering"], r.headers["cache-control"]) == ("no", "no-cache")
+        assert "content-encoding" not in r.headers
+        return [line for line in (first, *rest) if line]
 
     cluster.registries = [mesh.registry]
-    pinged, quiet = lines(mesh.gateway), lines(cluster.gateway("--sse-ping-interval", 0))
+    pinged = lines(mesh.gateway, STANDSTILL)
+    quiet = lines(cluster.gateway("--sse-ping-interval", 0), 0.8)
 
     assert pinged[0] == ": ping"
     assert all(line == ": ping" or line.startswith(("data: {", "data: [")) for line in pinged)
@@ -86,16 +89,20 @@ def test_pings_are_comments_and_can_be_switched_off(mesh, cluster):
 
 
 def test_behind_nginx_events_are_not_buffered_and_an_idle_stream_survives(mesh, cluster, tmp_path):
-    location = f"location / {{ proxy_pass {mesh.gateway.url}; proxy_read_timeout 1s; }}"
+    location = f"location / {{ proxy_pass {mesh.gateway.url}; proxy_read_timeout 3s; }}"
     port = start_nginx(cluster, tmp_path, location)
-    body = {"prompt": script([GO] * 3, 1.5), "max_tokens": 3, "stream": True}
+    body = {"prompt": script([GO] * 3), "max_tokens": 3, "stream": True}
 
     url = f"http://127.0.0.1:{port}/v1/completions"
-    with httpx2.stream("POST", url, json=body, trust_env=False, timeout=60) as response:
-        events = (line for line in response.iter_lines() if line.startswith("data:"))
+    with mesh.brake(after=1, seconds=STANDSTILL):
+        stream = httpx2.stream("POST", url, json=body, trust_env=False, timeout=60)
+        lines = cluster.enter_context(stream).iter_lines()
+        events = (line for line in lines if line.startswith("data:"))
         assert '"go"' in next(events)
-        assert load_of(mesh.client, "running") == 1  # the first came before the last was made
-        assert list(events)[-1] == "data: [DONE]"
+        time.sleep(3.5)  # with no event, for longer than nginx waits
+        # The first came before the last was made.
+        eventually(lambda: load_of(mesh.client, "running") == 1)
+    assert list(events)[-1] == "data: [DONE]"
 
 
 @pytest.mark.parametrize(
@@ -110,13 +117,15 @@ def test_a_server_fault_is_a_5xx_with_its_own_code(mesh, fault, code):
 
 
 def test_a_failure_after_the_headers_is_raised_by_the_client(cluster):
-    cluster.worker()
+    worker = cluster.worker()
     client, texts = cluster.gateway("--replica-wait", 1).openai(), []
-    messages = [{"role": "user", "content": script([GO] * 9, fault="exit", after=3)}]
+    messages = [{"role": "user", "content": script([GO] * 9, fault="hang", after=3)}]
 
     with pytest.raises(openai.APIError, match="no replica") as failure:
         for chunk in client.chat.completions.create(model="stub", messages=messages, stream=True):
             texts.append(chunk.choices[0].delta.content)
+            if texts.count("go") == 3:
+                worker.kill()
 
     assert texts == ["", "go", "go", "go"]
     assert failure.value.code == "worker_lost"
@@ -143,6 +152,8 @@ def test_past_every_replicas_queue_the_answer_is_429(cluster):
         )
     assert {(r.status_code, r.headers["retry-after"]) for r in refusals} == {(429, "1")}
 
+    # Or the idle report could be one from before them.
+    eventually(lambda: load_of(client, "running", "waiting", "paused") == len(held))
     for generation in held:
         generation.cancel()
     eventually(lambda: idle(client))

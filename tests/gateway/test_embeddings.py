@@ -7,6 +7,7 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support.brake import STANDSTILL
 from tests.support.cluster import eventually, idle, listing, load_of
 from tests.support.streams import channel_to
 from tests.support.vocabulary import BOS, byte_ids
@@ -81,12 +82,12 @@ def test_bad_input_is_named(mesh, body, named):
 
 
 def test_a_reply_may_pass_4_mib_and_survives_its_worker(cluster):
-    workers = cluster.workers(2, "--width", 4096, "--step-seconds", 0.03)
+    workers = cluster.workers(2, "--width", 4096)
     gateway, client = cluster.gateway(), cluster.client()
     eventually(lambda: len(gateway.workers()) == 2)
     texts = [f"text {n}" for n in range(300)]
 
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, cluster.brake(after=1, seconds=STANDSTILL):
         call = pool.submit(
             gateway.openai(strict=False).embeddings.create, model="stub", input=texts
         )

@@ -88,15 +88,16 @@ def test_a_process_that_dies_is_named_and_replaced_while_the_other_serves(gatewa
 def test_sigterm_lets_the_streams_of_every_process_finish(cluster, mesh):
     gateway, answers, generations = start(cluster, mesh), [], []
     processes = members(gateway)
-    for member in processes:
-        with only(member, gateway):
-            answers.append(cluster.enter_context(gateway.stream("/v1/completions", SLOW)))
-            client = cluster.client(gateway.grpc_address, replica_wait=0)
-            generations.append(client.complete(**SLOW))
+    with mesh.brake(after=8):
+        for member in processes:
+            with only(member, gateway):
+                answers.append(cluster.enter_context(gateway.stream("/v1/completions", SLOW)))
+                client = cluster.client(gateway.grpc_address, replica_wait=0)
+                generations.append(client.complete(**SLOW))
 
-    gateway.signal(signal.SIGTERM)
+        gateway.signal(signal.SIGTERM)
 
-    eventually(lambda: gateway.get("/health").json() == {"status": "draining"})
+        eventually(lambda: gateway.get("/health").json() == {"status": "draining"})
     for answer in answers:
         events = answer.read().decode()
         assert events.count('"go"') == 40 and events.endswith("data: [DONE]\n\n")

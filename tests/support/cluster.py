@@ -16,6 +16,7 @@ import openai
 import psutil
 
 import tokenloom
+from tests.support import brake
 from tokenloom._mesh.summary import summarize
 
 ROOT = Path(__file__).parents[2]
@@ -158,6 +159,7 @@ class Cluster(ExitStack):
         super().__init__()
         self.flags, self.env = flags, env
         self.registries = []
+        self._brake = Path(self.enter_context(tempfile.TemporaryDirectory())) / "brake"
 
     @property
     def addresses(self):
@@ -179,8 +181,13 @@ class Cluster(ExitStack):
     def worker(self, *flags, command=STUB_WORKER):
         """Starts one and does not wait for it."""
         return self.start(
-            [*command, "--registry", self.addresses, "--port", 0, *self.flags, *flags]
+            [*command, "--registry", self.addresses, "--port", 0, *self.flags, *flags],
+            env=(self.env or {}) | {brake.VARIABLE: str(self._brake)},
         )
+
+    def brake(self, after=0, seconds=0.25):
+        """In this block, each stub worker takes `after` steps as usual, and then `seconds` each."""
+        return brake.applied(self._brake, after, seconds)
 
     def workers(self, count, *flags, command=STUB_WORKER):
         workers = [self.worker(*flags, command=command) for _ in range(count)]

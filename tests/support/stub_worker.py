@@ -19,6 +19,7 @@ import numpy as np
 import typer
 
 from tests.support import vocabulary
+from tests.support.brake import Brake
 from tests.support.vocabulary import CONTROL, END_OF_TURN, EOS, TOKENS
 from tokenloom.v1 import model_pb2
 from tokenloom_cli.options import build, with_options
@@ -53,8 +54,10 @@ class ScriptedNetwork:
         self.cache = np.zeros((blocks, BLOCK_TOKENS), np.int32)
         self.step_seconds = step_seconds
         self.ran_out_of_memory = False
+        self.brake = Brake()
 
     def forward(self, chunks):
+        self.brake.before_step()
         rows, self.seconds = [], self.step_seconds
         self.state_ids = [id_ for chunk in chunks if chunk.wants_states for id_ in chunk.token_ids]
         for chunk in chunks:
@@ -100,7 +103,6 @@ class ScriptedNetwork:
         if fault == "hang":
             threading.Event().wait()
         if fault == "exit":
-            time.sleep(0.2)  # so that the tokens before it get out
             os._exit(9)
 
 

@@ -196,10 +196,11 @@ def test_every_query_of_the_dashboard_has_an_answer(tmp_path):
 
         traffic()
         eventually(lambda: len(ask("up == 1")) == len(targets))
-        with gateway.stream("/v1/completions", SLOW) as reply:
+        with cluster.brake(after=3):
+            reply = cluster.enter_context(gateway.stream("/v1/completions", SLOW))
             next(lines := reply.iter_lines())
             next(w for w in workers if w.address == reply.headers["x-tokenloom-worker"]).kill()
-            assert "data: [DONE]" in list(lines)
+        assert "data: [DONE]" in list(lines)
         traffic()
 
         dashboard = json.loads(DASHBOARD)
@@ -209,5 +210,7 @@ def test_every_query_of_the_dashboard_has_an_answer(tmp_path):
             labels = eventually(lambda query=query: ask(query))[0]["metric"]
             assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= labels.keys()
         variable = re.search(r"label_values\((\w+), model\)", DASHBOARD)[1]
-        assert ask(variable)[0]["metric"]["model"] == "stub"
-        assert [r["value"][1] for r in ask('tokenloom_failovers_total{cause="lost"}')] == ["1"]
+        # A scrape that times out hides its series until the next one.
+        assert eventually(lambda: ask(variable))[0]["metric"]["model"] == "stub"
+        lost = eventually(lambda: ask('tokenloom_failovers_total{cause="lost"}'))
+        assert [result["value"][1] for result in lost] == ["1"]

@@ -4,7 +4,7 @@ import json
 import logging
 import secrets
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
@@ -18,10 +18,7 @@ from tokenloom.v1.generate_pb2 import CompleteRequest
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub
 
 SHORT = {"prompt": "Hi", "max_tokens": 3}
-SLOW = {
-    "prompt": "private question" + script("private answer " * 4, seconds=0.02),
-    "max_tokens": 60,
-}
+LONG = {"prompt": "private question" + script("private answer " * 4), "max_tokens": 60}
 ON_A_WORKER = {"worker generation": ["prepare", "queue", "prefill", "decode"]}
 
 
@@ -45,7 +42,9 @@ def traced():
         with Cluster(env=env) as cluster:
             workers, gateway = {w.address: w for w in cluster.workers(3)}, cluster.gateway()
             eventually(lambda: len(gateway.workers()) == 3)
-            yield SimpleNamespace(collector=collector, workers=workers, gateway=gateway)
+            yield SimpleNamespace(
+                collector=collector, workers=workers, gateway=gateway, brake=cluster.brake
+            )
 
 
 def worker_lines(traced, request_id):
@@ -59,9 +58,13 @@ def worker_lines(traced, request_id):
 def test_a_failover_stays_in_one_trace_and_under_one_id(traced, signal, cause, first_attempt):
     me, collector = caller(), traced.collector
 
-    with traced.gateway.stream("/v1/completions", SLOW, headers=me.headers) as reply:
-        next(lines := reply.iter_lines())
-        getattr(traced.workers[reply.headers["x-tokenloom-worker"]].process, signal)()
+    with ExitStack() as stack:
+        with traced.brake(after=3):
+            stream = traced.gateway.stream("/v1/completions", LONG, headers=me.headers)
+            reply = stack.enter_context(stream)
+            next(lines := reply.iter_lines())
+            getattr(traced.workers[reply.headers["x-tokenloom-worker"]].process, signal)()
+            eventually(lambda: json_lines(traced.gateway, me.request_id))  # that it has moved
         assert "data: [DONE]" in list(lines)
 
     attempts = [first_attempt, {"attempt": [ON_A_WORKER]}]
