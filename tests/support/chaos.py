@@ -20,6 +20,7 @@ TOPICS = [
     "the night train",
 ]
 WORKERS = 3
+FAULTS = ["SIGKILL", "SIGTERM", "SIGSTOP", "registry"]
 
 
 @dataclass
@@ -68,6 +69,10 @@ class Chaos:
             )
             try:
                 answers = list(pool.map(self.ask, requests))
+                # Restarts can be slower than the streams, and every kind of fault must strike.
+                while len(faults) < len(FAULTS) and not sabotage.done():
+                    answers += pool.map(self.ask, requests[:streams])
+                    expected += expected[:streams]
             finally:
                 done.set()
             sabotage.result()
@@ -96,8 +101,7 @@ class Chaos:
             return error
 
     def sabotage(self, rng, pause_seconds, faults, done):
-        kinds = ["SIGKILL", "SIGTERM", "SIGSTOP", "registry"]
-        rounds = (rng.sample(kinds, len(kinds)) for _ in itertools.count())
+        rounds = (rng.sample(FAULTS, len(FAULTS)) for _ in itertools.count())
         for kind in itertools.chain.from_iterable(rounds):
             if done.wait(rng.uniform(0.2, 1) * pause_seconds):
                 return

@@ -223,7 +223,8 @@ def idle(client):
 def settled_token_count(client):
     """How many tokens the workers have generated, once that has stopped changing."""
     counts = [load_of(client, "generated_tokens")]
-    while len(counts) < 2 or counts[-1] != counts[-2]:
+    # A late report repeats the count too, but shows the generation as running.
+    while len(counts) < 2 or counts[-1] != counts[-2] or load_of(client, "running"):
         time.sleep(1.5)  # the count is reported each second
         counts.append(load_of(client, "generated_tokens"))
     return counts[-1]

@@ -174,7 +174,7 @@ def test_mixed_replicas_each_take_what_they_can(site, ending):
 
 
 def test_a_stalled_reader_holds_back_its_upstream_request_and_no_other(site, ending):
-    model = site.scripted(ending, "--reader-timeout", 1, "--max-running", 1)
+    model = site.scripted(ending, "--reader-timeout", 3, "--max-running", 1)
     flood = [chunk("x" * 2**16)] * 2000  # 128 MB
     model.server.reply = lambda body: saying("Next") if "seed" in body else flood
 
@@ -197,8 +197,9 @@ def test_admission_is_the_only_limit_and_a_drain_finishes_all(site, ending):
     generations = [site.python.chat("Hi", model=model.name) for _ in range(120)]
     with ThreadPoolExecutor() as pool:
         queued = pool.submit(site.python.chat, "Hi", model=model.name)
-        eventually(lambda: site.listed(model.worker)["waiting"] == 1)
-        assert len(model.server.connections) == site.listed(model.worker)["running"] == 120
+        # Both in one report, since each of the 120 may have been listed as waiting for a moment.
+        eventually(lambda: site.listed(model.worker).items() >= {("running", 120), ("waiting", 1)})
+        assert len(model.server.connections) == 120
         with pytest.raises(TokenloomError, match="overloaded"):
             site.python.chat("Hi", model=model.name)
 

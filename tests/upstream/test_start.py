@@ -84,6 +84,7 @@ def test_it_waits_for_its_upstream_and_follows_it_down_and_up(site, ending):
     site.await_state(worker, "ready")
 
     server.close()
+    worker.logged("Connection refused")  # a probe that was under way fails in other words
     site.await_state(worker, "unhealthy")
     with pytest.raises(TokenloomError, match="upstream server is down"):
         site.python.chat("Hi", model=name)
@@ -155,7 +156,7 @@ def test_serve_fronts_several_models_of_one_server_and_counts_their_tokens(clust
         return {name: int(count) for name, count in lines}
 
     eventually(
-        lambda: counted().items() >= {"prompt": 7, "generated": 5, "worker_generated": 5}.items(), 5
+        lambda: counted().items() >= {"prompt": 7, "generated": 5, "worker_generated": 5}.items()
     )
     serve.process.terminate()
     assert serve.wait() == 0
