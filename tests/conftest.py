@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+import signal
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -13,8 +15,13 @@ if not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Most tests compare with float32 on the CPU. Those of the GPU name their device.
 os.environ.setdefault("TOKENLOOM_DEVICE", "cpu")
-# Several tests share the cores, so torch's threads must not spin.
+# Several tests share the cores, so the threads of torch and NumPy must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# A shell's background job ignores Ctrl-C, and would pass that on to the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+# Walking the objects of torch and the clients again and again would double the time to import them.
+gc.set_threshold(50_000)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -25,6 +32,10 @@ SLOWEST = ("ranks/test_processes.py", "kernels/test_cpu.py", "test_frameworks.py
 def pytest_collection_modifyitems(items):
     """Those files go first, so that no core is left to finish one of them alone."""
     items.sort(key=lambda item: not str(item.path).endswith(SLOWEST))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture
