@@ -12,7 +12,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tokenloom
-from tests.support.cluster import STUB_WORKER, TOKENLOOM, Cluster, eventually, free_port
+from tests.support.cluster import DIRECT, STUB_WORKER, TOKENLOOM, Cluster, eventually, free_port
 from tests.support.streams import channel_to
 from tokenloom import TLS, TokenloomError
 from tokenloom.v1 import embed_pb2, generate_pb2, model_pb2, registry_pb2, worker_pb2
@@ -61,7 +61,7 @@ def test_every_http_route_but_the_public_ones_needs_a_key(closed):
                 {"x-api-key": TOKEN},
             ):
                 url = closed.door.url + path
-                if httpx2.request(method, url, headers=headers, trust_env=False).status_code != 401:
+                if httpx2.request(method, url, headers=headers, **DIRECT).status_code != 401:
                     open_paths.add(f"{method} {path}")
 
     assert len(paths) >= 7
@@ -125,7 +125,7 @@ def test_cors_lets_listed_origins_in(closed):
     def preflight(origin):
         headers = {"origin": origin, "access-control-request-method": "POST"}
         headers["access-control-request-headers"] = "authorization"
-        return httpx2.options(f"{closed.door.url}/v1/completions", headers=headers, trust_env=False)
+        return httpx2.options(f"{closed.door.url}/v1/completions", headers=headers, **DIRECT)
 
     headers = {"origin": ORIGIN, "authorization": f"Bearer {KEY}"}
     response = closed.door.post("/v1/completions", {"prompt": "Hi"}, headers=headers)

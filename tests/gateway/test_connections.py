@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.brake import STANDSTILL
-from tests.support.cluster import eventually, idle, load_of, settled_token_count
+from tests.support.cluster import DIRECT, eventually, idle, load_of, settled_token_count
 from tests.support.nginx import start_nginx
 from tests.support.stub_worker import script
 from tests.support.vocabulary import ID
@@ -95,7 +95,7 @@ def test_behind_nginx_events_are_not_buffered_and_an_idle_stream_survives(mesh, 
 
     url = f"http://127.0.0.1:{port}/v1/completions"
     with mesh.brake(after=1, seconds=STANDSTILL):
-        stream = httpx2.stream("POST", url, json=body, trust_env=False, timeout=60)
+        stream = httpx2.stream("POST", url, json=body, **DIRECT)
         lines = cluster.enter_context(stream).iter_lines()
         events = (line for line in lines if line.startswith("data:"))
         assert '"go"' in next(events)

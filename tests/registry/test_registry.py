@@ -140,6 +140,7 @@ def test_services_start_in_any_order_and_outlive_the_registry(cluster):
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             assert gateway.post("/v1/completions", {"prompt": "Hi"}).status_code == 200
+            time.sleep(0.04)
 
     registry.signal(signal.SIGTERM)
     keeps_serving(1)

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,8 @@ TOKENLOOM = [sys.executable, "-m", "tokenloom_cli"]
 STUB_WORKER = [sys.executable, "-m", "tests.support.stub_worker"]
 FREE_WORKER = [sys.executable, "-m", "tests.support.free_worker"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Options for httpx2, which would otherwise read every CA certificate again for each request.
+DIRECT = {"trust_env": False, "timeout": 60, "verify": ssl.create_default_context()}
 
 _reserved = []
 
@@ -124,14 +127,14 @@ class Gateway(Service):
         return f"127.0.0.1:{self.logged(r'gRPC on port ([0-9]+)')[1]}"
 
     def get(self, path, **options):
-        return httpx2.get(self.url + path, trust_env=False, timeout=60, **options)
+        return httpx2.get(self.url + path, **DIRECT, **options)
 
     def post(self, path, body=None, **options):
-        return httpx2.post(self.url + path, json=body, trust_env=False, timeout=60, **options)
+        return httpx2.post(self.url + path, json=body, **DIRECT, **options)
 
     def stream(self, path, body, **options):
         url, body = self.url + path, body | {"stream": True}
-        return httpx2.stream("POST", url, json=body, trust_env=False, timeout=60, **options)
+        return httpx2.stream("POST", url, json=body, **DIRECT, **options)
 
     def openai(self, api_key="none", strict=True):
         return openai.OpenAI(

@@ -9,6 +9,8 @@ import httpx2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.cluster import DIRECT
+
 
 def metrics_address(service):
     return service.logged(r"metrics at http://(\S+)/metrics")[1]
@@ -16,7 +18,7 @@ def metrics_address(service):
 
 class Scrape:
     def __init__(self, service):
-        self.text = httpx2.get(f"http://{metrics_address(service)}/metrics", trust_env=False).text
+        self.text = httpx2.get(f"http://{metrics_address(service)}/metrics", **DIRECT).text
         families = text_string_to_metric_families(self.text)
         self.samples = [sample for family in families for sample in family.samples]
 

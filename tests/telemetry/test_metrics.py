@@ -12,7 +12,16 @@ import psutil
 import pytest
 
 from tests.gateway.test_processes import members, only
-from tests.support.cluster import ROOT, TOKENLOOM, Cluster, Gateway, eventually, free_port, run
+from tests.support.cluster import (
+    DIRECT,
+    ROOT,
+    TOKENLOOM,
+    Cluster,
+    Gateway,
+    eventually,
+    free_port,
+    run,
+)
 from tests.support.programs import require
 from tests.support.stub_worker import script
 from tests.support.telemetry import Scrape, metrics_address
@@ -96,7 +105,7 @@ def test_nothing_that_a_caller_chooses_becomes_a_label(watched):
         gateway.post("/models/chosen/generate", {"inputs": "Hi"}, headers=headers)
         gateway.get("/v1/models/chosen", headers=headers)
         gateway.get("/chosen", headers=headers)
-        httpx2.request("PURGE", f"{gateway.url}/health", headers=headers, trust_env=False)
+        httpx2.request("PURGE", f"{gateway.url}/health", headers=headers, **DIRECT)
     with pytest.raises(TokenloomError):
         watched.client.embed("Hi", model="chosen")
 
@@ -142,7 +151,7 @@ def test_serve_has_one_port_for_all_its_children(cluster, tiny_checkpoint, tmp_p
     server = cluster.start(command, Gateway, env={"TMPDIR": str(tmp_path)})
     url = server.logged(r"tokenloom is ready at (\S+)")[1]
 
-    httpx2.post(f"{url}/completions", json=SHORT, trust_env=False).raise_for_status()
+    httpx2.post(f"{url}/completions", json=SHORT, **DIRECT).raise_for_status()
 
     assert Scrape(server)("generated_tokens_total") == 3
     eventually(lambda: Scrape(server)("worker_generated_tokens_total") == 3)
@@ -173,7 +182,7 @@ def test_every_query_of_the_dashboard_has_an_answer(tmp_path):
         query = query.replace("$model", ".*").replace("$__rate_interval", "5m")
         try:
             url = f"http://{address}/api/v1/query"
-            reply = httpx2.get(url, params={"query": query}, trust_env=False)
+            reply = httpx2.get(url, params={"query": query}, **DIRECT)
         except httpx2.ConnectError:
             return []
         assert reply.status_code in (200, 503), reply.text

@@ -9,7 +9,7 @@ import openai
 import pytest
 import text_generation
 
-from tests.support.cluster import eventually, free_port, run
+from tests.support.cluster import DIRECT, eventually, free_port, run
 from tests.support.gguf_model import smollm_gguf
 from tests.support.programs import require
 from tokenloom import TokenloomError
@@ -54,7 +54,7 @@ def llama(site):
 
 def busy_slots(llama):
     headers = {"authorization": f"Bearer {KEY}"}
-    slots = httpx2.get(f"{llama.url}/slots", headers=headers, trust_env=False, timeout=60).json()
+    slots = httpx2.get(f"{llama.url}/slots", headers=headers, **DIRECT).json()
     return sum(slot["is_processing"] for slot in slots)
 
 
