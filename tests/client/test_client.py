@@ -208,6 +208,14 @@ def test_tokenize_and_embed_keep_to_their_timeout(cluster):
             assert (failure.value.reason, failure.value.retryable) == ("deadline_exceeded", False)
 
 
+def test_a_call_past_its_deadline_fails_however_quick_the_worker(mesh):
+    mesh.client.tokenize("Hi")  # so that the connection is open
+
+    for _ in range(50):
+        with pytest.raises(TokenloomError, match="within its timeout"):
+            mesh.client.tokenize("Hi", timeout=1e-9)
+
+
 @pytest.mark.parametrize(("timeout", "status"), [(60, 200), (1e-6, 504), (0, 400)])
 def test_embeddings_over_http_have_a_timeout(mesh, timeout, status):
     reply = mesh.gateway.post("/v1/embeddings", {"input": "Hi", "timeout": timeout})

@@ -159,12 +159,11 @@ class Mesh:
         metadata = origin.metadata if (origin := Origin.current()) else None
         deadline = None if timeout is None else time.monotonic() + checked_timeout(timeout)
 
-        def begin(route: Route) -> Any:
+        def begin(route: Route, left: float | None) -> Any:
             with self._lock:
                 if self._closed or not self._dispatcher.usable(route):
                     return None
                 route.own_calls += 1
-                left = None if deadline is None else deadline - time.monotonic()
                 method = method_on(self._links.to(route).channel)
                 return method.future(request, timeout=left, metadata=metadata)
 
@@ -176,7 +175,9 @@ class Mesh:
         with self._lock:
             self._await_directory(lambda: self._knows(request.model), deadline)
             replicas = sorted(self._directory.replicas(request.model), key=lambda r: r.load)
-            return UnaryCall(replicas, begin, end, self._dispatcher.why_unusable(replicas))
+            return UnaryCall(
+                replicas, begin, end, self._dispatcher.why_unusable(replicas), deadline
+            )
 
     def _check_open(self) -> None:
         if self._closed:

@@ -1,5 +1,6 @@
 """A unary call that goes on to the next replica when one fails. No thread waits for it."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -11,8 +12,8 @@ from tokenloom._errors import TokenloomError
 from tokenloom._mesh.routing import Route
 from tokenloom._rpc import failures
 
-# Begins the call on a replica. None if that one is no longer usable.
-Begin = Callable[[Route], Any]
+# Begins the call on a replica, with the seconds left. None if that one is no longer usable.
+Begin = Callable[[Route, float | None], Any]
 
 
 class UnaryCall(Future[Any]):
@@ -24,17 +25,23 @@ class UnaryCall(Future[Any]):
         begin: Begin,
         on_end: Callable[[Route], None],
         error: TokenloomError,
+        deadline: float | None,
     ) -> None:
         super().__init__()
         self._routes = iter(routes)
         self._begin = begin
         self._on_end = on_end
+        self._deadline = deadline
         self._try_next(error)
 
     def _try_next(self, error: TokenloomError) -> None:
         elsewhere = error.retryable or error.reason in failures.UNSUPPORTED
         for route in self._routes if elsewhere and not self.cancelled() else ():
-            if (attempt := self._begin(route)) is not None:
+            left = None if self._deadline is None else self._deadline - time.monotonic()
+            if left is not None and left <= 0:  # gRPC would send it, and a quick reply could win
+                error = failures.timed_out("the call")
+                break
+            if (attempt := self._begin(route, left)) is not None:
                 self._follow(attempt, route)
                 return
         with suppress(InvalidStateError):  # cancelled meanwhile
