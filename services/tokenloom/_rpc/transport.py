@@ -11,7 +11,6 @@ MAX_REQUEST_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
 MAX_STOPS = 64
 MAX_EMBED_INPUTS = 2048
-MAX_EMBED_VALUES = 2**23  # the reply must fit in one message
 # Well above a request, so that an oversized one fails alone, and leaves its stream up.
 _MAX_MESSAGE_BYTES = 64 * 2**20
 

@@ -2,9 +2,9 @@
 
 from tokenloom._errors import TokenloomError
 from tokenloom._rpc.failures import invalid
-from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_EMBED_VALUES
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
 from tokenloom_worker.serving import parameters
+from tokenloom_worker.serving.embed_limits import check_shape, input_field
 from tokenloom_worker.serving.served_model import ServedModel
 
 # No real text has this many characters to a token. Past that, tokenizing would only waste seconds.
@@ -13,18 +13,13 @@ _CHARS_PER_TOKEN = 128
 
 def tokenize_inputs(request: EmbedRequest, model: ServedModel) -> list[list[int]]:
     parameters.check_known_fields(request, "request")
-    count, width = len(request.inputs), model.info.embedding_dimensions
-    if not width:
+    if not (width := model.info.embedding_dimensions):
         raise invalid(
             "model", f"{model.info.names[0]} gives no embeddings", "unsupported_operation"
         )
-    if request.HasField("dimensions") and not 1 <= request.dimensions <= width:
-        raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
-    most = min(MAX_EMBED_INPUTS, MAX_EMBED_VALUES // (request.dimensions or width))
-    if not 1 <= count <= most:
-        raise invalid("inputs", f"must have 1 to {most} entries, not {count}")
+    check_shape(request, width)
     return [
-        _tokenize(item, f"inputs[{index}]" if count > 1 else "inputs", request.truncate, model)
+        _tokenize(item, input_field(request, index), request.truncate, model)
         for index, item in enumerate(request.inputs)
     ]
 

@@ -3,9 +3,9 @@
 import math
 
 from tokenloom._rpc.failures import invalid
-from tokenloom._rpc.transport import MAX_EMBED_INPUTS, MAX_EMBED_VALUES
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.model_pb2 import CAPABILITY_EMBED
+from tokenloom_worker.serving.embed_limits import check_count, check_shape, input_field
 from tokenloom_worker.serving.parameters import check_known_fields
 from tokenloom_worker.upstream.connection import Connection
 from tokenloom_worker.upstream.discovery import Upstream
@@ -22,13 +22,9 @@ async def embed(request: EmbedRequest, connection: Connection, upstream: Upstrea
     vectors = [entry.embedding for entry in sorted(reply.data, key=lambda entry: entry.index)]
     if len(vectors) != len(texts):
         raise broken(f"{connection.name} gave {len(vectors)} embeddings for {len(texts)} inputs")
-    width = len(vectors[0])
+    check_shape(request, len(vectors[0]))
     if request.HasField("dimensions"):  # here, since some servers ignore the field
-        if not 1 <= request.dimensions <= width:
-            raise invalid("dimensions", f"must be between 1 and {width}, not {request.dimensions}")
         vectors = [_shortened(vector, request.dimensions) for vector in vectors]
-    if len(texts) > (most := MAX_EMBED_VALUES // max(1, len(vectors[0]))):
-        raise invalid("inputs", f"must have 1 to {most} entries, not {len(texts)}")
     response = EmbedResponse(prompt_tokens=reply.usage.prompt_tokens, model=upstream.info.names[0])
     for vector in vectors:
         response.embeddings.add(values=vector)
@@ -40,8 +36,7 @@ def _check(request: EmbedRequest, upstream: Upstream) -> None:
     if CAPABILITY_EMBED not in upstream.info.capabilities:
         problem = f"{upstream.info.names[0]} gives no embeddings: its upstream server has none"
         raise invalid("model", problem, "unsupported_operation")
-    if not 1 <= (count := len(request.inputs)) <= MAX_EMBED_INPUTS:
-        raise invalid("inputs", f"must have 1 to {MAX_EMBED_INPUTS} entries, not {count}")
+    check_count(request)
     if request.truncate:
         raise unsupported("truncate")
     if any(item.HasField("token_ids") for item in request.inputs):
@@ -49,7 +44,7 @@ def _check(request: EmbedRequest, upstream: Upstream) -> None:
         raise unsupported("inputs", f"it must be text, not token ids. {hint}")
     for index, item in enumerate(request.inputs):
         if not item.text:
-            raise invalid(f"inputs[{index}]" if count > 1 else "inputs", "must not be empty")
+            raise invalid(input_field(request, index), "must not be empty")
 
 
 def _shortened(vector: list[float], dimensions: int) -> list[float]:
