@@ -18,9 +18,8 @@ def main() -> None:
         requests = make_requests(args.streams, 32, args.seed)
         outcome = chaos.run(requests, streams=36, seed=args.seed, pause_seconds=8)
     print(f"faults: {dict(outcome.faults)}; at least {outcome.moved} generations moved")
-    print(
-        f"{args.streams} streams: {len(outcome.failed)} failed, {len(outcome.different)} different"
-    )
+    failed, different = len(outcome.failed), len(outcome.different)
+    print(f"{outcome.streams} streams: {failed} failed, {different} different")
     for detail in [*outcome.failed, *outcome.different][:10]:
         print(repr(detail))
     sys.exit(bool(outcome.different))

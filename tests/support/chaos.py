@@ -25,6 +25,7 @@ FAULTS = ["SIGKILL", "SIGTERM", "SIGSTOP", "registry"]
 
 @dataclass
 class Outcome:
+    streams: int
     failed: list
     different: list
     faults: Counter
@@ -78,7 +79,7 @@ class Chaos:
             sabotage.result()
         failed = [answer for answer in answers if isinstance(answer, Exception)]
         different = [(a, e) for a, e in zip(answers, expected, strict=True) if a != e]
-        return Outcome(failed, different, faults, self.count_moved())
+        return Outcome(len(answers), failed, different, faults, self.count_moved())
 
     def ask(self, request):
         """Text, finish reason and usage, by HTTP, the gRPC front door or the client library."""
