@@ -28,6 +28,21 @@ class History(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class StateSlots:
+    """Where a chunk's recurrent layers read and write their state. At position 0 nothing is read.
+
+    `target` is left at the position before the chunk's draft, and remembers the draft. The next
+    chunk may therefore start anywhere from that position to this chunk's end.
+    """
+
+    source: int = 0  # the slot that the chunk before wrote, or a saved state. It is only read
+    target: int = 0  # may be `source`
+    # (position, slot), in rising order: also save the state after that many tokens. A position
+    # lies past that of `source`, and not past that of `target`.
+    saves: Sequence[tuple[int, int]] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. Those before `start` are already in the cache."""
 
@@ -39,6 +54,11 @@ class Chunk:
     sequence: History | None = None
     wants_all_logits: bool = False
     drafted: int = 0  # its last tokens are guesses, and want logits as the one before them does
+    # As `blocks`, for the layers with a window, if the cache has a pool for those. An entry that
+    # lies wholly before the first token's window is never read. None: the same numbers as `blocks`.
+    window_blocks: Sequence[int] | None = None
+    slots: StateSlots = StateSlots()
+    is_long: bool = False  # its sequence has more tokens than `CacheSpec.long_after`
 
     @property
     def end(self) -> int:
@@ -89,8 +109,11 @@ class Network(Protocol):
     @property
     def cache(self) -> KvCache: ...
 
-    def allocate_cache(self, blocks: int) -> None:
-        """Makes the cache that large, and empty, on every rank."""
+    def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
+        """Makes the cache's pools that large, and empty, on every rank.
+
+        By default there are as many window blocks as blocks. A pool that no layer uses is ignored.
+        """
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         """Runs one step. Returns [the chunks' logit_rows, vocabulary], valid until the next."""

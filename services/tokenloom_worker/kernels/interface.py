@@ -28,6 +28,9 @@ Rotations = NDArray[np.float32]  # [positions, 2, head_dim / 2]: RoPE's cosines,
 class Activation(IntEnum):
     SILU = 0
     GELU_TANH = 1
+    SIGMOID = 2
+    # gpt-oss's: g * sigmoid(1.702 g) * (up + 1), where g and up are clamped to a limit.
+    CLAMPED_SWIGLU = 3
 
 
 @dataclass(frozen=True)

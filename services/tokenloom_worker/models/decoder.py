@@ -21,10 +21,11 @@ from tokenloom_worker.resources import return_freed_memory
 
 
 def attention_shape(spec: DecoderSpec, context: int, ranks: int) -> AttentionShape:
+    first = next(spec.attentions())
     return AttentionShape(
-        query_heads=spec.query_heads // ranks,
-        kv_heads=spec.kv_heads // ranks,
-        head_dim=spec.head_dim,
+        query_heads=first.query.outputs // first.head_dim // ranks,
+        kv_heads=first.key.outputs // first.head_dim // ranks,
+        head_dim=first.head_dim,
         windows=tuple(layer.attention.window for layer in spec.layers),
         context=context,
     )
@@ -77,8 +78,8 @@ class _Recorder(Generic[Matrix, Rows]):
         qkv = self._rows("qkv", sum(p.outputs for p in projections) // shard.count)
         attended = self._rows("attended", attention.query.outputs // shard.count)
         norms = None
-        if attention.qk_norms:
-            norms = weights.norm(attention.qk_norms[0]), weights.norm(attention.qk_norms[1])
+        if attention.query_norm and attention.key_norm:
+            norms = weights.norm(attention.query_norm), weights.norm(attention.key_norm)
         if attention.rope and attention.rope not in self._rotations:
             self._rotations[attention.rope] = rotations(attention.rope, self._context)
 

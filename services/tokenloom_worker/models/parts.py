@@ -55,11 +55,12 @@ class Parts:
     def norm(self, index: int, name: str) -> NormSpec:
         return self._norm(f"model.layers.{index}.{name}", self.config.hidden_size)
 
-    def qk_norms(self, index: int) -> tuple[NormSpec, NormSpec]:
+    def qk_norms(self, index: int) -> dict[str, NormSpec]:
         stem = f"model.layers.{index}.self_attn"
-        return self._norm(f"{stem}.q_norm", self.head_dim), self._norm(
-            f"{stem}.k_norm", self.head_dim
-        )
+        return {
+            "query_norm": self._norm(f"{stem}.q_norm", self.head_dim),
+            "key_norm": self._norm(f"{stem}.k_norm", self.head_dim),
+        }
 
     def attention(self, index: int, **fields: Any) -> AttentionSpec:
         config, stem = self.config, f"model.layers.{index}.self_attn"
@@ -68,6 +69,7 @@ class Parts:
         keys = config.num_key_value_heads * self.head_dim
         usual: dict[str, Any] = {
             "norm": self.norm(index, "input_layernorm"),
+            "head_dim": self.head_dim,
             "query": LinearSpec(f"{stem}.q_proj", queries, width, self.qkv_bias),
             "key": LinearSpec(f"{stem}.k_proj", keys, width, self.qkv_bias),
             "value": LinearSpec(f"{stem}.v_proj", keys, width, self.qkv_bias),
@@ -107,9 +109,6 @@ class Parts:
             raise UnsupportedError("heads of that shape")
         layers = range(config.num_hidden_layers)
         usual: dict[str, Any] = {
-            "query_heads": config.num_attention_heads,
-            "kv_heads": config.num_key_value_heads,
-            "head_dim": self.head_dim,
             "embedding": LinearSpec("model.embed_tokens", config.vocab_size, config.hidden_size),
             "layers": tuple(LayerSpec(attention(index), mlp(index)) for index in layers),
             "final_norm": self._norm("model.norm", config.hidden_size),

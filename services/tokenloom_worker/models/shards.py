@@ -15,7 +15,8 @@ from tokenloom_worker.models.spec import DecoderSpec
 
 
 def check_heads(spec: DecoderSpec, count: int) -> None:
-    queries, keys = spec.query_heads, spec.kv_heads
+    first = next(spec.attentions())
+    queries, keys = first.query.outputs // first.head_dim, first.key.outputs // first.head_dim
     if queries % count == 0 == keys % count:
         return
     message = (

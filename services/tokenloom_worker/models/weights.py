@@ -9,7 +9,7 @@ from tokenloom_worker.checkpoint import mismatches
 from tokenloom_worker.checkpoint.tensors import TensorSource
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear, Norm
-from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec
+from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, TensorSpec
 
 
 class DecoderWeights:
@@ -41,8 +41,11 @@ class DecoderWeights:
         return Linear(weight, self._read(f"{spec.name}.bias") if spec.bias else None)
 
     def norm(self, spec: NormSpec) -> Norm:
-        weight = self._read(f"{spec.name}.weight").float()
+        weight = self._read(f"{spec.name}.weight").float() if spec.name else torch.ones(spec.width)
         return Norm(weight + spec.offset if spec.offset else weight, spec.epsilon)
+
+    def tensor(self, spec: TensorSpec) -> torch.Tensor:
+        return self._source.read(self.stored_names[spec.name]).to(torch.float32, copy=True)
 
     def packed_bytes(self) -> int:
         """The memory that the matrices take once they are packed."""
@@ -54,7 +57,7 @@ class DecoderWeights:
         shapes = {name: self._source.shapes[stored] for name, stored in self.stored_names.items()}
         used = set(self.stored_names.values())
         # A tensor that is left over among the layers would have changed the answer.
-        stack = self.spec.layers[0].attention.norm.name.partition(".0.")[0] + "."
+        stack = self.spec.layers[0].attention.output.name.partition(".0.")[0] + "."
         findings = mismatches.of_tensors(
             stacks=self._spellings(stack),
             missing=[name for name in self._wanted if name not in shapes],

@@ -28,7 +28,7 @@ def spec(config: Any) -> DecoderSpec:
     ropes = {kind: rope_of(config, parts.head_dim, kind) for kind in set(config.layer_types)}
     return parts.decoder(
         lambda index: parts.attention(
-            index, rope=ropes[config.layer_types[index]], qk_norms=parts.qk_norms(index)
+            index, rope=ropes[config.layer_types[index]], **parts.qk_norms(index)
         ),
         embedding_scale=config.hidden_size**0.5,
         logit_softcap=config.final_logit_softcapping,

@@ -9,7 +9,5 @@ from tokenloom_worker.models.spec import DecoderSpec
 def spec(config: Any) -> DecoderSpec:
     parts = Parts(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
     return parts.decoder(
-        lambda index: parts.attention(
-            index, window=parts.window(index), qk_norms=parts.qk_norms(index)
-        )
+        lambda index: parts.attention(index, window=parts.window(index), **parts.qk_norms(index))
     )
