@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup
+from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
 
 
 class TorchCache:
@@ -35,11 +35,11 @@ class TorchCache:
             self._layers.append((self._like(keys), self._like(values)))
         return self._layers[index]
 
-    def export_block(self, block: int) -> bytes:
+    def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
         parts = [part.flatten().view(torch.uint8) for part in self._parts_of(block)]
         return torch.cat(parts).cpu().numpy().tobytes()
 
-    def import_block(self, block: int, data: bytes) -> None:
+    def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
         parts, raw = self._parts_of(block), torch.frombuffer(bytearray(data), dtype=torch.uint8)
         with torch.inference_mode():  # in which the cache may have been made
             for part, piece in zip(parts, raw.split([p.nbytes for p in parts]), strict=True):
@@ -70,10 +70,10 @@ class ModelsOwnCache:
         group = LayerGroup(size("num_hidden_layers", 32), int(2 * width), paged=False)
         self.spec = _spec((group,), model.dtype)
 
-    def export_block(self, block: int) -> bytes:
+    def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
         return b""
 
-    def import_block(self, block: int, data: bytes) -> None:
+    def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
         """Its blocks hold nothing."""
 
 

@@ -35,7 +35,7 @@ class EncoderDecoder(ForeignNetwork):
         self._prefix = prefix
         self.cache = ModelsOwnCache(model)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
         pass
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:

@@ -41,7 +41,7 @@ class Paged(ForeignNetwork):
         self.cache = TorchCache()
         self._states: list[torch.Tensor] = []
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
         self.cache.allocate(blocks)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:

@@ -46,7 +46,7 @@ class PerSequence(ForeignNetwork):
         self._states: list[torch.Tensor] = []
         self.cache = ModelsOwnCache(model)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
         pass
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
