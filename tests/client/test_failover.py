@@ -93,6 +93,7 @@ def test_an_update_and_the_first_cached_count_survive(cluster):
     assert (expected.usage.completion_tokens, expected.usage.cached_tokens) == (350, 112)
 
 
+@pytest.mark.slow
 def test_a_stream_waits_for_a_replica_with_the_same_weights(cluster):
     (first,), client = started(cluster, 1)
     expected = client.complete("Hi", **OPTIONS).result()
@@ -106,6 +107,7 @@ def test_a_stream_waits_for_a_replica_with_the_same_weights(cluster):
     assert retrained.load.generated_tokens == 0
 
 
+@pytest.mark.slow
 def test_equal_numerics_are_preferred_and_others_are_flagged(cluster):
     (first,), client = started(cluster, 1)
     generations = [client.complete("Hi", **OPTIONS) for _ in range(3)]
@@ -146,6 +148,7 @@ def test_tries_that_deliver_tokens_do_not_count(cluster):
     assert generation.result() == client.complete("Hi", seed=1, max_tokens=1000).result()
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_set_aside_and_comes_back(cluster):
     workers, client = started(cluster, 2)
 
@@ -222,6 +225,7 @@ def test_a_leaving_gateway_finishes_its_streams_and_refuses_new_ones(cluster):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGINT, signal.SIGSTOP], ids=repr)
+@pytest.mark.slow
 def test_with_two_gateways_a_python_caller_outlives_either(cluster, fault):
     cluster.worker()
     first = cluster.gateway()

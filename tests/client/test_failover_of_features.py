@@ -30,6 +30,7 @@ def by_choice(lines):
     return sorted(chunks, key=lambda choice: choice["index"])
 
 
+@pytest.mark.slow
 def test_json_tool_calls_and_several_choices(cluster):
     workers = {w.address: w for w in cluster.workers(1 + len(BODIES))}
     gateway = cluster.gateway()

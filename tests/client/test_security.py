@@ -161,6 +161,7 @@ def issue(authority, folder, name):
     return {kind: folder / f"{kind}.pem" for kind in ("ca", "cert", "key")}
 
 
+@pytest.mark.slow
 def test_mutual_tls_in_the_mesh_and_tls_at_the_gateway(tmp_path):
     inner = issue(trustme.CA(), tmp_path / "mesh", "mesh.test")
     outer = issue(trustme.CA(), tmp_path / "public", "127.0.0.1")

@@ -157,6 +157,7 @@ def test_services_start_in_any_order_and_outlive_the_registry(cluster):
     assert len(generation.result().token_ids) == 300
 
 
+@pytest.mark.slow
 def test_several_registries_need_no_leader(cluster):
     registries = [cluster.registry(), cluster.registry()]
     (first,), client = cluster.workers(1), cluster.client()

@@ -136,6 +136,7 @@ def test_gateway_processes_add_up_and_a_dead_ones_counts_stay(cluster, mesh, tmp
     assert gateway.wait() == 0 and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_serve_has_one_port_for_all_its_children(cluster, tiny_checkpoint, tmp_path):
     flags = ["--port", 0, "--grpc-port", 0, "--prometheus-port", free_port(), "--json-output"]
     command = [*TOKENLOOM, "serve", tiny_checkpoint, *flags]

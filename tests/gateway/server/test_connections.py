@@ -162,6 +162,7 @@ def test_past_every_replicas_queue_the_answer_is_429(cluster):
     assert gateway.post("/v1/completions", {"prompt": "Hi", "max_tokens": 1}).status_code == 200
 
 
+@pytest.mark.slow
 def test_health_follows_the_workers(cluster):
     gateway = cluster.gateway(healthy=False)
     assert [gateway.get(path).status_code for path in ("/livez", "/health")] == [200, 503]

@@ -60,6 +60,7 @@ def test_draws_equal_the_cpus(ties):
     assert drawn[:2] == [-1, -1]
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_gets_the_cpus_tokens_and_scores_with_steps_planned_ahead(tiny_checkpoint):
     cpu = served(tiny_checkpoint, device="cpu")
     gpu, launched = moved_to_gpu(cpu, tiny_model()), []
