@@ -25,9 +25,50 @@ from tokenloom_worker.settings import WorkerSettings
 
 ADAPTER_IDS = [1, 40, 41, 42]
 
+# transformers groups its products only if the rows of an expert are multiples of 16 bytes.
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 36}
+_SHARED_EXPERT = {"shared_expert_intermediate_size": 45}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,  # a quarter of it is rotated
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+# What a family needs, beyond the sizes that all have, to be tiny and to use its structures.
+_TINY = {
+    "glm4_moe": {
+        "num_hidden_layers": 3,
+        "head_dim": 12,
+        "n_routed_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 36,
+        "routed_scaling_factor": 2.5,
+    },
+    "gpt_oss": {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "sliding_window": 21,
+        "swiglu_limit": 2.0,
+        "intermediate_size": 44,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 150000.0},
+    },
+    "mixtral": {"num_local_experts": 5, "intermediate_size": 44},
+    "qwen3_5_moe_text": _HYBRID | _EXPERTS | _SHARED_EXPERT,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_next": _HYBRID | _EXPERTS | _SHARED_EXPERT,
+}
+
 
 def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
-    """No size is a multiple of a tile, and no weight is left at 0 or 1."""
+    """No size is a multiple of a tile, and no weight is left at 0 or 1.
+
+    Of a family that also sees images, such as "qwen3_5", it is the text model.
+    """
+    family = f"{family}_text" if f"{family}_text" in _TINY else family
     sizes = {
         "vocab_size": len(vocabulary.TOKENS),
         "hidden_size": 60,
@@ -40,11 +81,19 @@ def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
         "bos_token_id": vocabulary.BOS,
         "eos_token_id": vocabulary.EOS,
     }
-    config = transformers.AutoConfig.for_model(family, **(sizes | copy.deepcopy(overrides)))
+    values = copy.deepcopy(sizes | _TINY.get(family, {}) | overrides)
+    config = transformers.AutoConfig.for_model(family, **values)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, dtype=dtype, experts_implementation="eager"
+    )
     for name, weight in model.requires_grad_(False).named_parameters():
-        weight.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        # Slow decays, so that a recurrence remembers far back.
+        mean = 1.0 if "norm" in name else -3.0 if name.endswith("A_log") else 0.0
+        weight.normal_(mean, 0.2)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.normal_(1.0 if name.endswith("scalar") else 0.0, 0.2)
     return model.eval()
 
 

@@ -9,7 +9,7 @@ from harness.checkpoints import edit_weights, save_checkpoint, tiny_model
 from harness.cluster import SMOLLM, eventually, free_port, run
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.doctor import diagnose
-from tokenloom_worker.models import parts
+from tokenloom_worker.models.families.parts import dense
 from tokenloom_worker.settings import WorkerSettings
 
 
@@ -81,7 +81,7 @@ def test_an_overflow_is_the_set_ups_fault_only_in_float16(tmp_path, report):
 
 def test_a_serving_path_that_computes_something_else_is_caught(tmp_path, report, monkeypatch):
     save_checkpoint(tmp_path, tiny_model(hidden_act="relu"))
-    monkeypatch.setitem(parts._ACTIVATIONS, "relu", parts.Activation.SILU)
+    monkeypatch.setitem(dense._ACTIVATIONS, "relu", dense.Activation.SILU)
 
     verdict, findings = report(tmp_path)
 

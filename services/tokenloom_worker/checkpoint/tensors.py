@@ -1,13 +1,17 @@
 """Where weights come from: anything that gives one named tensor at a time."""
 
+import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 import torch
+from safetensors.torch import _TYPES as _DTYPES
 
-from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_service.findings import Fault
+from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import WeightFiles, open_file
 
 _MAPPED_BYTES = 2**26  # read from a .bin file before it is mapped anew, which lets its pages go
@@ -18,8 +22,11 @@ class TensorSource(Protocol):
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
         """Of every tensor, by its stored name. No weight is read to learn them."""
 
-    def read(self, name: str) -> torch.Tensor:
-        """Each name is asked for once. The tensor may be mapped from a file: keep only a copy."""
+    def read(self, name: str, index: int | None = None) -> torch.Tensor:
+        """The tensor, or only `tensor[index]`. It may be mapped from a file: keep only a copy."""
+
+    def release(self, name: str) -> None:
+        """Says, once, that every part of it has been read."""
 
     def same(self, first: str, second: str) -> bool:
         """Whether two names stand for equal tensors."""
@@ -31,45 +38,68 @@ class FileTensors:
     def __init__(self, files: WeightFiles) -> None:
         self._files = files
         self.shapes = {name: tuple(tensor.shape) for name, tensor in files.tensors.items()}
+        self._headers: dict[Path, tuple[int, dict[str, Any]]] = {}
         self._bin_path: Path | None = None
         self._bin: dict[str, torch.Tensor] = {}
         self._bin_read_bytes = 0
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, index: int | None = None) -> torch.Tensor:
         with blaming("files", path := self._files.path_of[name]):
-            if path.suffix != ".safetensors":
-                return self._read_pickled(path, name)
-            with open_file(path, mapped=False) as slices:
-                tensor: torch.Tensor = slices[name][...]
-            return tensor
+            if path.suffix == ".safetensors":
+                return self._read_range(path, name, index)
+            return self._read_pickled(path, name, index)
+
+    def release(self, name: str) -> None:
+        """Nothing is held."""
 
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self.read(first), self.read(second))
 
-    def _read_pickled(self, path: Path, name: str) -> torch.Tensor:
+    def _read_range(self, path: Path, name: str, index: int | None) -> torch.Tensor:
+        # Unless it maps the file, the safetensors library reads a whole tensor to give a slice.
+        with path.open("rb") as file:
+            if path not in self._headers:
+                length = int.from_bytes(file.read(8), "little")
+                self._headers[path] = 8 + length, json.loads(file.read(length))
+            data_start, header = self._headers[path]
+            entry = header[name]
+            shape = entry["shape"] if index is None else entry["shape"][1:]
+            tensor = torch.empty(shape, dtype=_DTYPES[entry["dtype"]])
+            file.seek(data_start + entry["data_offsets"][0] + (index or 0) * tensor.nbytes)
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise Fault("files", f"{path} was cut short while it was being read", COPY_AGAIN)
+        return tensor
+
+    def _read_pickled(self, path: Path, name: str, index: int | None) -> torch.Tensor:
         # Opening one takes too long to do for each tensor.
         worn = self._bin_read_bytes > _MAPPED_BYTES and zipfile.is_zipfile(path)
         if path != self._bin_path or worn:
             self._bin, self._bin_path, self._bin_read_bytes = {}, path, 0
             with open_file(path, mapped=True) as tensors:
                 self._bin = tensors
-        self._bin_read_bytes += self._bin[name].nbytes
-        return self._bin[name].detach()
+        tensor = self._bin[name] if index is None else self._bin[name][index]
+        self._bin_read_bytes += tensor.nbytes
+        return tensor.detach()
 
 
 class ModelTensors:
     """The weights of a transformers model that is in memory, as it is after an adapter's merge.
 
-    Each is let go as it is read, so drop the model itself, and the weights are never held twice.
+    Drop the model itself, and the weights are never held twice: each matrix goes when released.
     """
 
     def __init__(self, model: Any) -> None:
-        self._tensors = dict(model.named_parameters(remove_duplicate=False))
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        self._held = dict(model.state_dict(keep_vars=True))
+        self._tensors = WeakValueDictionary(self._held)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._held.items()}
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._tensors.pop(name)
-        return tensor
+    def read(self, name: str, index: int | None = None) -> torch.Tensor:
+        tensor: torch.Tensor = self._tensors[name].detach()
+        return tensor if index is None else tensor[index]
+
+    def release(self, name: str) -> None:
+        if len(self.shapes[name]) > 1:
+            del self._held[name]
 
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self._tensors[first], self._tensors[second])

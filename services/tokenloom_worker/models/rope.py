@@ -14,15 +14,21 @@ _FIXED_TYPES = ("default", "linear", "llama3", "yarn")
 _PIECE_POSITIONS = 4096  # bounds the float64 temporaries
 
 
-def rope_of(config: Any, head_dim: int, layer_type: str | None = None) -> RopeSpec:
-    """`layer_type` is for a config that has RoPE parameters for each type of layer."""
+def rope_of(
+    config: Any, head_dim: int, layer_type: str | None = None, partial: bool = False
+) -> RopeSpec:
+    """`layer_type` is for a config that has RoPE parameters for each type of layer.
+
+    `partial` is for a family that can leave the end of a head unrotated.
+    """
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     if (kind := parameters["rope_type"]) not in _FIXED_TYPES:
         raise UnsupportedError(f"{kind} RoPE scaling")
-    if parameters.get("partial_rotary_factor", 1) != 1:
+    rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
+    if rotated != head_dim and not (partial and 0 < rotated < head_dim):
         raise UnsupportedError("a partial_rotary_factor")
     if kind == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
         frequencies, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
+from enum import Enum
+from itertools import accumulate, pairwise
 
 from tokenloom_worker.kernels.interface import Activation
 
@@ -11,21 +13,66 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
+class FusedRows:
+    """Which rows of a fused matrix are one projection's.
+
+    The `total` rows form equal groups. The projection is the first span of every group, then the
+    second span of every group, and so on.
+    """
+
+    total: int
+    groups: int
+    spans: tuple[tuple[int, int], ...]  # (start, end) within a group
+
+    @classmethod
+    def split(cls, *sizes: int, groups: int = 1) -> list["FusedRows"]:
+        """One for each of `sizes`, which follow each other in every group."""
+        spans = pairwise(accumulate(sizes, initial=0))
+        return [cls(groups * sum(sizes), groups, (span,)) for span in spans]
+
+    @property
+    def count(self) -> int:
+        return self.groups * sum(end - start for start, end in self.spans)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One tensor with a matrix for each expert: [count, outputs, inputs]."""
+
+    name: str  # the biases are NAME_bias
+    count: int
+    rows: FusedRows | None = None
+    transposed: bool | None = False  # [count, inputs, outputs]. With None, the stored shape tells
+
+
+class Precision(Enum):
+    """A router's rounding changes which experts run, so it keeps more bits than the rest."""
+
+    ANY = "any"
+    FLOATS = "floats"  # is never quantised
+    FLOAT32 = "float32"  # is not rounded to the model's dtype either
+
+
+@dataclass(frozen=True, slots=True)
 class LinearSpec:
     name: str  # its tensors are NAME.weight and NAME.bias
     outputs: int
     inputs: int
     bias: bool = False
+    rows: FusedRows | None = None  # if those tensors hold other projections too
+    stacked: tuple[Stack, int] | None = None  # where else a checkpoint may keep an expert's matrix
+    precision: Precision = Precision.ANY
 
 
 @dataclass(frozen=True)
 class NormSpec:
     """An RMS norm."""
 
-    name: str | None  # its tensor is NAME.weight. With None, every weight is 1
+    name: str | None  # its tensor is NAME.SUFFIX. With None, every weight is 1
     width: int
     epsilon: float
     offset: float = 0.0  # is added to the stored weight
+    suffix: str = "weight"
 
 
 @dataclass(frozen=True)
@@ -190,6 +237,8 @@ class DecoderSpec:
     # Other ways in which checkpoints begin these names: (ours, theirs). The first is a bare
     # decoder's, and the second is left by a training wrapper that holds the model as `model`.
     aliases: tuple[tuple[str, str], ...] = (("model.", ""), ("", "model."))
+    renames: tuple[tuple[str, str], ...] = ()  # the same, for the middle of a name
+    ignored: tuple[str, ...] = ()  # beginnings of names among the layers' that change no answer
 
     @property
     def width(self) -> int:
@@ -202,22 +251,11 @@ class DecoderSpec:
     def attentions(self) -> Iterator[AttentionSpec]:
         return (a for layer in self.layers if isinstance(a := layer.attention, AttentionSpec))
 
+    def leaves(self) -> Iterator[LinearSpec | NormSpec | TensorSpec]:
+        return _parts(self)
+
     def matrices(self) -> Iterator[LinearSpec]:
         return (part for part in _parts(self) if isinstance(part, LinearSpec))
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {}
-        for part in _parts(self):
-            if isinstance(part, NormSpec):
-                shapes |= {f"{part.name}.weight": (part.width,)} if part.name else {}
-                continue
-            if isinstance(part, TensorSpec):
-                shapes[part.name] = part.shape
-                continue
-            shapes[f"{part.name}.weight"] = (part.outputs, part.inputs)
-            if part.bias:
-                shapes[f"{part.name}.bias"] = (part.outputs,)
-        return shapes
 
 
 def _parts(spec: object) -> Iterator[LinearSpec | NormSpec | TensorSpec]:

@@ -1,5 +1,6 @@
 """A DecoderSpec's tensors in a source: which stored tensor is which, and what is wrong."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -9,7 +10,8 @@ from tokenloom_worker.checkpoint import mismatches
 from tokenloom_worker.checkpoint.tensors import TensorSource
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear, Norm
-from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, TensorSpec
+from tokenloom_worker.models.layout import Layout, Place
+from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, Precision, TensorSpec
 
 
 class DecoderWeights:
@@ -26,26 +28,36 @@ class DecoderWeights:
         dtype: torch.dtype,
         format_of: Callable[[LinearSpec], WeightFormat],
     ) -> None:
-        self.spec, self.dtype, self.format_of = spec, dtype, format_of
-        self._source = source
-        self._wanted = spec.tensor_shapes()
-        found = {name: self._find(name) for name in self._wanted}
+        self.spec, self.dtype = spec, dtype
+        self._source, self._chosen_format = source, format_of
+        self._layout = layout = Layout(spec, source.shapes)
+        found = {name: layout.find(name) for name in layout.wanted}
         table, head = f"{spec.embedding.name}.weight", f"{spec.head.name}.weight"
         if spec.tied:  # either of the two may stand for both
             found[table], found[head] = found[table] or found[head], found[head] or found[table]
         self.stored_names = {name: stored for name, stored in found.items() if stored}
         self.tied = spec.tied and source.same(found[table], found[head])
+        self._reads_left: Counter[str] = Counter()
+        for name, stored in self.stored_names.items():
+            self._reads_left[stored] += layout.uses[name]
+
+    def format_of(self, spec: LinearSpec) -> WeightFormat:
+        if spec.precision == Precision.ANY:
+            return self._chosen_format(spec)
+        return WeightFormat.of(self._dtype_of(spec))
 
     def linear(self, spec: LinearSpec) -> Linear:
-        weight = self._read(f"{spec.name}.weight")
-        return Linear(weight, self._read(f"{spec.name}.bias") if spec.bias else None)
+        dtype = self._dtype_of(spec)
+        return Linear(*(self._read(place).to(dtype) for place in self._layout.places(spec)))
 
     def norm(self, spec: NormSpec) -> Norm:
-        weight = self._read(f"{spec.name}.weight").float() if spec.name else torch.ones(spec.width)
+        weight = torch.ones(spec.width)
+        for place in self._layout.places(spec):
+            weight = self._read(place).to(self.dtype).float()
         return Norm(weight + spec.offset if spec.offset else weight, spec.epsilon)
 
     def tensor(self, spec: TensorSpec) -> torch.Tensor:
-        return self._source.read(self.stored_names[spec.name]).to(torch.float32, copy=True)
+        return self._read(*self._layout.places(spec)).to(torch.float32, copy=True)
 
     def packed_bytes(self) -> int:
         """The memory that the matrices take once they are packed."""
@@ -55,23 +67,25 @@ class DecoderWeights:
     def findings(self) -> list[Finding]:
         """What the names and shapes show."""
         shapes = {name: self._source.shapes[stored] for name, stored in self.stored_names.items()}
-        used = set(self.stored_names.values())
+        used, wanted = set(self.stored_names.values()), self._layout.wanted
+        ignored = tuple(n for name in self.spec.ignored for n in self._layout.spellings(name))
         # A tensor that is left over among the layers would have changed the answer.
         stack = self.spec.layers[0].attention.output.name.partition(".0.")[0] + "."
         findings = mismatches.of_tensors(
-            stacks=self._spellings(stack),
-            missing=[name for name in self._wanted if name not in shapes],
-            misshapen=[(n, s, self._wanted[n]) for n, s in shapes.items() if s != self._wanted[n]],
-            left_over=[name for name in self._source.shapes if name not in used],
+            stacks=self._layout.spellings(stack),
+            missing=[name for name in wanted if name not in shapes],
+            misshapen=[(n, s, wanted[n]) for n, s in shapes.items() if s != wanted[n]],
+            left_over=[n for n in self._source.shapes if not (n in used or n.startswith(ignored))],
         )
         return findings or ([mismatches.TIE_CONFLICT] if self.spec.tied and not self.tied else [])
 
-    def _spellings(self, name: str) -> list[str]:
-        aliases = ((ours, theirs) for ours, theirs in self.spec.aliases if name.startswith(ours))
-        return [name, *(theirs + name.removeprefix(ours) for ours, theirs in aliases)]
+    def _dtype_of(self, spec: LinearSpec) -> torch.dtype:
+        return torch.float32 if spec.precision == Precision.FLOAT32 else self.dtype
 
-    def _find(self, name: str) -> str:
-        return next((n for n in self._spellings(name) if n in self._source.shapes), "")
-
-    def _read(self, name: str) -> torch.Tensor:
-        return self._source.read(self.stored_names[name]).to(self.dtype)
+    def _read(self, place: Place) -> torch.Tensor:
+        name = self.stored_names[place.name]
+        stored = self._source.read(name, place.entry)
+        self._reads_left[name] -= 1
+        if not self._reads_left[name]:
+            self._source.release(name)
+        return place.cut(stored)

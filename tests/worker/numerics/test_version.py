@@ -23,7 +23,8 @@ def test_the_outputs_are_those_recorded_for_this_version(case):
 
 
 def test_every_family_has_a_recorded_output():
-    assert set(FAMILIES.values()) - set(outputs.CASES) == {"llama"}  # which the formats' cases use
+    families = {module.rpartition(".")[2] for module in FAMILIES.values()}
+    assert families - set(outputs.CASES) == {"llama"}  # which the formats' cases use
 
 
 def test_a_slight_change_to_the_sampler_or_the_decoder_is_noticed(monkeypatch):

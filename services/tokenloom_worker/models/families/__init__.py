@@ -3,29 +3,40 @@
 from importlib import import_module
 from typing import Any
 
+from tokenloom_worker.models.families.parts import vision
 from tokenloom_worker.models.spec import DecoderSpec, UnsupportedError
 
 # From config.json's model_type to a module of this package.
 FAMILIES = {
-    "gemma2": "gemma2",
-    "gemma3": "gemma3",
-    "gemma3_text": "gemma3",
+    "gemma2": "gemma.gemma2",
+    "gemma3_text": "gemma.gemma3",
+    "glm4_moe": "glm4_moe",
+    "gpt_oss": "gpt_oss",
     "granite": "granite",
     "llama": "llama",
-    "mistral": "mistral",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
+    "mistral": "mistral.mistral",
+    "mixtral": "mistral.mixtral",
+    "qwen2": "qwen.qwen2",
+    "qwen3": "qwen.qwen3",
+    "qwen3_5_moe_text": "qwen.qwen3_5",
+    "qwen3_5_text": "qwen.qwen3_5",
+    "qwen3_moe": "qwen.qwen3_moe",
+    "qwen3_next": "qwen.qwen3_next",
     "smollm3": "smollm3",
 }
+# Models that also see or hear. Their `text_config` is one of the above.
+MULTIMODAL = ("gemma3", "qwen3_5", "qwen3_5_moe")
 
 
 def decoder_spec(config: Any) -> DecoderSpec:
     """Takes a transformers config. Raises UnsupportedError if the decoder cannot run it."""
-    if config.model_type not in FAMILIES:
+    if config.model_type not in (*FAMILIES, *MULTIMODAL):
         raise UnsupportedError(f"the {config.model_type} architecture")
     if hasattr(config, "auto_map"):
         raise UnsupportedError("the checkpoint's own code")
     if getattr(config, "quantization_config", None):
         raise UnsupportedError("quantised weights")
+    if config.model_type in MULTIMODAL:
+        return vision.text_half(config, decoder_spec(config.text_config))
     spec: DecoderSpec = import_module(f"{__name__}.{FAMILIES[config.model_type]}").spec(config)
     return spec

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom_worker.models.parts import Parts
+from tokenloom_worker.models.families.parts.dense import Parts
 from tokenloom_worker.models.spec import DecoderSpec
 
 

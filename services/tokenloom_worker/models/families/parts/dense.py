@@ -10,10 +10,14 @@ from tokenloom_worker.kernels.interface import Activation
 from tokenloom_worker.models.rope import rope_of
 from tokenloom_worker.models.spec import (
     AttentionSpec,
+    BranchesSpec,
     DecoderSpec,
+    DeltaNetSpec,
+    FusedRows,
     LayerSpec,
     LinearSpec,
     MlpSpec,
+    MoeSpec,
     NormSpec,
     RopeSpec,
     UnsupportedError,
@@ -36,6 +40,17 @@ class Parts:
     mlp_bias: bool = False
     activation_key: str = "hidden_act"
     norm_offset: float = 0.0
+    partial_rope: bool = False  # whether the family honours a partial_rotary_factor
+
+    @property
+    def width(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
+    def activation(self) -> Activation:
+        if (name := getattr(self.config, self.activation_key)) not in _ACTIVATIONS:
+            raise UnsupportedError(f"the {name} activation")
+        return _ACTIVATIONS[name]
 
     @cached_property
     def head_dim(self) -> int:
@@ -44,7 +59,7 @@ class Parts:
 
     @cached_property
     def rope(self) -> RopeSpec:
-        return rope_of(self.config, self.head_dim)
+        return rope_of(self.config, self.head_dim, partial=self.partial_rope)
 
     def window(self, index: int) -> int | None:
         """For a config with `layer_types`."""
@@ -52,8 +67,12 @@ class Parts:
             raise UnsupportedError(f"{kind} layers")
         return self.config.sliding_window if kind == "sliding_attention" else None
 
-    def norm(self, index: int, name: str) -> NormSpec:
-        return self._norm(f"model.layers.{index}.{name}", self.config.hidden_size)
+    def norm(self, index: int, name: str, width: int | None = None) -> NormSpec:
+        return self._norm(f"model.layers.{index}.{name}", width or self.width)
+
+    def fused(self, name: str, rows: FusedRows, bias: bool = False) -> LinearSpec:
+        """A projection of the residual stream that is stored in one matrix with others."""
+        return LinearSpec(name, rows.count, self.width, bias, rows)
 
     def qk_norms(self, index: int) -> dict[str, NormSpec]:
         stem = f"model.layers.{index}.self_attn"
@@ -80,24 +99,24 @@ class Parts:
             usual["rope"] = self.rope
         return AttentionSpec(**usual | fields)
 
-    def mlp(self, index: int, **fields: Any) -> MlpSpec:
-        if (activation := getattr(self.config, self.activation_key)) not in _ACTIVATIONS:
-            raise UnsupportedError(f"the {activation} activation")
-        stem = f"model.layers.{index}.mlp"
-        width, inner = self.config.hidden_size, self.config.intermediate_size
+    def mlp(
+        self, index: int, *, name: str = "mlp", inner: int | None = None, **fields: Any
+    ) -> MlpSpec:
+        stem, width = f"model.layers.{index}.{name}", self.width
+        inner = self.config.intermediate_size if inner is None else inner
         usual: dict[str, Any] = {
             "norm": self.norm(index, "post_attention_layernorm"),
             "gate": LinearSpec(f"{stem}.gate_proj", inner, width, self.mlp_bias),
             "up": LinearSpec(f"{stem}.up_proj", inner, width, self.mlp_bias),
             "down": LinearSpec(f"{stem}.down_proj", width, inner, self.mlp_bias),
-            "activation": _ACTIVATIONS[activation],
+            "activation": self.activation,
         }
         return MlpSpec(**usual | fields)
 
     def decoder(
         self,
-        attention: Callable[[int], AttentionSpec] | None = None,
-        mlp: Callable[[int], MlpSpec] | None = None,
+        attention: Callable[[int], AttentionSpec | DeltaNetSpec] | None = None,
+        mlp: Callable[[int], MlpSpec | MoeSpec | BranchesSpec] | None = None,
         **fields: Any,
     ) -> DecoderSpec:
         """`attention` and `mlp` make each layer's, from its index."""
