@@ -37,8 +37,23 @@ _HYBRID = {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 10,
 }
+_ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 21,
+    "global_head_dim": 24,
+    "final_logit_softcapping": 30.0,
+}
 # What a family needs, beyond the sizes that all have, to be tiny and to use its structures.
 _TINY = {
+    "gemma4_text": _GEMMA4
+    | {
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 14,
+        "vocab_size_per_layer_input": len(vocabulary.TOKENS),
+    },
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4_moe": {
         "num_hidden_layers": 3,
         "head_dim": 12,
@@ -55,6 +70,18 @@ _TINY = {
         "intermediate_size": 44,
         "rope_parameters": {"rope_type": "default", "rope_theta": 150000.0},
     },
+    "ministral": _ALTERNATING,
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 8.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.1,
+        }
+    },
+    "olmo3": _ALTERNATING,
+    "phi3": {"pad_token_id": 0},
     "mixtral": {"num_local_experts": 5, "intermediate_size": 44},
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | _SHARED_EXPERT,
     "qwen3_5_text": _HYBRID,
@@ -89,7 +116,13 @@ def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
     )
     for name, weight in model.requires_grad_(False).named_parameters():
         # Slow decays, so that a recurrence remembers far back.
-        mean = 1.0 if "norm" in name else -3.0 if name.endswith("A_log") else 0.0
+        mean = (
+            1.0
+            if "norm" in name or name.endswith("scale")
+            else -3.0
+            if name.endswith("A_log")
+            else 0.0
+        )
         weight.normal_(mean, 0.2)
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "e_score_correction_bias")):

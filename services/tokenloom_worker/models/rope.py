@@ -9,8 +9,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from tokenloom_worker.kernels.interface import Rotations
 from tokenloom_worker.models.spec import RopeSpec, UnsupportedError
 
-# The others change with the sequence's length, so cached keys would go stale.
-_FIXED_TYPES = ("default", "linear", "llama3", "yarn")
+# Dynamic RoPE changes with each token, so cached keys would go stale. LongRoPE changes only once.
+_FIXED_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 _PIECE_POSITIONS = 4096  # bounds the float64 temporaries
 
 
@@ -22,17 +22,29 @@ def rope_of(
     `partial` is for a family that can leave the end of a head unrotated.
     """
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    if (kind := parameters["rope_type"]) not in _FIXED_TYPES:
+    kind = parameters["rope_type"]
+    if kind not in _FIXED_TYPES and (kind != "longrope" or layer_type):
         raise UnsupportedError(f"{kind} RoPE scaling")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1))
-    if rotated != head_dim and not (partial and 0 < rotated < head_dim):
+    # Proportional RoPE turns the whole head, though some pairs at a frequency of 0.
+    if rotated != head_dim and kind != "proportional" and not (partial and 0 < rotated < head_dim):
         raise UnsupportedError("a partial_rotary_factor")
     if kind == "default":
         exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
-        frequencies, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    return RopeSpec(tuple(frequencies.tolist()), scale)
+        return RopeSpec(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    long = None
+    if length := long_after(config):
+        stretched, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length + 1)
+        long = RopeSpec(tuple(stretched.tolist()), scale)
+    return RopeSpec(tuple(frequencies.tolist()), scale, long)
+
+
+def long_after(config: Any) -> int | None:
+    """The length beyond which LongRoPE takes its second set of frequencies."""
+    if config.rope_parameters.get("rope_type") != "longrope":
+        return None
+    return int(config.rope_parameters["original_max_position_embeddings"])
 
 
 def rotations(rope: RopeSpec, positions: int) -> Rotations:

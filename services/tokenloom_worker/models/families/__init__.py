@@ -10,22 +10,43 @@ from tokenloom_worker.models.spec import DecoderSpec, UnsupportedError
 FAMILIES = {
     "gemma2": "gemma.gemma2",
     "gemma3_text": "gemma.gemma3",
+    "gemma4_text": "gemma.gemma4",
+    "gemma4_unified_text": "gemma.gemma4",
     "glm4_moe": "glm4_moe",
+    "glm4v_moe_text": "glm4_moe",
     "gpt_oss": "gpt_oss",
     "granite": "granite",
     "llama": "llama",
+    "ministral": "mistral.ministral",
+    "ministral3": "mistral.ministral3",
     "mistral": "mistral.mistral",
     "mixtral": "mistral.mixtral",
+    "olmo2": "olmo",
+    "olmo3": "olmo",
+    "phi3": "phi3",
+    "phi4_multimodal": "phi3",
     "qwen2": "qwen.qwen2",
     "qwen3": "qwen.qwen3",
     "qwen3_5_moe_text": "qwen.qwen3_5",
     "qwen3_5_text": "qwen.qwen3_5",
     "qwen3_moe": "qwen.qwen3_moe",
     "qwen3_next": "qwen.qwen3_next",
+    "qwen3_vl_moe_text": "qwen.qwen3_moe",
+    "qwen3_vl_text": "qwen.qwen3",
     "smollm3": "smollm3",
 }
 # Models that also see or hear. Their `text_config` is one of the above.
-MULTIMODAL = ("gemma3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "glm4v_moe",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 
 
 def decoder_spec(config: Any) -> DecoderSpec:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenloom_worker.kernels.interface import Activation
-from tokenloom_worker.models.rope import rope_of
+from tokenloom_worker.models.rope import long_after, rope_of
 from tokenloom_worker.models.spec import (
     AttentionSpec,
     BranchesSpec,
@@ -83,6 +83,8 @@ class Parts:
 
     def attention(self, index: int, **fields: Any) -> AttentionSpec:
         config, stem = self.config, f"model.layers.{index}.self_attn"
+        if config.num_attention_heads % config.num_key_value_heads or self.head_dim % 2:
+            raise UnsupportedError("heads of that shape")
         width = config.hidden_size
         queries = config.num_attention_heads * self.head_dim
         keys = config.num_key_value_heads * self.head_dim
@@ -122,17 +124,18 @@ class Parts:
         """`attention` and `mlp` make each layer's, from its index."""
         config, attention, mlp = self.config, attention or self.attention, mlp or self.mlp
         causal = getattr(config, "is_causal", True)
-        if not causal or getattr(config, "use_bidirectional_attention", False):
+        both_ways = getattr(config, "use_bidirectional_attention", False)
+        if not causal or (both_ways and both_ways != "vision"):  # that is, only within an image
             raise UnsupportedError("bidirectional attention")
-        if config.num_attention_heads % config.num_key_value_heads or self.head_dim % 2:
-            raise UnsupportedError("heads of that shape")
-        layers = range(config.num_hidden_layers)
+        if "layers" not in fields:
+            indices = range(config.num_hidden_layers)
+            fields["layers"] = tuple(LayerSpec(attention(index), mlp(index)) for index in indices)
         usual: dict[str, Any] = {
             "embedding": LinearSpec("model.embed_tokens", config.vocab_size, config.hidden_size),
-            "layers": tuple(LayerSpec(attention(index), mlp(index)) for index in layers),
             "final_norm": self._norm("model.norm", config.hidden_size),
             "head": LinearSpec("lm_head", config.vocab_size, config.hidden_size),
-            "tied": bool(config.tie_word_embeddings),
+            "tied": bool(getattr(config, "tie_word_embeddings", False)),
+            "long_after": long_after(config),
         }
         return DecoderSpec(**usual | fields)
 
