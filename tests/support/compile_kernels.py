@@ -18,10 +18,11 @@ from triton.backends.compiler import GPUTarget
 from tokenloom_worker.engine.sampling.adjustments import LogitAdjustments
 from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, ScoreOrder
 from tokenloom_worker.engine.sequence import SamplingParams
+from tokenloom_worker.kernels.cuda.cache import AttentionShape
 from tokenloom_worker.kernels.cuda.device import Device
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
 from tokenloom_worker.kernels.formats import WeightFormat
-from tokenloom_worker.kernels.interface import Activation, AttentionShape, Linear, Norm
+from tokenloom_worker.kernels.interface import Activation, Linear, Norm
 from tokenloom_worker.ranks.group import Ranks
 
 VOCABULARY, HIDDEN, INTERMEDIATE = 128256, 4096, 14336

@@ -10,7 +10,7 @@ never on the other rows, on how a prompt was chunked or on the number of threads
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from tokenloom_worker.kernels.formats import WeightFormat
 Matrix = TypeVar("Matrix")  # weights in the device's own layout
 Rows = TypeVar("Rows")  # activations: one row for each token of a step
 
-Rotations = NDArray[np.float32]  # [positions, 2, head_dim / 2]: RoPE's cosines, then its sines
+Rotations = NDArray[np.float32]  # [positions, 2, rotated pairs]: RoPE's cosines, then its sines
 
 
 class Activation(IntEnum):
@@ -55,17 +55,58 @@ def biases_of(parts: Sequence[Linear]) -> list[torch.Tensor]:
 class Norm:
     weight: torch.Tensor  # [width]
     epsilon: float
+    group: int | None = None  # each run of this many columns is normalised on its own
 
 
 @dataclass(frozen=True)
-class AttentionShape:
-    """What a graph needs to lay out its KV cache. The heads are those of one rank."""
+class HeadsShape:
+    """Of one layer's attention. The heads are those of one rank."""
 
     query_heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # for each layer. A window counts the token itself
+    window: int | None = None  # counts the token itself
+    cache_of: int | None = None  # the layer whose keys and values it reads, if it has none
+
+
+@dataclass(frozen=True)
+class RecurrenceShape:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What a graph needs to lay out its cache."""
+
+    layers: tuple[HeadsShape | RecurrenceShape, ...]
     context: int  # the most positions in a sequence
+    long_after: int | None = None  # Rotations then go on with those of longer sequences
+
+
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How scores choose experts and weigh them. models.spec.RouterSpec describes the fields."""
+
+    chosen: int
+    sigmoid: bool
+    normalize: bool
+    scale: float
+    groups: int
+    open_groups: int
+    choice_bias: torch.Tensor | None
+    expert_scales: torch.Tensor | None
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix]):
+    gated: Sequence[Matrix]  # from `pack_gated`
+    down: Sequence[Matrix]
+    activation: Activation
+    limit: float  # of CLAMPED_SWIGLU
 
 
 class Graph(Network, Protocol[Matrix, Rows]):
@@ -102,10 +143,55 @@ class Graph(Network, Protocol[Matrix, Rows]):
     ) -> None:
         """Applies QK norm and RoPE in place, then writes keys and values to the layer's cache."""
 
-    def attend(self, qkv: Rows, layer: int, out: Rows, scale: float, softcap: float | None) -> None:
+    def attend(
+        self,
+        qkv: Rows,
+        layer: int,
+        out: Rows,
+        scale: float,
+        softcap: float | None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
         """Causal attention over the cache, within the layer's window."""
 
     def output(
         self, x: Rows, norm: Norm, head: Matrix, scale: float, softcap: float | None
     ) -> None:
         """Ends the pass: the logits of the rows that want them, joined from every rank's head."""
+
+
+class FullGraph(Graph[Matrix, Rows], Protocol[Matrix, Rows]):
+    """The further operations of an unsplit model on a CPU. Tensors are in float32."""
+
+    def columns(self, x: Rows, first: int, width: int) -> Rows:
+        """A view, for any operation but a product."""
+
+    def copy(self, x: Rows, out: Rows) -> None: ...
+
+    def add(self, x: Rows, total: Rows, scale: float) -> None:
+        """total += x * scale"""
+
+    def scale(self, x: Rows, factor: float, by_position: torch.Tensor | None = None) -> None:
+        """In place. `by_position` has a further factor for each position."""
+
+    def gate(self, x: Rows, gate: Rows, activation: Activation) -> None:
+        """x *= activation(gate). A gate of one column serves all."""
+
+    def experts(
+        self, x: Rows, scores: Rows, routing: Routing, experts: Experts[Matrix], out: Rows
+    ) -> None:
+        """Each row's weighted sum of the experts that its scores choose."""
+
+    def recur(
+        self,
+        inputs: Rows,
+        layer: int,
+        out: Rows,
+        convolution: torch.Tensor,
+        decay_rates: torch.Tensor,
+        decay_bias: torch.Tensor,
+    ) -> None:
+        """Gated DeltaNet. `inputs` are all queries, keys, values, betas and decays, in that order.
+
+        `convolution` is [channels, taps], and the others have a value for each value head.
+        """

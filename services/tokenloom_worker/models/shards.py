@@ -16,6 +16,7 @@ from tokenloom_worker.models.spec import DecoderSpec
 
 def check_heads(spec: DecoderSpec, count: int) -> None:
     first = next(spec.attentions())
+    assert first.key
     queries, keys = first.query.outputs // first.head_dim, first.key.outputs // first.head_dim
     if queries % count == 0 == keys % count:
         return

@@ -6,8 +6,8 @@ from harness.checkpoints import served
 from tests.worker.numerics import outputs
 from tokenloom_worker import numerics
 from tokenloom_worker.engine.sampling import sampler
-from tokenloom_worker.models import decoder
 from tokenloom_worker.models.families import FAMILIES
+from tokenloom_worker.models.recording import attention
 
 RECORD = "run `python -m tests.worker.numerics.outputs`"
 
@@ -28,9 +28,9 @@ def test_every_family_has_a_recorded_output():
 
 
 def test_a_slight_change_to_the_sampler_or_the_decoder_is_noticed(monkeypatch):
-    weigh, rotate = sampler.softmax_numerators, decoder.rotations
+    weigh, rotate = sampler.softmax_numerators, attention.rotations
     monkeypatch.setattr(sampler, "softmax_numerators", lambda x, top, t: weigh(x, top, t * 1.001))
-    monkeypatch.setattr(decoder, "rotations", lambda *given: rotate(*given) * (1 + 2**-23))
+    monkeypatch.setattr(attention, "rotations", lambda *given: rotate(*given) * (1 + 2**-23))
 
     assert outputs.digest("draws") != outputs.recorded()["draws"]
     assert outputs.digest("float32") != outputs.recorded()["float32"]

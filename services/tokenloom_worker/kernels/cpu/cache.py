@@ -1,53 +1,85 @@
-"""The KV cache in the host's memory: [blocks, layers, kv_heads, head_floats], in float32.
+"""The cache in the host's memory, in float32. Each pool is [blocks, its layers, heads, floats].
 
-Within a head, keys come first as one panel of [head_dim, positions]. Values follow as
-[padded_dim / LANES, positions, LANES]. Blocks are outermost so that unused ones are untouched
-pages.
+Within an attention head, keys come first as one panel of [head_dim, positions]. Values follow as
+[padded_dim / LANES, positions, LANES]. ops/recurrence.py has a state's layout. Blocks are outermost
+so that unused ones are untouched pages.
 """
 
 import mmap
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 
+from tokenloom_worker.kernels.cpu.ops.attention import Heads
+from tokenloom_worker.kernels.cpu.ops.recurrence import Slots, State
 from tokenloom_worker.kernels.cpu.packing import round_up
-from tokenloom_worker.kernels.cpu.program import Heads
 from tokenloom_worker.kernels.cpu.vector import LANES
-from tokenloom_worker.kernels.interface import AttentionShape
-from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, groups_by_window
+from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
+from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
 
 
 class CpuCache:
-    def __init__(self, shape: AttentionShape) -> None:
-        padded_dim = round_up(shape.head_dim, LANES)
-        token_floats = shape.head_dim + padded_dim
-        groups = groups_by_window(shape.windows, shape.kv_heads * token_floats)
-        self.spec = CacheSpec(groups, "float32", 4)
-        self.heads = Heads(
-            query_heads=shape.query_heads,
-            kv_heads=shape.kv_heads,
-            head_dim=shape.head_dim,
-            padded_dim=padded_dim,
-            head_floats=token_floats * BLOCK_TOKENS,
-            block_floats=self.spec.block_bytes // 4,
-            cache=0,
+    def __init__(self, shape: CacheShape) -> None:
+        self._blocks = {pool: np.empty((0, 0), np.float32) for pool in Pool}
+        # Operations point at these, so a pool can be allocated after they have been recorded.
+        self._addresses = {pool: np.zeros(1, np.int64) for pool in Pool}
+        places, groups = {}, Counter[tuple[int, int | None, Pool]]()
+        floats = self._floats = Counter[Pool]()  # in one block
+        for index, layer in enumerate(shape.layers):
+            if not isinstance(layer, HeadsShape):
+                places[index] = Pool.STATE, floats[Pool.STATE]
+                floats[Pool.STATE] += layer.key_heads * State.of(layer).floats
+            elif layer.cache_of is not None:
+                places[index] = places[layer.cache_of]
+            else:
+                slides = layer.window and layer.window < shape.context
+                pool = Pool.WINDOW if slides else Pool.FULL
+                values = layer.kv_heads * (layer.head_dim + round_up(layer.head_dim, LANES))
+                places[index] = pool, floats[pool]
+                floats[pool] += values * BLOCK_TOKENS
+                groups[values, layer.window, pool] += 1
+        self._shape, self._places = shape, places
+        kinds = (LayerGroup(n, v, window, pool=pool) for (v, window, pool), n in groups.items())
+        self.spec = CacheSpec(tuple(kinds), "float32", 4, floats[Pool.STATE], shape.long_after)
+
+    def heads(self, index: int) -> Heads:
+        layer, (pool, offset) = self._shape.layers[index], self._places[index]
+        assert isinstance(layer, HeadsShape)
+        return Heads(
+            query_heads=layer.query_heads,
+            kv_heads=layer.kv_heads,
+            head_dim=layer.head_dim,
+            padded_dim=round_up(layer.head_dim, LANES),
+            window=layer.window or self._shape.context,
+            in_window_pool=pool is Pool.WINDOW,
+            pool=self._addresses[pool],
+            block_floats=self._floats[pool],
+            offset=offset,
         )
-        self._blocks = np.empty((0, self.heads.block_floats), np.float32)
 
-    def __len__(self) -> int:
-        return len(self._blocks)
+    def slots(self, index: int) -> Slots:
+        return Slots(self._addresses[Pool.STATE], self._floats[Pool.STATE], self._places[index][1])
 
-    def allocate(self, blocks: int) -> None:
-        # Anonymous pages are backed by memory only once they are written.
-        pages = mmap.mmap(-1, blocks * self.spec.block_bytes, flags=mmap.MAP_PRIVATE)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # a kernel without huge pages
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        self._blocks = np.frombuffer(pages, np.float32).reshape(blocks, -1)
-        self.heads = self.heads._replace(cache=self._blocks.ctypes.data)
+    def has(self, pool: Pool, numbers: np.ndarray) -> bool:
+        """Whether kernels may be given these blocks' numbers."""
+        if not (self._floats[pool] and len(numbers)):
+            return True
+        return bool(numbers.min() >= 0 and numbers.max() < len(self._blocks[pool]))
 
-    def export_block(self, block: int) -> bytes:
-        return bytes(self._blocks[block].data)
+    def allocate(self, sizes: dict[Pool, int]) -> None:
+        for pool, blocks in sizes.items():
+            floats = self._floats[pool]
+            # Anonymous pages are backed by memory only once they are written.
+            pages = mmap.mmap(-1, max(1, blocks * floats * 4), flags=mmap.MAP_PRIVATE)
+            if hasattr(mmap, "MADV_HUGEPAGE"):
+                with suppress(OSError):  # a kernel without huge pages
+                    pages.madvise(mmap.MADV_HUGEPAGE)
+            self._blocks[pool] = np.ndarray((blocks, floats), np.float32, pages)
+            self._addresses[pool][0] = self._blocks[pool].ctypes.data
 
-    def import_block(self, block: int, data: bytes) -> None:
-        self._blocks[block] = np.frombuffer(data, np.float32)
+    def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
+        return self._blocks[pool][block].tobytes()
+
+    def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
+        self._blocks[pool][block] = np.frombuffer(data, np.float32)

@@ -12,20 +12,15 @@ from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
-from numba import literal_unroll, types
+from llvmlite import ir
+from numba import types
 from numpy.typing import NDArray
 
-from tokenloom_worker.kernels.cpu.attention import attend, rotate_and_cache
-from tokenloom_worker.kernels.cpu.formats import Tag
-from tokenloom_worker.kernels.cpu.formats.int8 import quantize_row
 from tokenloom_worker.kernels.cpu.jit import entry_point, intrinsic, kernel
-from tokenloom_worker.kernels.cpu.linear import count_linear_tasks, embed, linear
 from tokenloom_worker.kernels.cpu.packing import aligned_zeros
-from tokenloom_worker.kernels.cpu.program import Heads, Kind, Operation, Step
-from tokenloom_worker.kernels.cpu.rows import add_norm, rms_norm
-from tokenloom_worker.kernels.cpu.vector import Pointer, advance, floats_at
+from tokenloom_worker.kernels.cpu.program import Step
+from tokenloom_worker.kernels.cpu.structs import words_of
 
-_ROWS_PER_TASK = 8
 _COUNTER_STRIDE = 8  # a cache line for each
 _SPINS_BEFORE_YIELD = 20_000  # some microseconds: about as long as a task
 
@@ -40,14 +35,11 @@ class Executor:
         for index in range(1, threads):
             threading.Thread(target=self._help, args=(index,), name="kernels", daemon=True).start()
 
-    def run(
-        self, program: NDArray[np.void], tags: tuple[Tag, ...], heads: Heads, step: Step
-    ) -> None:
-        """`tags` are those of the program's weight formats."""
+    def run(self, operations: NDArray[np.void], step: Step) -> None:
         # Counters are new each step, so a helper that wakes too late finds nothing left to claim.
         shares = len(self._inboxes) + 1
-        counters = np.zeros((len(program), shares + 1, _COUNTER_STRIDE), np.int64)
-        job = (program, heads, step, tags, counters)
+        counters = np.zeros((len(operations), shares + 1, _COUNTER_STRIDE), np.int64)
+        job = (operations, words_of(step), step.counts, counters)
         for inbox in self._inboxes:
             inbox.put(job)
         self._run(*job, 0, self._scratch.ctypes.data)
@@ -59,18 +51,17 @@ class Executor:
 
 
 def _run_program(
-    program: NDArray[np.void],
-    heads: Heads,
-    step: Step,
-    tags: tuple[Tag, ...],
+    operations: NDArray[np.void],
+    step: NDArray[np.int64],
+    counts: NDArray[np.int64],
     counters: NDArray[np.int64],  # for each operation: each share's claims, then the tasks done
     thread: int,
     scratch: int,
 ) -> None:
     shares = counters.shape[1] - 1
-    for index in range(len(program)):
-        op: Operation = program[index]
-        tasks = _count_tasks(op, heads, step)
+    for index in range(len(operations)):
+        op = operations[index]
+        tasks = (op["repeats"] * counts[op["count"]] + op["size"] - 1) // op["size"] * op["parts"]
         first_counter = index * (shares + 1) * _COUNTER_STRIDE
         done = first_counter + shares * _COUNTER_STRIDE
         for turn in range(shares):
@@ -81,7 +72,7 @@ def _run_program(
             while start + _load_acquire(counters, claimed) < end:
                 task = start + _fetch_and_add(counters, claimed, 1)
                 if task < end:
-                    _run_task(op, tags, heads, step, task, floats_at(scratch))
+                    _call(op["kernel"], op["arguments"], step.ctypes.data, task, scratch)
                     finished += 1
             if finished:
                 _fetch_and_add(counters, done, finished)
@@ -97,62 +88,15 @@ def _share_start(share: int, shares: int, tasks: int) -> int:
     return (tasks * share + shares - 1) // shares
 
 
-@kernel
-def _count_tasks(op: Operation, heads: Heads, step: Step) -> int:
-    if op.kind == Kind.ATTEND:
-        return heads.kv_heads * (len(step.spans) - 1)
-    rows = _count_rows(op, step)
-    if op.groups:
-        return count_linear_tasks(op, rows)
-    return (rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
+@intrinsic
+def _call(_: Any, function: Any, arguments: Any, step: Any, task: Any, scratch: Any) -> Any:
+    """Calls a task's kernel by its address."""
 
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args[1:]])
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
 
-@kernel
-def _count_rows(op: Operation, step: Step) -> int:
-    if op.kind == Kind.GATHER_NORM:
-        return len(step.output_rows)
-    return step.logit_rows if op.outputs_only else len(step.token_ids)
-
-
-@kernel
-def _run_task(
-    op: Operation, tags: tuple[Tag, ...], heads: Heads, step: Step, task: int, scratch: Pointer
-) -> None:
-    rows = _count_rows(op, step)
-    if op.kind == Kind.ATTEND:
-        attend(op, heads, step, task, scratch)
-        return
-    if op.groups:
-        _multiply(op, tags, rows, task, scratch)
-        return
-    for row in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-        source_row = step.output_rows[row] if op.kind == Kind.GATHER_NORM else row
-        source = advance(floats_at(op.source), source_row * op.source_stride)
-        target = advance(floats_at(op.target), row * op.target_stride)
-        if op.kind == Kind.EMBED:
-            _look_up(op, tags, step.token_ids[row], row, scratch)
-        elif op.kind == Kind.ROTATE_AND_CACHE:
-            rotate_and_cache(op, heads, step, row)
-        elif op.kind == Kind.QUANTIZE:
-            quantize_row(source, op.source_width, target)
-        elif op.kind == Kind.ADD_NORM:
-            add_norm(op, source, target)
-        else:
-            rms_norm(source, floats_at(op.weights), op.source_width, op.epsilon, target)
-
-
-@kernel
-def _multiply(op: Operation, tags: Any, rows: int, task: int, scratch: Pointer) -> None:
-    for tag in literal_unroll(tags):
-        if len(tag) == op.format:
-            linear(op, tag, rows, task, scratch)
-
-
-@kernel
-def _look_up(op: Operation, tags: Any, token_id: int, row: int, scratch: Pointer) -> None:
-    for tag in literal_unroll(tags):
-        if len(tag) == op.format:
-            embed(op, tag, token_id, row, scratch)
+    return types.void(*[types.intp] * 5), emit
 
 
 def _emit_element(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 from filelock import FileLock
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 # The lock's holder may be frozen, and a replica's step must end well within --stall-timeout.
 _LOCK_SECONDS = 20.0
+_c_functions: list[Any] = []  # own the code behind the addresses that were handed out
 
 
 def kernel(function: Function) -> Function:
@@ -39,6 +41,24 @@ def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
 def entry_point(function: Function) -> Function:
     """The compiled form of a function that Python calls. Its machine code is cached on disk."""
     compiled = numba.njit(**_OPTIONS)(function)
+    _keep_on_disk(compiled, function)
+    return cast(Function, compiled)
+
+
+def compiled_address(function: Callable[..., None], signature: Any, name: str) -> int:
+    """Of a C function, cached on disk. `name` and `signature` must fix what `function` does."""
+    # Symbols are named after the function, and all of a process's machine code shares them.
+    variant = hashlib.sha256(str(signature).encode()).hexdigest()[:8]
+    function.__name__ = function.__qualname__ = f"{name}_{variant}"
+    options = {"error_model": "numpy"}
+    compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
+    _keep_on_disk(compiled, function)
+    compiled.compile()
+    _c_functions.append(compiled)
+    return int(compiled.address)
+
+
+def _keep_on_disk(compiled: Any, function: Callable[..., Any]) -> None:
     folder = _cache_folder() / function.__name__
     try:
         compiled._cache = _DiskCache(function, folder)  # as enable_caching() does
@@ -46,7 +66,6 @@ def entry_point(function: Function) -> Function:
         _warn_of_no_cache(error.strerror)
     else:
         compiled.compile = partial(_compile_in_turn, compiled.compile, folder.with_suffix(".lock"))
-    return cast(Function, compiled)
 
 
 class _DiskCache(FunctionCache):  # type: ignore[misc]
@@ -82,16 +101,20 @@ class _DiskCache(FunctionCache):  # type: ignore[misc]
             # The index is written first, and may now point at an older file with other code.
             self._discard()
 
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        # Numba's own key covers a closure's kernels, which pickle differently in each process.
+        return signature, codegen.magic_tuple()
+
     def _discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _compile_in_turn(compile_or_load: Callable[[Any], Any], lock: Path, signature: Any) -> Any:
+def _compile_in_turn(compile_or_load: Callable[..., Any], lock: Path, *signature: Any) -> Any:
     """Ranks and replicas start together. One compiles, and the others then find its code."""
     with ExitStack() as held:
         with suppress(OSError):  # the lock only saves time, and its Timeout is an OSError
             held.enter_context(FileLock(lock, timeout=_LOCK_SECONDS))
-        return compile_or_load(signature)
+        return compile_or_load(*signature)
 
 
 @cache

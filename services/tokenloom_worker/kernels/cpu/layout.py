@@ -4,34 +4,76 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tokenloom_worker.batch import Chunk, blocks_for
-from tokenloom_worker.kernels.cpu.attention import span_tokens
-from tokenloom_worker.kernels.cpu.program import Heads, Step
+from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
+from tokenloom_worker.kernels.cpu.cache import CpuCache
+from tokenloom_worker.kernels.cpu.program import Step
+from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
+from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
 
-def lay_out(chunks: Sequence[Chunk], heads: Heads, threads: int) -> Step:
-    columns: tuple[list[int], ...] = ([], [], [], [], [])
-    token_ids, positions, tables, blocks, spans = columns
-    # Longer spans read the cache less often, but each thread should get two tasks.
-    tokens = sum(len(chunk.token_ids) for chunk in chunks)
-    longest = min(span_tokens(heads), max(2, tokens * heads.kv_heads // (2 * threads)))
-    ends, first_block = [0] * len(chunks), None
-    # Sequences with a common prefix become neighbours, and so can share a span.
-    for index, chunk in sorted(enumerate(chunks), key=lambda pair: pair[1].blocks[0]):
-        assert len(chunk.blocks) >= blocks_for(chunk.end)
-        row, count = len(token_ids), len(chunk.token_ids)
-        token_ids += chunk.token_ids
-        positions += range(chunk.start, chunk.end)
-        tables += [len(blocks)] * count
-        blocks += chunk.blocks
-        ends[index] = row + count
-        next_span = spans[-1] + longest if chunk.blocks[0] == first_block else row
-        spans += range(next_span, row + count, longest)
-        first_block = chunk.blocks[0]
-    spans.append(tokens)
-    # In the chunks' own order. batch.logit_rows and state_rows know nothing of the sorting.
-    placed = list(zip(chunks, ends, strict=True))
-    logits = [row for c, end in placed for row in range(end - c.logit_rows, end)]
-    states = [r for c, end in placed if c.wants_states for r in range(end - len(c.token_ids), end)]
-    arrays = (np.array(column, np.int64) for column in (*columns, logits + states))
-    return Step._make((*arrays, len(logits)))
+class Layout:
+    """Kernels use raw pointers, so a scheduler's bug must stop here and not corrupt memory."""
+
+    def __init__(self, shape: CacheShape, cache: CpuCache, threads: int, counts: int) -> None:
+        self._cache, self._context, self._threads = cache, shape.context, threads
+        self._found_counts = [0] * counts
+        self._window = cache.spec.window
+        self._long_rows = shape.context if shape.long_after else 0
+        layers = enumerate(shape.layers)
+        heads = [cache.heads(index) for index, layer in layers if isinstance(layer, HeadsShape)]
+        self._span_tokens = min((layer.span_tokens for layer in heads), default=1)
+        self._kv_heads = min((layer.kv_heads for layer in heads), default=1)
+
+    def step(self, chunks: Sequence[Chunk]) -> Step:
+        columns = Step._make([] for _ in Step._fields)
+        # Longer spans read the cache less often, but each thread should get two tasks.
+        tokens = sum(len(chunk.token_ids) for chunk in chunks)
+        longest = min(self._span_tokens, max(2, tokens * self._kv_heads // (2 * self._threads)))
+        ends, first_block, spans = [0] * len(chunks), None, columns.spans
+        # Sequences with a common prefix become neighbours, and so can share a span.
+        for index, chunk in sorted(enumerate(chunks), key=lambda pair: pair[1].blocks[0]):
+            row = len(columns.token_ids)
+            ends[index] = end = row + len(chunk.token_ids)
+            self._add(chunk, columns)
+            next_span = spans[-1] + longest if chunk.blocks[0] == first_block else row
+            spans += range(next_span, end, longest)
+            first_block = chunk.blocks[0]
+        spans.append(tokens)
+        # In the chunks' own order. batch.logit_rows and state_rows know nothing of the sorting.
+        placed, outputs = list(zip(chunks, ends, strict=True)), columns.output_rows
+        outputs += (row for c, end in placed for row in range(end - c.logit_rows, end))
+        logit_rows = len(outputs)
+        outputs += (r for c, e in placed if c.wants_states for r in range(e - len(c.token_ids), e))
+        columns.counts.extend([1, tokens, logit_rows, len(outputs), len(spans) - 1, len(chunks)])
+        columns.counts.extend(self._found_counts)
+        step = Step._make(np.array(column, np.int64) for column in columns)
+        assert self._cache.has(Pool.FULL, step.blocks)
+        assert self._cache.has(Pool.WINDOW, step.window_blocks)
+        return step
+
+    def _add(self, chunk: Chunk, columns: Step) -> None:
+        needed, count = blocks_for(chunk.end), len(chunk.token_ids)
+        assert len(chunk.blocks) >= needed and chunk.end <= self._context
+        if self._cache.spec.state_values:
+            self._add_slots(chunk, columns)
+        shift = self._long_rows * chunk.is_long
+        columns.token_ids.extend(chunk.token_ids)
+        columns.positions.extend(range(chunk.start, chunk.end))
+        columns.rotation_rows.extend(range(chunk.start + shift, chunk.end + shift))
+        columns.tables.extend([len(columns.blocks)] * count)
+        columns.blocks.extend(chunk.blocks[:needed])
+        if self._window:
+            own = chunk.blocks if chunk.window_blocks is None else chunk.window_blocks
+            assert len(own) >= needed
+            unseen = max(0, chunk.start + 1 - self._window) // BLOCK_TOKENS
+            columns.window_blocks.extend([0] * unseen)
+            columns.window_blocks.extend(own[unseen:needed])
+
+    def _add_slots(self, chunk: Chunk, columns: Step) -> None:
+        slots, row = chunk.slots, len(columns.token_ids)
+        used = [slots.source if chunk.start else 0, slots.target, *(s for _, s in slots.saves)]
+        assert chunk.drafted <= MOST_STATE_DRAFT and self._cache.has(Pool.STATE, np.array(used))
+        assert all(position <= chunk.end - chunk.drafted for position, _ in slots.saves)
+        columns.chunks.extend([row, len(chunk.token_ids), chunk.drafted])
+        columns.chunks.extend([slots.source, slots.target, len(columns.saves)])
+        columns.saves.extend([*(number for pair in slots.saves for number in pair), -1])

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenloom_worker.kernels.cpu.formats import FORMATS
+from tokenloom_worker.kernels.cpu.formats import FORMATS, tag_of
 from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
-from tokenloom_worker.kernels.cpu.linear import GROUP_COLUMNS
+from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Matrices
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear, biases_of
@@ -34,6 +34,15 @@ class Packed:
     @property
     def groups(self) -> int:
         return len(self.panels) * LANES // GROUP_COLUMNS
+
+
+def matrices_of(packed: Sequence[Packed]) -> Matrices:
+    """For matrices of one shape and format, which the caller keeps alive."""
+    first = packed[0]
+    assert len({(m.format, m.width, m.depth) for m in packed}) == 1
+    addresses = [(m.panels.data_ptr(), 0 if m.bias is None else m.bias.data_ptr()) for m in packed]
+    table = np.array(addresses, np.int64)
+    return Matrices(tag_of(first.format), table, first.groups, first.panels.shape[1])
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,74 +1,122 @@
-"""A recorded forward pass, as plain data that compiled code can read."""
+"""A recorded forward pass, and the step that it runs on, as data that compiled code can read."""
 
+from collections.abc import Callable
 from enum import IntEnum
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numba import types
+
+from tokenloom_worker.kernels.cpu.jit import compiled_address, kernel
+from tokenloom_worker.kernels.cpu.structs import Floats, Ints, type_of, words_of
+from tokenloom_worker.kernels.cpu.vector import Pointer, advance
+
+ROWS_PER_TASK = 8
 
 
-class Kind(IntEnum):
-    EMBED = 0
-    RMS_NORM = 1
-    GATHER_NORM = 2  # of the step's output rows
-    QUANTIZE = 3
-    LINEAR = 4
-    ADD_LINEAR = 5
-    GATED_LINEAR = 6
-    ROTATE_AND_CACHE = 7
-    ATTEND = 8
-    ADD_NORM = 9
+class Count(IntEnum):
+    """Indices into `Step.counts`. Those that follow are for counts that an operation finds."""
 
-
-# One operation. Addresses are raw, and 0 means absent; strides count floats.
-OPERATION = np.dtype(
-    [
-        ("kind", np.int64),
-        ("outputs_only", np.int64),  # it has a row for each output row, not for each token
-        ("source", np.int64),
-        ("source_stride", np.int64),
-        ("source_width", np.int64),
-        ("target", np.int64),
-        ("target_stride", np.int64),
-        ("target_width", np.int64),
-        ("first_column", np.int64),  # the column of the source at which the target begins
-        ("weights", np.int64),  # a packed matrix, a norm's weight, or the query norm's
-        ("key_weights", np.int64),
-        ("bias", np.int64),
-        ("format", np.int64),  # a packed matrix's, as the length of its tag
-        ("groups", np.int64),  # a packed matrix's column groups
-        ("panel_stride", np.int64),  # in the format's elements
-        ("activation", np.int64),
-        ("layer", np.int64),
-        ("window", np.int64),
-        ("rotations", np.int64),
-        ("epsilon", np.float64),
-        ("scale", np.float64),
-        ("softcap", np.float64),
-    ]
-)
-Operation = Any  # a record of that dtype
-
-
-class Heads(NamedTuple):
-    """Attention's shapes, and those of the cache. cache.py has its layout."""
-
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    padded_dim: int
-    head_floats: int
-    block_floats: int
-    cache: int  # address
+    ONE = 0
+    TOKENS = 1
+    LOGIT_ROWS = 2
+    OUTPUT_ROWS = 3
+    SPANS = 4
+    CHUNKS = 5
 
 
 class Step(NamedTuple):
     """One batch, with a row for each token."""
 
-    token_ids: NDArray[np.int64]  # [rows]
-    positions: NDArray[np.int64]  # [rows]
-    tables: NDArray[np.int64]  # [rows]: where the row's block table starts in `blocks`
-    blocks: NDArray[np.int64]  # every chunk's block table, end to end
-    spans: NDArray[np.int64]  # [spans + 1]: bounds of the runs of rows that attend together
-    output_rows: NDArray[np.int64]  # the rows that want logits, then those that want states
-    logit_rows: int
+    counts: Ints
+    token_ids: Ints  # [rows]
+    positions: Ints  # [rows]
+    rotation_rows: Ints  # [rows]: into RoPE's table, whose second half is for long sequences
+    tables: Ints  # [rows]: where the row's block table starts in `blocks` and `window_blocks`
+    blocks: Ints  # every chunk's block table, end to end
+    window_blocks: Ints
+    spans: Ints  # [spans + 1]: bounds of the runs of rows that attend together
+    output_rows: Ints  # the rows that want logits, then those that want states
+    chunks: Ints  # [chunks, len(ChunkField)], for recurrent layers
+    saves: Ints  # each chunk's pairs of a position and a slot, and then a position of -1
+
+
+class ChunkField(IntEnum):
+    FIRST_ROW = 0
+    TOKENS = 1
+    DRAFTED = 2
+    SOURCE = 3  # slots
+    TARGET = 4
+    SAVES = 5  # where its part of `Step.saves` starts
+
+
+class Rows(NamedTuple):
+    """Activations. A row is padded with zeros, so that no product's store is ragged."""
+
+    values: Floats  # [rows, width or more]
+    stride: int
+    width: int
+
+
+class Tasks(NamedTuple):
+    """An operation has `parts` tasks for every `size` of `repeats * step.counts[count]` things."""
+
+    count: int = Count.TOKENS
+    size: int = ROWS_PER_TASK
+    parts: int = 1
+    repeats: int = 1
+
+
+OPERATION = np.dtype([(name, np.int64) for name in ("kernel", "arguments", *Tasks._fields)])
+TaskKernel = Callable[[Any, Step, int, Pointer], None]  # arguments, step, task, a thread's scratch
+
+
+class Program:
+    """A kernel is compiled when it is first added, so a model pays only for what it uses."""
+
+    def __init__(self) -> None:
+        self.counts = len(Count)
+        self.scratch_floats = 0
+        self._operations: list[tuple[int, ...]] = []
+        self._operands: list[object] = []  # owns the memory that the operations point into
+
+    def add(self, task: TaskKernel, arguments: Any, tasks: Tasks, scratch_floats: int = 0) -> None:
+        words = words_of(arguments)
+        self._operands.append((arguments, words))
+        self._operations.append((_address(task, type_of(arguments)), words.ctypes.data, *tasks))
+        self.scratch_floats = max(self.scratch_floats, scratch_floats)
+
+    def keep(self, operand: object) -> None:
+        self._operands.append(operand)
+
+    def new_count(self) -> int:
+        """Is written once in a step, so a thread that runs late never sees another's value."""
+        self.counts += 1
+        return self.counts - 1
+
+    def cut(self) -> np.ndarray:
+        """The operations since the last cut."""
+        operations, self._operations = self._operations, []
+        return np.array(operations, OPERATION)
+
+
+@cache
+def _address(task: TaskKernel, arguments: Any) -> int:
+    def entry(op: Any, step: Any, index: int, scratch: Pointer) -> None:
+        task(op[0], step[0], index, scratch)
+
+    step = type_of(Step._make([None] * len(Step._fields)))
+    pointers = types.CPointer(arguments), types.CPointer(step)
+    signature = types.void(*pointers, types.int64, types.CPointer(types.float32))
+    return compiled_address(entry, signature, task.__name__)
+
+
+@kernel
+def row_of(rows: Rows, row: int) -> Pointer:
+    return advance(rows.values, row * rows.stride)
+
+
+@kernel
+def task_rows(task: int, rows: int) -> range:
+    return range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK))

@@ -73,6 +73,16 @@ def floats_at(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def _is_set(_: Any, pointer: Any) -> Any:
+    return types.boolean(pointer), _emitter(cgutils.is_not_null)
+
+
+@overload(bool)  # type: ignore[untyped-decorator]
+def _truth(pointer):  # type: ignore[no-untyped-def]  # Numba compares it with the lambda
+    return (lambda pointer: _is_set(pointer)) if isinstance(pointer, types.CPointer) else None
+
+
+@intrinsic
 def advance(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.intp), _emitter(lambda builder, p, i: builder.gep(p, [i]))
 

@@ -1,9 +1,29 @@
 """The KV cache in a card's memory."""
 
+from dataclasses import dataclass
+
 import torch
 
-from tokenloom_worker.kernels.interface import AttentionShape
-from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, groups_by_window
+from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
+from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, Pool, groups_by_window
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """The kernels need every layer to have the same heads."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer
+    context: int
+
+    @classmethod
+    def of(cls, shape: CacheShape) -> "AttentionShape":
+        layers = [layer for layer in shape.layers if isinstance(layer, HeadsShape)]
+        assert len(layers) == len(shape.layers)
+        (heads,) = {(layer.query_heads, layer.kv_heads, layer.head_dim) for layer in layers}
+        return cls(*heads, tuple(layer.window for layer in layers), shape.context)
 
 
 class CudaCache:
@@ -22,10 +42,10 @@ class CudaCache:
         self.slots = self.slots.new_zeros(0)  # so that the card never holds two caches
         self.slots = self.slots.new_zeros(layers, pair, blocks * BLOCK_TOKENS, *head)
 
-    def export_block(self, block: int) -> bytes:
+    def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
         return self._block(block).contiguous().view(torch.uint8).cpu().numpy().tobytes()
 
-    def import_block(self, block: int, data: bytes) -> None:
+    def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
         target = self._block(block)
         target.copy_(torch.frombuffer(bytearray(data), dtype=target.dtype).view(target.shape))
 

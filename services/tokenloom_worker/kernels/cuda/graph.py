@@ -17,14 +17,13 @@ from triton import next_power_of_2
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats
 from tokenloom_worker.kernels.cuda import attention, linear, rows
-from tokenloom_worker.kernels.cuda.cache import CudaCache
+from tokenloom_worker.kernels.cuda.cache import AttentionShape, CudaCache
 from tokenloom_worker.kernels.cuda.device import Device
 from tokenloom_worker.kernels.cuda.layout import Layout, Sections
 from tokenloom_worker.kernels.cuda.linear import Matrix, padded
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import (
     Activation,
-    AttentionShape,
     Linear,
     Norm,
     Rotations,
@@ -155,9 +154,15 @@ class CudaGraph:
         )
 
     def attend(
-        self, qkv: Buffer, layer: int, out: Buffer, scale: float, softcap: float | None
+        self,
+        qkv: Buffer,
+        layer: int,
+        out: Buffer,
+        scale: float,
+        softcap: float | None,
+        sinks: torch.Tensor | None = None,
     ) -> None:
-        assert softcap is None
+        assert softcap is None and sinks is None
         step, grid = self._step, (2 * self.device.multiprocessors,)
         window, in_base_2 = self._shape.windows[layer] or 2**30, math.log2(math.e) * scale
         # The two kernels must round alike, so the compiler may fuse nothing in either.
@@ -192,7 +197,7 @@ class CudaGraph:
         if self.ranks.count > 1:
             self._logits = self._whole_of(self._own_logits, self._vocab_size)
 
-    def allocate_cache(self, blocks: int) -> None:
+    def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
         self.ranks.everywhere(CudaGraph._allocate_cache, self, blocks)
 
     def launch(self, chunks: Sequence[Chunk], sampled_at: Mapping[object, int]) -> None:

@@ -5,11 +5,11 @@ from typing import Any
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import blaming
-from tokenloom_worker.kernels.interface import Activation
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.models import shards
 from tokenloom_worker.models.families import decoder_spec
-from tokenloom_worker.models.spec import DecoderSpec, UnsupportedError
+from tokenloom_worker.models.recording.needs import missing_on_gpus, missing_when_split
+from tokenloom_worker.models.spec import UnsupportedError
 
 
 def why_not_tuned(config: Any, kind: Kind, placement: Placement, engine: str, quantize: str) -> str:
@@ -45,19 +45,10 @@ def _lack(config: Any, kind: Kind, placement: Placement) -> str:
             spec = decoder_spec(config)
         except UnsupportedError as lack:
             return str(lack)
-    if placement.on_gpu and (feature := _missing_on_gpus(spec)):
+    if placement.on_gpu and (feature := missing_on_gpus(spec)):
         return f"GPU kernels for {feature}"
-    shards.check_heads(spec, placement.ranks)
+    if placement.ranks > 1:
+        if feature := missing_when_split(spec):
+            return f"a way to split {feature}"
+        shards.check_heads(spec, placement.ranks)
     return ""
-
-
-def _missing_on_gpus(spec: DecoderSpec) -> str:
-    attentions, mlps = zip(*((layer.attention, layer.mlp) for layer in spec.layers), strict=True)
-    needed = {
-        "GELU": any(mlp.activation != Activation.SILU for mlp in mlps),
-        "output norms": any(part.output_norm for part in (*attentions, *mlps)),
-        "soft caps": spec.logit_softcap or any(attention.softcap for attention in attentions),
-        "multipliers": {spec.embedding_scale, spec.residual_scale, spec.logit_scale} != {1},
-        "layers without RoPE": not all(attention.rope for attention in attentions),
-    }
-    return next((feature for feature, is_needed in needed.items() if is_needed), "")

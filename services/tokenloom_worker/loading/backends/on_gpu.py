@@ -9,6 +9,7 @@ import torch
 from tokenloom_worker.batch import Chunk, blocks_for
 from tokenloom_worker.engine.sampling.device_readout import DeviceRunner
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
+from tokenloom_worker.kernels.cuda.cache import AttentionShape
 from tokenloom_worker.kernels.cuda.device import Device
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
 from tokenloom_worker.loading.placement import Placement
@@ -36,7 +37,7 @@ class _AnyToken:
 def build(
     weights: DecoderWeights, context: int, step_tokens: int, device: torch.device, ranks: Ranks
 ) -> CudaGraph:
-    shape = decoder.attention_shape(weights.spec, context, ranks.count)
+    shape = AttentionShape.of(decoder.cache_shape(weights.spec, context, ranks.count))
     graph = CudaGraph(shape, weights.dtype, step_tokens, Device(device), ranks)
     decoder.record(weights, Shard(ranks.index, ranks.count), context, graph)
     return graph

@@ -13,6 +13,7 @@ from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.faults import explaining
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.checkpoint.tensors import FileTensors, ModelTensors, TensorSource
+from tokenloom_worker.kernels.cpu.full_graph import FullCpuGraph
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.backends.backend import Backend
@@ -105,8 +106,8 @@ def record(
 
         placement.check_room(weights.packed_bytes() // ranks.count)
         return on_gpu.build(weights, limits.context, limits.step_tokens, placement.device, ranks)
-    shape = decoder.attention_shape(weights.spec, limits.context, ranks.count)
-    graph = CpuGraph(shape, limits.step_tokens, placement.threads, ranks)
+    shape = decoder.cache_shape(weights.spec, limits.context, ranks.count)
+    graph = FullCpuGraph(shape, limits.step_tokens, placement.threads, ranks)
     decoder.record(weights, Shard(ranks.index, ranks.count), limits.context, graph)
     return graph
 
@@ -123,7 +124,8 @@ def _open_and_record(
 def _numerics_of(weights: DecoderWeights) -> tuple[str, str]:
     spec, digest = weights.spec, hashlib.sha256()
     # RoPE's frequencies come from torch, whose last bit can depend on the processor.
-    for rope in filter(None, dict.fromkeys(layer.attention.rope for layer in spec.layers)):
+    ropes = dict.fromkeys(attention.rope for attention in spec.attentions() if attention.rope)
+    for rope in [*ropes, *(rope.long for rope in ropes if rope.long)]:
         digest.update(rotations(rope, 2)[1].tobytes())
     formats = [f"torch.{weights.format_of(matrix).label}" for matrix in spec.matrices()]
     return " ".join(formats if len(set(formats)) > 1 else formats[:1]), digest.hexdigest()

@@ -1,0 +1,137 @@
+"""Operations that read packed matrices. See packing.py for the layout."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from tokenloom_worker.kernels.cpu.formats import Tag
+from tokenloom_worker.kernels.cpu.formats.int8 import quantize_row
+from tokenloom_worker.kernels.cpu.jit import kernel
+from tokenloom_worker.kernels.cpu.ops.rows import gated, soft_capped
+from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
+from tokenloom_worker.kernels.cpu.structs import Ints
+from tokenloom_worker.kernels.cpu.tiles import TILE_ROWS, multiply_add, store_widened, weights_at
+from tokenloom_worker.kernels.cpu.vector import (
+    LANES,
+    Pointer,
+    advance,
+    floats_at,
+    load,
+    splat,
+    store,
+)
+
+GROUP_PANELS = 2  # narrow, so that a small matrix still divides evenly among threads
+GROUP_COLUMNS = GROUP_PANELS * LANES
+# A task's rows stay in L2 while the groups stream past them.
+TASK_ROWS = 96
+_LOOKAHEAD = 512  # weights
+PRODUCT_SCRATCH_FLOATS = TASK_ROWS * GROUP_COLUMNS
+
+
+class Matrices(NamedTuple):
+    """One packed matrix, or one for each expert."""
+
+    tag: Tag
+    addresses: Ints  # [matrices, 2]: the panels, then the bias or 0
+    groups: int  # of columns
+    panel_stride: int  # in the format's elements
+
+
+class Ending(IntEnum):
+    STORE = 0
+    ADD = 1
+    GATE = 2
+
+
+class Epilogue(NamedTuple):
+    ending: int = Ending.STORE
+    scale: float = 1.0
+    limit: float = 0.0  # a soft cap, or the clamp of a gate's activation
+    activation: int = 0
+
+
+class Product(NamedTuple):
+    source: Rows
+    target: Rows
+    matrices: Matrices
+    epilogue: Epilogue
+    count: int  # of the rows or, with `batches`, of the batches
+    batches: Ints = None  # [batches, 3]: a matrix, a first row, and at most TASK_ROWS rows
+
+
+class Quantised(NamedTuple):
+    source: Rows
+    target: Rows
+    count: int
+    repeats: int
+
+
+class Lookup(NamedTuple):
+    target: Rows
+    table: Matrices
+    scale: float
+
+
+@kernel
+def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
+    """One group of columns for one batch of rows."""
+    batch, group = divmod(task, op.matrices.groups)
+    if op.batches:
+        fields = advance(op.batches, 3 * batch)
+        matrix, first, count = fields[0], fields[1], fields[2]
+    else:
+        rows = step.counts[op.count]
+        batches = (rows + TASK_ROWS - 1) // TASK_ROWS
+        matrix, first = 0, rows * batch // batches
+        count = rows * (batch + 1) // batches - first
+    tag, addresses, _, stride = op.matrices
+    biases = floats_at(addresses[2 * matrix + 1])
+    for index in range(0, count * GROUP_COLUMNS, LANES):
+        column = group * GROUP_COLUMNS + index % GROUP_COLUMNS
+        store(sums, index, load(biases, column) if biases else splat(0.0))
+    panels = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
+    # One pass streams its own weights. Several leave the time to fetch the whole next group.
+    upcoming = advance(panels, GROUP_PANELS * stride if count > TILE_ROWS else _LOOKAHEAD)
+    x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
+    multiply_add(
+        tag, x, x_stride, count, panels, stride, GROUP_PANELS, depth, sums, GROUP_COLUMNS, upcoming
+    )
+    for row in range(count):
+        target = row_of(op.target, first + row)
+        _write_group(op.epilogue, advance(sums, row * GROUP_COLUMNS), target, group)
+
+
+@kernel
+def _write_group(epilogue: Epilogue, sums: Pointer, target: Pointer, group: int) -> None:
+    ending, scale, limit, activation = epilogue
+    if ending == Ending.GATE:
+        store(target, group * LANES, gated(activation, limit, load(sums, 0), load(sums, LANES)))
+        return
+    for index in range(0, GROUP_COLUMNS, LANES):
+        column, value = group * GROUP_COLUMNS + index, load(sums, index) * splat(scale)
+        if ending == Ending.ADD:
+            value = load(target, column) + value
+        elif limit:
+            value = soft_capped(value, limit)
+        store(target, column, value)
+
+
+@kernel
+def quantize_rows(op: Quantised, step: Step, task: int, _: Pointer) -> None:
+    for row in task_rows(task, step.counts[op.count] * op.repeats):
+        quantize_row(row_of(op.source, row), op.source.width, row_of(op.target, row))
+
+
+@kernel
+def look_up(op: Lookup, step: Step, task: int, scratch: Pointer) -> None:
+    """A token's embedding is one lane of one panel."""
+    tag, addresses, _, stride = op.table
+    for row in task_rows(task, step.counts[Count.TOKENS.value]):
+        number, column = divmod(step.token_ids[row], LANES)
+        panel = advance(weights_at(tag, addresses[0]), number * stride)
+        target = row_of(op.target, row)
+        for index in range(op.target.width):
+            store_widened(tag, scratch, panel, index)
+            target[index] = scratch[column] * np.float32(op.scale)

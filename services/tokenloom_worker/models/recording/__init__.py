@@ -1,0 +1,1 @@
+"""The parts of the tuned decoder, each described to a graph."""

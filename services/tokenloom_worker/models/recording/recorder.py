@@ -1,0 +1,54 @@
+"""What every part of the pass needs: the graph, this rank's weights, and shared buffers."""
+
+from typing import Any, Generic, cast
+
+from tokenloom_worker.kernels.interface import FullGraph, Graph, Matrix, Norm, Rows
+from tokenloom_worker.models.shards import Shard
+from tokenloom_worker.models.spec import ExpertSpec, LinearSpec, MlpSpec, NormSpec
+from tokenloom_worker.models.weights import DecoderWeights
+
+
+class Recorder(Generic[Matrix, Rows]):
+    def __init__(
+        self, weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Matrix, Rows]
+    ) -> None:
+        self.weights, self.spec, self.shard, self.context = weights, weights.spec, shard, context
+        # needs.py keeps a model from a graph that lacks one of its operations.
+        self.graph = cast(FullGraph[Matrix, Rows], graph)
+        self.tables: dict[object, Any] = {}  # by position, for the layers to share
+        self._buffers: dict[tuple[str, int], Rows] = {}
+
+    def rows(self, purpose: str, width: int) -> Rows:
+        """Layers share their buffers."""
+        if (purpose, width) not in self._buffers:
+            self._buffers[purpose, width] = self.graph.rows(width)
+        return self._buffers[purpose, width]
+
+    def own_rows(self, purpose: str, whole_width: int) -> Rows:
+        return self.rows(purpose, self.shard.width_of(whole_width))
+
+    def matrix(self, linear: LinearSpec) -> Matrix:
+        own = self.shard.outputs(self.weights.linear(linear))
+        return self.graph.pack(self.weights.format_of(linear), own)
+
+    def gated_matrix(self, mlp: MlpSpec | ExpertSpec) -> Matrix:
+        parts = (self.shard.outputs(self.weights.linear(part)) for part in (mlp.gate, mlp.up))
+        return self.graph.pack_gated(self.weights.format_of(mlp.gate), *parts)
+
+    def product(self, purpose: str, x: Rows, linear: LinearSpec) -> Rows:
+        """`x` is joined, and the result has this rank's columns."""
+        self.graph.linear(x, self.matrix(linear), out := self.own_rows(purpose, linear.outputs))
+        return out
+
+    def normed(self, x: Rows, norm: NormSpec | None, purpose: str = "normed") -> Rows:
+        if norm is None:
+            return x
+        self.graph.rms_norm(x, self.weights.norm(norm), out := self.rows(purpose, norm.width))
+        return out
+
+    def norm_in_place(self, x: Rows, width: int, spec: NormSpec | None) -> None:
+        """A norm that is narrower than `x` is applied to each head."""
+        if spec:
+            norm = self.weights.norm(spec)
+            repeated = norm.weight.repeat(width // spec.width)
+            self.graph.rms_norm(x, Norm(repeated, norm.epsilon, spec.width), x)
