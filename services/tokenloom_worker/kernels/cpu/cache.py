@@ -79,7 +79,7 @@ class CpuCache:
             self._addresses[pool][0] = self._blocks[pool].ctypes.data
 
     def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
-        return self._blocks[pool][block].tobytes()
+        return bytes(self._blocks[pool][block].data)
 
     def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
         self._blocks[pool][block] = np.frombuffer(data, np.float32)

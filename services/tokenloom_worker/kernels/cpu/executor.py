@@ -61,7 +61,7 @@ def _run_program(
     shares = counters.shape[1] - 1
     for index in range(len(operations)):
         op = operations[index]
-        tasks = (op["repeats"] * counts[op["count"]] + op["size"] - 1) // op["size"] * op["parts"]
+        tasks = (op["repeats"] * counts[op["counted"]] + op["size"] - 1) // op["size"] * op["parts"]
         first_counter = index * (shares + 1) * _COUNTER_STRIDE
         done = first_counter + shares * _COUNTER_STRIDE
         for turn in range(shares):

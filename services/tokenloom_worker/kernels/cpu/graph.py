@@ -186,7 +186,7 @@ class CpuGraph:
             return x
         floats = round_up(x.width, BLOCK) // BLOCK * int8.ROW_BLOCK_FLOATS
         target = self._shared("quantised", floats, tasks.repeats)._replace(width=x.width)
-        quantised = linear.Quantised(x, target, tasks.count, tasks.repeats)
+        quantised = linear.Quantised(x, target, tasks.counted, tasks.repeats)
         self._program.add(linear.quantize_rows, quantised, tasks)
         return target
 

@@ -51,7 +51,7 @@ def compiled_address(function: Callable[..., None], signature: Any, name: str) -
     variant = hashlib.sha256(str(signature).encode()).hexdigest()[:8]
     function.__name__ = function.__qualname__ = f"{name}_{variant}"
     options = {"error_model": "numpy"}
-    compiled = CFunc(function, (signature.args, signature.return_type), {}, options)
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, options)
     _keep_on_disk(compiled, function)
     compiled.compile()
     _c_functions.append(compiled)

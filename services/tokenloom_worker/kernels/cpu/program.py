@@ -60,9 +60,9 @@ class Rows(NamedTuple):
 
 
 class Tasks(NamedTuple):
-    """An operation has `parts` tasks for every `size` of `repeats * step.counts[count]` things."""
+    """An operation has `parts` tasks for every `size` of `repeats * step.counts[counted]` things."""
 
-    count: int = Count.TOKENS
+    counted: int = Count.TOKENS
     size: int = ROWS_PER_TASK
     parts: int = 1
     repeats: int = 1

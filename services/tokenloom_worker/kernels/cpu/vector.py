@@ -77,7 +77,7 @@ def _is_set(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), _emitter(cgutils.is_not_null)
 
 
-@overload(bool)  # type: ignore[untyped-decorator]
+@overload(bool)
 def _truth(pointer):  # type: ignore[no-untyped-def]  # Numba compares it with the lambda
     return (lambda pointer: _is_set(pointer)) if isinstance(pointer, types.CPointer) else None
 

@@ -23,7 +23,9 @@ def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: R
         queries = graph.columns(qkv, 0, attention.query.outputs // shard.count)
         graph.scale(queries, 1, r.tables.setdefault(growth, _growth(*growth, r.context)))
     graph.rotate_and_cache(qkv, index, norms, rotations_of(r, attention.rope))
-    sinks = attention.sinks and weights.tensor(attention.sinks).chunk(shard.count)[shard.index]
+    sinks = None
+    if attention.sinks:
+        sinks = weights.tensor(attention.sinks).chunk(shard.count)[shard.index]
     graph.attend(qkv, index, attended, attention.scale, attention.softcap, sinks)
     if attention.gate:
         graph.gate(attended, r.product("gate", x, attention.gate), Activation.SIGMOID)

@@ -59,8 +59,8 @@ def _mixture(r: Recorder[Matrix, Rows], moe: MoeSpec, x: Rows, out: Rows) -> Non
         scale=router.scale,
         groups=router.groups,
         open_groups=router.open_groups,
-        choice_bias=router.choice_bias and weights.tensor(router.choice_bias),
-        expert_scales=router.expert_scales and weights.tensor(router.expert_scales),
+        choice_bias=weights.tensor(router.choice_bias) if router.choice_bias else None,
+        expert_scales=weights.tensor(router.expert_scales) if router.expert_scales else None,
     )
     gated = [r.gated_matrix(expert) for expert in moe.experts]
     return_freed_memory()

@@ -1,5 +1,7 @@
 """What a model needs that only the CPU's kernels have, or only an unsplit model."""
 
+from collections.abc import Mapping
+
 from tokenloom_worker.kernels.interface import Activation
 from tokenloom_worker.models.spec import AttentionSpec, DecoderSpec, MlpSpec
 
@@ -54,5 +56,5 @@ def _norms_across_heads(attention: AttentionSpec) -> bool:
     return any(norm and norm.width != attention.head_dim for norm in norms)
 
 
-def _first(needed: dict[str, object]) -> str:
+def _first(needed: Mapping[str, object]) -> str:
     return next((feature for feature, is_needed in needed.items() if is_needed), "")

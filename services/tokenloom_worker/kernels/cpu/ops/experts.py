@@ -62,7 +62,7 @@ class Routed(NamedTuple):
 
 class Sorted(NamedTuple):
     choices: Choices
-    count: int  # where the number of batches goes
+    counted: int  # where the number of batches goes
 
 
 class Moved(NamedTuple):
@@ -157,7 +157,7 @@ def sort_by_expert(op: Sorted, step: Step, _task: int, _: Pointer) -> None:
     for pair in range(pairs):
         places[pair] = ends[indices[pair]]
         ends[indices[pair]] += 1
-    step.counts[op.count] = count
+    step.counts[op.counted] = count
 
 
 @kernel

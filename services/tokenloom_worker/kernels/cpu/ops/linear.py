@@ -57,14 +57,14 @@ class Product(NamedTuple):
     target: Rows
     matrices: Matrices
     epilogue: Epilogue
-    count: int  # of the rows or, with `batches`, of the batches
+    counted: int  # the index of the count of rows or, with `batches`, of batches
     batches: Ints = None  # [batches, 3]: a matrix, a first row, and at most TASK_ROWS rows
 
 
 class Quantised(NamedTuple):
     source: Rows
     target: Rows
-    count: int
+    counted: int
     repeats: int
 
 
@@ -82,7 +82,7 @@ def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
         fields = advance(op.batches, 3 * batch)
         matrix, first, count = fields[0], fields[1], fields[2]
     else:
-        rows = step.counts[op.count]
+        rows = step.counts[op.counted]
         batches = (rows + TASK_ROWS - 1) // TASK_ROWS
         matrix, first = 0, rows * batch // batches
         count = rows * (batch + 1) // batches - first
@@ -120,7 +120,7 @@ def _write_group(epilogue: Epilogue, sums: Pointer, target: Pointer, group: int)
 
 @kernel
 def quantize_rows(op: Quantised, step: Step, task: int, _: Pointer) -> None:
-    for row in task_rows(task, step.counts[op.count] * op.repeats):
+    for row in task_rows(task, step.counts[op.counted] * op.repeats):
         quantize_row(row_of(op.source, row), op.source.width, row_of(op.target, row))
 
 
