@@ -4,7 +4,7 @@ import zlib
 from array import array
 
 from tokenloom_worker.batch import BLOCK_TOKENS
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
@@ -18,7 +18,9 @@ class Bench:
     """A scheduler and a model whose next token depends on all that its cache holds."""
 
     def __init__(self, blocks=64, max_running=4, step_tokens=40):
-        self.scheduler = Scheduler(BlockPool(blocks), StepCostModel(64), max_running, step_tokens)
+        self.scheduler = Scheduler(
+            CacheManager(blocks), StepCostModel(64), max_running, step_tokens
+        )
         self.max_running, self.step_tokens = max_running, step_tokens
         self.cache = {}
 
@@ -44,7 +46,7 @@ class Bench:
             token = next_token([self.cache[slot] for slot in slots]) if chunk.wants_logits else None
             self.scheduler.record(sequence, len(chunk.token_ids), token)
         held = {block for sequence in self.scheduler.running for block in sequence.blocks}
-        assert self.scheduler.pool.used == len(held)
+        assert self.scheduler.cache.used == len(held)
         return {sequence: len(chunk.token_ids) for sequence, chunk in plan}
 
     def finish(self):

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tokenloom_worker.batch import BLOCK_TOKENS, PENDING, Chunk, blocks_for
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
+from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
 from tokenloom_worker.engine.drafts import Drafter
 from tokenloom_worker.engine.ending import Ending, ending_at
 from tokenloom_worker.engine.sequence import Plan, Sequence
@@ -12,6 +13,7 @@ from tokenloom_worker.engine.shares.decoding import DecodeShares
 from tokenloom_worker.engine.shares.slots import Slots
 from tokenloom_worker.engine.step_cost import StepCostModel
 from tokenloom_worker.fairness import FairQueue, Work
+from tokenloom_worker.kv_cache import MOST_STATE_DRAFT
 
 _LEAST_CHUNK = 8  # however late the step runs, a prompt makes progress
 # The highest average weight of a step's prompt tokens. This bounds a newcomer's wait.
@@ -21,27 +23,29 @@ _SLICE_WORK = 256
 
 
 class Scheduler:
-    """Every sequence must fit the pool alone. Some sequence then always makes progress."""
+    """Every sequence must fit the cache alone. Some sequence then always makes progress."""
 
     def __init__(
         self,
-        pool: BlockPool,
+        cache: CacheManager,
         cost_model: StepCostModel,
         max_running: int,
         step_tokens: int,
-        shares_prefixes: bool = True,
         draft_tokens: int = 0,
         plans_ahead: bool = False,
     ) -> None:
         assert step_tokens > max_running  # or decoding could starve a prompt
-        self.pool = pool
+        assert not (plans_ahead and cache.other_pools)  # these move on only as steps are recorded
+        if cache.states:
+            assert cache.states.pool.size >= SLOTS_PER_SEQUENCE * max_running
+            draft_tokens = min(draft_tokens, MOST_STATE_DRAFT)
+        self.cache = cache
         self.cost_model = cost_model
         self._draft_tokens = draft_tokens
         self._plans_ahead = plans_ahead
         self._in_flight_ends: dict[Sequence, int] = {}  # where each in-flight chunk ends
-        self._shares_prefixes = shares_prefixes
         self._step_tokens = step_tokens
-        self._slots = Slots(pool, max_running, step_tokens, shares_prefixes)
+        self._slots = Slots(cache, max_running, step_tokens)
         self._decode_shares = DecodeShares(
             cost_model, most_work=max(2.5 * max_running, step_tokens / 2)
         )
@@ -56,10 +60,12 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> int:
         """Queues a sequence. Returns how many of its tokens the cache holds now."""
+        if self._outgrows_its_rotations(sequence):
+            sequence.become_long()
         # A resumed sequence has a reader in mid-answer, so it goes before new sequences.
         self._slots.roster.line_up(sequence, resumed=sequence.generated > 0)
         self._slots.queue(sequence)
-        return len(self._slots.cached_blocks(sequence)) * BLOCK_TOKENS
+        return self.cache.find(sequence).blocks * BLOCK_TOKENS
 
     def remove(self, sequence: Sequence) -> bool:
         """Returns whether the sequence was still here."""
@@ -92,9 +98,11 @@ class Scheduler:
         plan = [(sequence, self._next_chunk(sequence, 1)) for sequence in decoding]
         reading = [sequence for sequence in self.running if self._left(sequence) > 1]
         if reading and not (plan and self.cost_model.needs_a_decode_step):
-            return plan + self._read_prompts(reading, [chunk for _, chunk in plan])
-        if most := min(self._draft_tokens, self._step_tokens // max(1, len(plan)) - 1):
-            return [(sequence, self._add_draft(sequence, chunk, most)) for sequence, chunk in plan]
+            plan += self._read_prompts(reading, [chunk for _, chunk in plan])
+        elif most := min(self._draft_tokens, self._step_tokens // max(1, len(plan)) - 1):
+            plan = [(sequence, self._add_draft(sequence, chunk, most)) for sequence, chunk in plan]
+        if self.cache.other_pools:
+            return [(sequence, self.cache.place(sequence, chunk)) for sequence, chunk in plan]
         return plan
 
     def record(self, sequence: Sequence, computed: int, token_id: int | None) -> Ending | None:
@@ -102,20 +110,24 @@ class Scheduler:
 
         If the token ends the answer, removes the sequence and returns why.
         """
-        first_open_block = sequence.computed // BLOCK_TOKENS
-        sequence.computed += computed
-        if self._shares_prefixes:
-            for index in range(first_open_block, sequence.computed // BLOCK_TOKENS):
-                self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        self.cache.record(sequence, computed)
         if token_id is None:
             return None
         sequence.token_ids.append(token_id)
         sequence.credit -= 1
         if ending := ending_at(token_id, sequence.generated, sequence.params):
             self.remove(sequence)
+        elif self.cache.long_after and self._outgrows_its_rotations(sequence):
+            self.remove(sequence)
+            sequence.become_long()
+            self._slots.queue(sequence)
         else:
             self.refresh(sequence)
         return ending
+
+    def _outgrows_its_rotations(self, sequence: Sequence) -> bool:
+        limit = self.cache.long_after
+        return limit is not None and not sequence.is_long and len(sequence.token_ids) > limit
 
     def _start(self, sequence: Sequence) -> int:
         return self._in_flight_ends.get(sequence, sequence.computed)
@@ -141,6 +153,7 @@ class Scheduler:
             wants_states=sequence.state_sum is not None,
             sequence=sequence,
             wants_all_logits=bool(sequence.unscored) and end >= sequence.unscored.start,
+            is_long=sequence.is_long,
         )
 
     def _read_prompts(self, reading: list[Sequence], decoding: list[Chunk]) -> Plan:
@@ -157,6 +170,8 @@ class Scheduler:
             # delay another caller's first token.
             if not (decoding or chunk.wants_logits) and _answers_another(plan, sequence):
                 break
+            if (end := self.cache.extend(sequence, chunk.end)) < chunk.end:  # for want of windows
+                chunk = self._next_chunk(sequence, count := end - chunk.start)
             plan.append((sequence, chunk))
             tokens, work = tokens - count, work - self.cost_model.work(chunk)
         done = (Work(s.owner, s.priority, self.cost_model.work(chunk), s) for s, chunk in plan)
@@ -171,26 +186,31 @@ class Scheduler:
         pending = chunk.end - len(sequence.token_ids)
         # The step yields one token more than the draft has right guesses.
         most = min(most, _tokens_to_come(sequence) - pending - 1)
+        if self.cache.long_after and not sequence.is_long:
+            most = min(most, self.cache.long_after - chunk.end)
         # A device samples all rows at once, and a guide knows only its next token's mask.
         if most <= 0 or sequence.unscored or (sequence.guide and self._plans_ahead):
             return chunk
         sequence.drafter = sequence.drafter or Drafter(sequence.token_ids)
         least_chance = self.cost_model.least_chance(chunk.end)
         draft = sequence.drafter.draft(sequence.token_ids, pending + most, least_chance)[pending:]
-        if (missing := blocks_for(chunk.end + len(draft)) - len(sequence.blocks)) > 0:
-            sequence.blocks += self.pool.take(missing) or []
-        if not (draft := draft[: len(sequence.blocks) * BLOCK_TOKENS - chunk.end]):
+        if draft:
+            del draft[self.cache.extend(sequence, chunk.end + len(draft)) - chunk.end :]
+        if not draft:
             return chunk
         token_ids = [*chunk.token_ids, *draft]
         return replace(chunk, token_ids=token_ids, blocks=sequence.blocks, drafted=len(draft))
 
     def _grow_running(self, in_flight: Plan) -> None:
+        if windows := self.cache.windows:
+            for sequence in self.running:
+                windows.trim(sequence)
         for sequence in list(self.running):
             self._slots.grow(sequence)
         for sequence, chunk in in_flight:
             full = sequence.still_wants(chunk) and len(sequence.blocks) * BLOCK_TOKENS == chunk.end
             if full and _tokens_to_come(sequence) > 1:  # the pending token starts a block
-                sequence.blocks += self.pool.take(1) or []
+                sequence.blocks += self.cache.pool.take(1) or []
 
 
 def _answers_another(plan: Plan, sequence: Sequence) -> bool:

@@ -85,6 +85,9 @@ class Sequence:
         self.overtook = False  # it entered the batch past a sequence that lacked blocks
         self.computed = 0  # tokens whose keys and values are in `blocks`
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []  # as in a Chunk
+        self.rolling_save: bytes | None = None  # the digest of a state that its next save replaces
+        self.is_long = False
         self.state: Any = None  # what a network without the paged cache keeps instead of blocks
         # For an embedding: the sum of the final states of the first `pooled` tokens.
         self.state_sum: Any = None
@@ -113,6 +116,11 @@ class Sequence:
     def still_wants(self, chunk: Chunk) -> bool:
         """False if the sequence has left the batch since `chunk` was planned, even briefly."""
         return chunk.blocks is self.blocks
+
+    def become_long(self) -> None:
+        """Its rotations change at every position, so its blocks get other names."""
+        self.is_long, self.furthest = True, 0
+        self._digests = [hashlib.sha256(self._digests[0] + b"long").digest()]
 
     def digest(self, block_index: int) -> bytes:
         """Names a full block by the salt and every token up to its end."""

@@ -11,6 +11,8 @@ from tokenloom_service.process import ServiceError
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.checkpoint.faults import REPORT_IT, explaining
+from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
+from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
 from tokenloom_worker.loading.backends import hf, pooling, tuned
 from tokenloom_worker.loading.backends.backend import Backend
@@ -42,9 +44,9 @@ def load(settings: WorkerSettings, location: Location | None = None) -> LoadedMo
     placement = checkpoint.placement
     where = placement.device if placement.on_gpu else f"{placement.threads} threads"
     log.info(
-        "loaded in %.1f s: %s, %s, context %d, cache for %d tokens, on %s",
+        "loaded in %.1f s: %s, %s, context %d, cache for %s, on %s",
         *(time.monotonic() - started, model.info.dtype, where),
-        *(model.info.context_length, model.engine.cache_blocks * BLOCK_TOKENS),
+        *(model.info.context_length, _cache_in_words(model)),
         model.backend.description,
     )
     return model
@@ -58,7 +60,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded
     _warn_of_idle_options(checkpoint, backend, settings)
     info.capabilities.extend([*backend.capabilities, *_text_capabilities(checkpoint)])
     info.numerics_id = short_digest(f"{backend.numerics} {loaded_dtype}")
-    blocks, info.context_length = _allocate_cache(
+    size, info.context_length = _allocate_cache(
         backend, info.context_length, checkpoint.placement, settings
     )
     overflow = startup_check.overflow_fault(backend.arithmetic)
@@ -67,7 +69,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded
         tokenizer=checkpoint.text.tokenizer,
         chat_format=checkpoint.text.chat_format,
         backend=backend,
-        engine=_engine_config(backend, blocks, on_gpu, settings),
+        engine=_engine_config(backend, size, on_gpu, settings),
         on_gpu=on_gpu,
         non_finite=overflow.finding,
     )
@@ -108,33 +110,54 @@ def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSetting
 
 def _allocate_cache(
     backend: Backend, context: int, placement: Placement, settings: WorkerSettings
-) -> tuple[int, int]:
-    """Returns its blocks, and the context length that they allow."""
+) -> tuple[sizing.CacheSize, int]:
+    """Returns its size, and the context length that this allows."""
     if not backend.network:
-        return 0, context
+        return sizing.CacheSize(), context
+    max_running, step_tokens = settings.batch_limits(placement.on_gpu)
     available = backend.free_gpu_bytes
     budget = sizing.CacheBudget(
         available_bytes=placement.free_bytes() if available is None else available,
-        max_running=settings.batch_limits(placement.on_gpu)[0],
+        max_running=max_running,
+        step_tokens=step_tokens,
         wanted_gib=settings.kv_cache_gb,
         neighbours=settings.neighbours,
+        ranks=placement.ranks,
         on_gpu=placement.on_gpu,
     )
-    block_bytes = placement.ranks * backend.network.cache.spec.block_bytes
-    blocks, context = sizing.size_cache(budget, block_bytes, context, not settings.max_model_len)
-    backend.network.allocate_cache(blocks)
-    return blocks, context
+    spec = backend.network.cache.spec
+    size, context = sizing.size_cache(budget, spec, context, not settings.max_model_len)
+    if size.window_blocks or size.state_slots:
+        backend.network.allocate_cache(*size)
+    else:
+        backend.network.allocate_cache(size.blocks)
+    return size, context
+
+
+def _cache_in_words(model: LoadedModel) -> str:
+    config, network = model.engine, model.backend.network
+    has_full_layers = not network or network.cache.spec.bytes_in(Pool.FULL)
+    parts = {
+        "tokens": config.cache_blocks * BLOCK_TOKENS if has_full_layers else 0,
+        "tokens in windows": config.window_blocks * BLOCK_TOKENS,
+        "states": config.state_slots,
+    }
+    return " and ".join(f"{count} {what}" for what, count in parts.items() if count) or "0 tokens"
 
 
 def _engine_config(
-    backend: Backend, blocks: int, on_gpu: bool, settings: WorkerSettings
+    backend: Backend, size: sizing.CacheSize, on_gpu: bool, settings: WorkerSettings
 ) -> EngineConfig:
     max_running, step_tokens = settings.batch_limits(on_gpu)
+    if 0 < (room := size.state_slots // SLOTS_PER_SEQUENCE) < max_running:
+        log.info("the cache has states for %d generations at once; --kv-cache-gb raises it", room)
+        max_running = room
     return EngineConfig(
-        cache_blocks=blocks,
+        cache_blocks=size.blocks,
+        window_blocks=size.window_blocks,
+        state_slots=size.state_slots,
         max_running=max_running,
         step_tokens=step_tokens,
-        shares_prefixes=bool(backend.network and backend.network.cache.spec.paged),
         draft_tokens=settings.speculate if backend.batch_invariant else 0,
     )
 

@@ -17,9 +17,10 @@ class EngineConfig:
     """The limits within which the scheduler works."""
 
     cache_blocks: int
+    window_blocks: int = 0
+    state_slots: int = 0
     max_running: int
     step_tokens: int
-    shares_prefixes: bool = True
     draft_tokens: int = 0  # only a batch-invariant network can check drafts and change no token
 
 

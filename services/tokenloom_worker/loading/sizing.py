@@ -1,17 +1,24 @@
 """Whether the weights fit in memory, how large the KV cache is, and with it the context."""
 
 import logging
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker import resources
 from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
+from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
+from tokenloom_worker.kv_cache import CacheSpec, Pool
 from tokenloom_worker.resources import GIB
 
 log = logging.getLogger(__name__)
 
 _LOADING_OVERHEAD = 1.2
 _UNBOUNDED_DEFAULT = 2048  # for a model that has no limit of its own
+_USEFUL_SLOTS = 4  # for each running sequence: its own, a rolling save, and two for its prompt
+_TYPICAL_WINDOWS = 4  # the length of sequence for which the pools are balanced
 
 
 def fits_in_memory(weight_bytes: int) -> bool:
@@ -43,44 +50,96 @@ def context_length(trained: int | None, wanted: int | None) -> int:
     return wanted or trained or _UNBOUNDED_DEFAULT
 
 
+class CacheSize(NamedTuple):
+    """Of each pool."""
+
+    blocks: int = 0
+    window_blocks: int = 0
+    state_slots: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class CacheBudget:
     available_bytes: int
     max_running: int
+    step_tokens: int
     wanted_gib: float | None = None  # --kv-cache-gb
     neighbours: int = 1  # workers on this machine
+    ranks: int = 1  # each has a cache of the same size
     on_gpu: bool = False  # `available_bytes` is then this worker's share of the card
 
-    def blocks(self, block_bytes: int, context_blocks: int) -> int:
+    def limits(self) -> tuple[int, int]:
+        """The bytes that each rank's cache usually gets, and the most that one context may need."""
         available = self.available_bytes
         if self.wanted_gib is None:
-            usual = int(available / max(4, 2 * self.neighbours) / block_bytes)
-            utmost = int(available * 0.8 / self.neighbours / block_bytes)
+            usual = available / max(4, 2 * self.neighbours)
+            utmost = available * 0.8 / self.neighbours
             if self.on_gpu:  # the rest is for sampling and activations
-                usual = utmost = int(available * 0.85 / block_bytes)
-            return min(max(usual, context_blocks), utmost, context_blocks * self.max_running)
-        if self.wanted_gib * GIB > available:
+                usual = utmost = available * 0.85
+        elif (usual := (utmost := self.wanted_gib * GIB)) > available:
             message = (
                 f"--kv-cache-gb {self.wanted_gib:g} is more than the "
                 f"{available / GIB:.1f} GiB of memory that is available"
             )
             raise Fault("memory", message, "Lower it, or leave it out.", SETUP)
-        return int(self.wanted_gib * GIB / block_bytes)
+        return int(usual / self.ranks), int(utmost / self.ranks)
 
 
 def size_cache(
-    budget: CacheBudget, block_bytes: int, context: int, may_shorten: bool
-) -> tuple[int, int]:
-    """The number of blocks, and a context length that fits in them."""
-    needed = blocks_for(context)
-    blocks = budget.blocks(block_bytes, needed)
-    if blocks >= needed:
-        return blocks, context
+    budget: CacheBudget, spec: CacheSpec, context: int, may_shorten: bool
+) -> tuple[CacheSize, int]:
+    """The size of each pool, and a context length that fits in them."""
+    (usual, utmost), needed = budget.limits(), blocks_for(context)
+
+    def overflows(room: int, context_blocks: int) -> bool:
+        return _bytes_of(_divide(room, budget, spec, context_blocks), spec) > utmost
+
+    # A context length that the user chose goes before the room for many sequences.
+    for room in [usual] if may_shorten else [usual * tenths // 10 for tenths in range(10, -1, -1)]:
+        if not overflows(room, needed):
+            return _divide(room, budget, spec, needed), context
+    fitting = bisect_left(range(1, needed), True, key=partial(overflows, room))
+    least = budget.ranks * _bytes_of(_divide(0, budget, spec, needed), spec)
     shortfall = (
-        f"a context of {context} tokens needs a KV cache of {needed * block_bytes / GIB:.3g} GiB, "
-        f"and there is room for {blocks * BLOCK_TOKENS} tokens"
+        f"a context of {context} tokens needs a KV cache of {least / GIB:.3g} GiB, "
+        f"and there is room for {fitting * BLOCK_TOKENS} tokens"
     )
-    if not (may_shorten and blocks):
+    if not (may_shorten and fitting):
         raise Fault("memory", shortfall, "Lower --max-model-len, or raise --kv-cache-gb.", SETUP)
     log.warning("%s, so that is the context length", shortfall)
-    return blocks, blocks * BLOCK_TOKENS
+    return _divide(room, budget, spec, fitting), fitting * BLOCK_TOKENS
+
+
+def _divide(room: int, budget: CacheBudget, spec: CacheSpec, context_blocks: int) -> CacheSize:
+    """Shares `room` bytes among the pools. They take more only if one sequence needs more."""
+    full_bytes, window_bytes, slot_bytes = map(spec.bytes_in, (Pool.FULL, Pool.WINDOW, Pool.STATE))
+
+    def count(affordable: int, least: int, useful_to_each: int) -> int:
+        if budget.wanted_gib is None:
+            affordable = min(affordable, useful_to_each * budget.max_running)
+        return max(least, affordable)
+
+    slots = window_blocks = 0
+    if slot_bytes:
+        slots = count(room // 2 // slot_bytes, SLOTS_PER_SEQUENCE, _USEFUL_SLOTS)
+        room -= slots * slot_bytes
+    if spec.window:
+        held = min(context_blocks, blocks_for(spec.window - 1) + 1)
+        typical = min(context_blocks, _TYPICAL_WINDOWS * held)
+        # Sequences of the typical length then fill both pools at once.
+        affordable = room * held // (typical * full_bytes + held * window_bytes)
+        least = min(context_blocks, held + blocks_for(budget.step_tokens))
+        window_blocks = count(affordable, least, typical)
+        room -= window_blocks * window_bytes
+    if not full_bytes:  # blocks are then only counted, and must never be what is short
+        return CacheSize(4 * context_blocks * budget.max_running, window_blocks, slots)
+    blocks = count(room // full_bytes, context_blocks, context_blocks)
+    return CacheSize(blocks, window_blocks, slots)
+
+
+def _bytes_of(size: CacheSize, spec: CacheSpec) -> int:
+    return (
+        size.blocks * spec.bytes_in(Pool.FULL)
+        + size.window_blocks * spec.bytes_in(Pool.WINDOW)
+        + size.state_slots * spec.bytes_in(Pool.STATE)
+    )

@@ -4,7 +4,7 @@ from functools import partial
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.block_pool import BlockPool
 
 SIZE = 8
 # Take a chain of contents (a string's prefixes are its digests), or release the nth holding.

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenloom_worker.batch import BLOCK_TOKENS, PENDING, DeviceLostError
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Changed, Sampled
 from tokenloom_worker.engine.sampling.readout import with_rows
@@ -67,9 +67,7 @@ class Queue:
     st.sampled_from([0, 4]),
 )
 def test_tokens_are_exact_through_ends_pauses_updates_and_preemption(asks, actions, blocks, drafts):
-    scheduler = Scheduler(
-        BlockPool(blocks), StepCostModel(64), 4, 24, True, drafts, plans_ahead=True
-    )
+    scheduler = Scheduler(CacheManager(blocks), StepCostModel(64), 4, 24, drafts, plans_ahead=True)
     scheduler.cost_model.least_chance = lambda position: 0
     events, ending = SimpleQueue(), frozenset([5])
     sequences = [
@@ -112,7 +110,7 @@ def test_tokens_are_exact_through_ends_pauses_updates_and_preemption(asks, actio
                 if output.ending:
                     del histories[sequence]
 
-    assert engine.thread.submit(lambda: scheduler.pool.used).result(30) == 0
+    assert engine.thread.submit(lambda: scheduler.cache.used).result(30) == 0
     engine.thread.stop()
 
 
@@ -120,9 +118,8 @@ def vie_for_a_tight_cache(rng):
     """Drives the scheduler as the engine does, until all have finished or none gains a token."""
     blocks, shares_prefixes = rng.choice([8, 16, 40]), rng.random() < 0.7
     limits = rng.choice([1, 2, 4]), rng.choice([9, 40])
-    scheduler = Scheduler(
-        BlockPool(blocks), StepCostModel(64), *limits, shares_prefixes, plans_ahead=True
-    )
+    cache = CacheManager(blocks, shares_prefixes=shares_prefixes)
+    scheduler = Scheduler(cache, StepCostModel(64), *limits, plans_ahead=True)
     arrivals = defaultdict(list)
     for _ in range(rng.randint(2, 9)):
         prompt = [rng.randrange(2)] * rng.randrange(1, blocks * BLOCK_TOKENS - 9)
@@ -147,7 +144,7 @@ def test_callers_that_vie_for_a_tight_cache_all_finish():
     for seed in range(400):
         scheduler = vie_for_a_tight_cache(random.Random(seed))
 
-        assert not scheduler.has_work and scheduler.pool.used == 0, seed
+        assert not scheduler.has_work and scheduler.cache.used == 0, seed
 
 
 @pytest.mark.parametrize("in_a_step", [True, False])
@@ -157,7 +154,7 @@ def test_a_lost_device_ends_the_engine(in_a_step):
 
     crashes = SimpleQueue()
     engine = Engine(
-        Queue(lose), Scheduler(BlockPool(1), StepCostModel(64), 1, 2), list, crashes.put
+        Queue(lose), Scheduler(CacheManager(1), StepCostModel(64), 1, 2), list, crashes.put
     )
     if in_a_step:
         engine.add(Sequence([1], SamplingParams(max_tokens=1), credit=1))

@@ -40,7 +40,7 @@ def test_nothing_leaks_and_every_sequence_gets_its_own_tokens(actions, blocks, r
         bench.grant(sequence, 100)
     bench.finish()
 
-    assert bench.scheduler.pool.used == 0 and not bench.scheduler.paused
+    assert bench.scheduler.cache.used == 0 and not bench.scheduler.paused
     for sequence in sequences:
         expected = list(sequence.token_ids[: sequence.prompt_tokens])
         for _ in range(sequence.params.max_tokens):
@@ -76,7 +76,7 @@ def test_a_sequence_without_credit_holds_no_blocks_and_wakes_from_the_cache():
     bench = Bench()
     sequence = bench.add([1] * 33, credit=2)
     bench.finish()
-    assert (sequence.generated, bench.scheduler.pool.used) == (2, 0)
+    assert (sequence.generated, bench.scheduler.cache.used) == (2, 0)
 
     bench.grant(sequence, 1)
 

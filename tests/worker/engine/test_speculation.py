@@ -37,7 +37,7 @@ def answer(model, params, least_chance, credit=99, **options):
         readout, _ = runner.run(plan)
         outputs += [o for _, o in record_step(scheduler, plan, readout)]
         steps += 1
-    assert scheduler.pool.used == 0
+    assert scheduler.cache.used == 0
     return outputs, steps
 
 

@@ -2,15 +2,31 @@ import pytest
 
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
+from tokenloom_worker.kv_cache import CacheSpec, LayerGroup, Pool
 from tokenloom_worker.loading.sizing import GIB, CacheBudget, context_length, size_cache
 
 MIB = 2**20
 
 
-def size(available_gib, max_running=64, may_shorten=True, **budget):
-    """For blocks of 1 MiB and a context that needs 1 GiB."""
-    budget = CacheBudget(available_bytes=available_gib * GIB, max_running=max_running, **budget)
-    return size_cache(budget, MIB, 16384, may_shorten)
+def spec_of(full=0, sliding=0, slot_mib=0):
+    """With 8 layers, a block takes 1 MiB. A window is 33 blocks."""
+    groups = LayerGroup(full, 2048), LayerGroup(sliding, 2048, 512, pool=Pool.WINDOW)
+    return CacheSpec(tuple(g for g in groups if g.layers), "float32", 4, slot_mib * MIB // 4)
+
+
+def pools(spec, available_gib, max_running=64, may_shorten=True, **options):
+    """For a context of 1,024 blocks."""
+    limits = {"max_running": max_running, "step_tokens": 256}
+    budget = CacheBudget(available_bytes=available_gib * GIB, **limits, **options)
+    sizes, context = size_cache(budget, spec, 16384, may_shorten)
+    taken = sum(count * spec.bytes_in(pool) for count, pool in zip(sizes, Pool, strict=True))
+    assert taken <= options.get("wanted_gib", 0.8 * available_gib) * GIB
+    return sizes, context
+
+
+def size(*arguments, **options):
+    sizes, context = pools(spec_of(full=8), *arguments, **options)
+    return sizes.blocks, context
 
 
 def test_the_cache_follows_available_memory():
@@ -26,6 +42,34 @@ def test_a_small_cache_lowers_the_context_unless_that_was_asked_for(caplog):
     assert "8192 tokens" in caplog.text
     with pytest.raises(ServiceError, match="--max-model-len"):
         size(16, wanted_gib=0.5, may_shorten=False)
+
+
+def test_windows_give_a_longer_context_and_more_sequences_from_the_same_memory():
+    gemma, mistral = spec_of(full=1, sliding=7), spec_of(sliding=8)
+
+    assert size(16, wanted_gib=0.25) == (256, 4096)
+    assert pools(gemma, 16, wanted_gib=0.25) == ((746, 186, 0), 11936)
+    assert pools(gemma, 16)[0] == (11922, 2978, 0)
+    assert pools(gemma, 1000, max_running=2)[0] == (2048, 8 * 33, 0)
+    sizes, context = pools(mistral, 16, wanted_gib=0.25)
+    assert (sizes.window_blocks, context) == (256, 16384)
+    assert sizes.blocks >= 64 * 1024
+
+
+def test_states_get_up_to_half_of_the_cache():
+    hybrid = spec_of(full=2, slot_mib=32)
+
+    assert pools(hybrid, 16) == ((8192, 0, 64), 16384)
+    assert pools(hybrid, 16, max_running=4) == ((4096, 0, 16), 16384)
+    assert pools(hybrid, 16, wanted_gib=0.375) == ((768, 0, 6), 12288)
+    with pytest.raises(ServiceError, match="room for 0 tokens"):
+        pools(hybrid, 16, wanted_gib=0.05)
+
+
+@pytest.mark.parametrize("spec", [spec_of(full=1, sliding=7), spec_of(full=1, slot_mib=32)])
+def test_a_context_that_was_asked_for_goes_before_room_for_many_sequences(spec):
+    assert pools(spec, 16, wanted_gib=0.2)[1] < 16384
+    assert pools(spec, 16, wanted_gib=0.2, may_shorten=False)[1] == 16384
 
 
 def test_impossible_sizes_are_refused():

@@ -6,6 +6,7 @@ import torch
 from harness.checkpoints import save_checkpoint, served, tiny_model, tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.kv_cache import LayerGroup
+from tokenloom_worker.runtimes.native.runtime import scheduler_for
 
 IDS = list(range(5, 40))
 
@@ -49,4 +50,4 @@ def test_layers_are_grouped_by_their_windows():
 def test_a_models_own_state_is_not_shared_as_a_prefix(tmp_path):
     model = served(save_checkpoint(tmp_path, tiny_model("mamba")))
 
-    assert not (model.backend.network.cache.spec.paged or model.engine.shares_prefixes)
+    assert not scheduler_for(model).cache.shares_prefixes

@@ -8,7 +8,7 @@ import transformers
 from harness.checkpoints import tiny_model, tuned
 from harness.cluster import SMOLLM
 from tokenloom_worker.batch import Chunk
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
@@ -22,7 +22,7 @@ ANSWER_TOKENS = 18
 
 def generate(graph, prompts, *, blocks=64, max_running=8, step_tokens=200, pool=None):
     """The bytes of each prompt's logits, and how many tokens were computed to get them all."""
-    scheduler = Scheduler(pool or BlockPool(blocks), StepCostModel(64), max_running, step_tokens)
+    scheduler = Scheduler(pool or CacheManager(blocks), StepCostModel(64), max_running, step_tokens)
     logits = {
         Sequence(p, SamplingParams(max_tokens=ANSWER_TOKENS), credit=99): b"" for p in prompts
     }
@@ -84,7 +84,7 @@ def test_chunked_differently(graph, alone, step_tokens):
 
 
 def test_from_the_prefix_cache(graph, alone):
-    pool = BlockPool(64)
+    pool = CacheManager(64)
     _, cold = generate(graph, PROMPTS, pool=pool)
     logits, warm = generate(graph, PROMPTS, pool=pool)
 

@@ -1,9 +1,11 @@
 """Decides whether a waiting sequence should wait for running sequences that are reading prompts."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.fairness import Owner
 
@@ -11,9 +13,8 @@ from tokenloom_worker.fairness import Owner
 class Readers:
     """A sequence that waits for a reader can then reuse the blocks that the reader computed."""
 
-    def __init__(
-        self, running: Iterable[Sequence], step_tokens: int, shares_prefixes: bool
-    ) -> None:
+    def __init__(self, running: Iterable[Sequence], step_tokens: int, cache: CacheManager) -> None:
+        self._states = cache.states
         self._step_tokens = step_tokens
         self._by_request: dict[Owner, list[Sequence]] = defaultdict(list)
         self._backlogs: Counter[str] = Counter()  # by caller
@@ -23,20 +24,31 @@ class Readers:
             self._by_request[reader.owner].append(reader)
             self._backlogs[reader.owner.caller] += 1
             index = reader.computed // BLOCK_TOKENS
-            if shares_prefixes and index < len(reader.token_ids) // BLOCK_TOKENS:
+            if cache.shares_prefixes and index < len(reader.token_ids) // BLOCK_TOKENS:
                 self._coming[index].setdefault(reader.digest(index), []).append(reader)
 
     def hold_up(self, sequence: Sequence) -> bool:
-        priority, caller = sequence.priority, sequence.owner.caller
-        siblings = self._by_request.get(sequence.owner, ())
-        if sum(s.uncomputed for s in siblings if s.priority <= priority) >= self._step_tokens:
+        """Also has the awaited reader save its recurrent state where the two prompts part."""
+        if reader := self._awaited_by(sequence):
+            if self._states:
+                self._states.mark(reader, _common_blocks(sequence, reader))
             return True
+        siblings = self._by_request.get(sequence.owner, ())
+        unread = sum(s.uncomputed for s in siblings if s.priority <= sequence.priority)
+        return unread >= self._step_tokens
+
+    def _awaited_by(self, sequence: Sequence) -> Sequence | None:
+        priority, caller = sequence.priority, sequence.owner.caller
         blocks = sequence.skippable // BLOCK_TOKENS
-        # Never wait for another caller's prompt while that prompt queues behind others.
-        return any(
-            reader.priority <= priority
-            and (reader.owner.caller == caller or self._backlogs[reader.owner.caller] == 1)
-            for index, by_digest in self._coming.items()
-            if index < blocks
-            for reader in by_digest.get(sequence.digest(index), ())
-        )
+        for index, by_digest in self._coming.items():
+            for reader in by_digest.get(sequence.digest(index), ()) if index < blocks else ():
+                # Never wait for another caller's prompt while that prompt queues behind others.
+                is_next = reader.owner.caller == caller or self._backlogs[reader.owner.caller] == 1
+                if is_next and reader.priority <= priority:
+                    return reader
+        return None
+
+
+def _common_blocks(waiting: Sequence, reader: Sequence) -> int:
+    most = min(waiting.skippable, len(reader.token_ids)) // BLOCK_TOKENS
+    return bisect_left(range(most), True, key=lambda i: waiting.digest(i) != reader.digest(i))

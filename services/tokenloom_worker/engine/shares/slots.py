@@ -7,8 +7,8 @@ blocks again through the prefix cache, unless they were evicted meanwhile.
 from contextlib import ExitStack
 from itertools import islice
 
-from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.engine.shares.readers import Readers
 from tokenloom_worker.engine.shares.roster import Roster
@@ -22,15 +22,12 @@ _MOST_SETBACKS = 3
 
 
 class Slots:
-    def __init__(
-        self, pool: BlockPool, max_running: int, step_tokens: int, shares_prefixes: bool
-    ) -> None:
+    def __init__(self, cache: CacheManager, max_running: int, step_tokens: int) -> None:
         self.roster = Roster()
         self.paused: set[Sequence] = set()
-        self._pool = pool
+        self._cache = cache
         self._max_running = max_running
         self._step_tokens = step_tokens
-        self._shares_prefixes = shares_prefixes
         self._admitted: list[Sequence] = []  # for the latest step
         self._spared: set[Sequence] = set()  # from preemption, until their first step has ended
 
@@ -44,8 +41,7 @@ class Slots:
         """Returns whether the sequence was still here."""
         if sequence.blocks:
             self.roster.leave(sequence)
-            self._pool.release(sequence.blocks)
-            sequence.blocks, sequence.computed, sequence.state = [], 0, None
+            self._cache.release(sequence)
         elif sequence in self.paused:
             self.paused.remove(sequence)
         elif sequence in self.roster.waiting:
@@ -63,16 +59,10 @@ class Slots:
         self.remove(sequence)
         self.queue(sequence)
 
-    def cached_blocks(self, sequence: Sequence) -> list[int]:
-        return self._pool.find(map(sequence.digest, range(sequence.skippable // BLOCK_TOKENS)))
-
     def grow(self, sequence: Sequence) -> None:
         """Finds blocks for a running sequence's new tokens. May preempt any sequence, even this."""
-        while sequence.blocks and len(sequence.blocks) < _blocks_of(sequence):
-            if blocks := self._pool.take(1):
-                sequence.blocks += blocks
-            else:
-                self.preempt(max(self.roster.running, key=self.roster.weakness))
+        while sequence.blocks and not self._cache.grow(sequence):
+            self.preempt(max(self.roster.running, key=self.roster.weakness))
 
     def admit(self, step_in_flight: bool) -> None:
         self._spared = set(self._admitted if step_in_flight else ())
@@ -82,8 +72,9 @@ class Slots:
         # Sequences can preempt each other in a circle. Sparing one of them ensures progress.
         self._spared.update(islice(filter(_keeps_losing_its_work, roster.running), 1))
         # Turns cost nothing only while the cache also keeps the resting sequences' blocks.
-        resting = sum(_blocks_of(sequence) for sequence in roster.waiting if sequence.generated)
-        spare = self._pool.size // 2 - self._pool.used - resting if self._shares_prefixes else -1
+        cache = self._cache
+        resting = sum(cache.weight(sequence) for sequence in roster.waiting if sequence.generated)
+        spare = cache.pool.size // 2 - cache.used - resting if cache.shares_prefixes else -1
         readers, passed = self._readers(), set[Owner]()
         blocked = False  # a better claim is waiting for room, which no other claim may then take
         overtaking = False
@@ -94,7 +85,7 @@ class Slots:
             if readers.hold_up(sequence):
                 passed.add(sequence.owner)
                 continue
-            more = 0 if sequence.generated else _blocks_of(sequence)
+            more = 0 if sequence.generated else cache.weight(sequence)
             if self._place(sequence, takes_turns=more <= spare, among_its_own=blocked):
                 readers, spare, sequence.overtook = self._readers(), spare - more, overtaking
             elif not blocked and len(roster.running) < self._max_running and self._hoards(sequence):
@@ -104,13 +95,13 @@ class Slots:
                 blocked = True
 
     def _readers(self) -> Readers:
-        return Readers(self.roster.running, self._step_tokens, self._shares_prefixes)
+        return Readers(self.roster.running, self._step_tokens, self._cache)
 
     def _place(self, sequence: Sequence, takes_turns: bool, among_its_own: bool) -> bool:
         """With `among_its_own`, the sequence can only replace another of the same caller."""
         roster, caller = self.roster, sequence.owner.caller
         has_slot = not among_its_own and len(roster.running) < self._max_running
-        if not (has_slot and self._take_blocks(sequence)):
+        if not (has_slot and self._cache.take(sequence)):
             rivals = [
                 other
                 for other in roster.running
@@ -121,7 +112,7 @@ class Slots:
                     self.preempt(victim)
             elif has_slot or not (takes_turns and self._end_a_turn(sequence, rivals)):
                 return False
-            if not self._take_blocks(sequence):
+            if not self._cache.take(sequence):
                 return False
         roster.enter(sequence)
         sequence.turn_start = sequence.generated
@@ -134,9 +125,9 @@ class Slots:
     ) -> list[Sequence]:
         """The rivals to preempt for `sequence`. Empty if preemption would not make room."""
         roster, victims = self.roster, list[Sequence]()
-        cached = set(self.cached_blocks(sequence)) if self._lacks_blocks(sequence) else set()
+        shortages = self._cache.shortages(sequence)
         with ExitStack() as supposing:
-            while not (victims and self._would_fit(sequence, cached, without=victims)):
+            while not (victims and all(s.would_end(without=victims) for s in shortages)):
                 only_lacks_blocks = has_slot or victims
                 rivals = [other for other in rivals if other not in victims[-1:]]
                 weaker = [
@@ -145,7 +136,7 @@ class Slots:
                     if roster.contest(sequence, other) > 0
                     or (only_lacks_blocks and self._owes_blocks(other, sequence))
                 ]
-                if not weaker or not self._might_fit(sequence, cached, victims + weaker):
+                if not (weaker and all(s.might_end(victims + weaker) for s in shortages)):
                     return []
                 victims.append(max(weaker, key=roster.weakness))
                 supposing.enter_context(roster.not_counting(victims[-1]))
@@ -159,33 +150,10 @@ class Slots:
                 return True
         return False
 
-    def _might_fit(self, sequence: Sequence, cached: set[int], without: list[Sequence]) -> bool:
-        """A quick, optimistic check: it counts shared blocks as freed too."""
-        free = self._pool.size - self._pool.used + sum(len(other.blocks) for other in without)
-        return _blocks_of(sequence) - len(cached) <= free
-
-    def _would_fit(self, sequence: Sequence, cached: set[int], without: list[Sequence]) -> bool:
-        if not self._lacks_blocks(sequence):
-            return True
-        if not self._might_fit(sequence, cached, without):
-            return False
-        kept = self._pool.held_without(other.blocks for other in without)
-        return len(kept - cached) + _blocks_of(sequence) <= self._pool.size
-
-    def _lacks_blocks(self, sequence: Sequence) -> bool:
-        return self._pool.used + _blocks_of(sequence) > self._pool.size
-
-    def _take_blocks(self, sequence: Sequence) -> bool:
-        cached = self.cached_blocks(sequence)
-        blocks = self._pool.take(_blocks_of(sequence) - len(cached), cached)
-        if blocks:
-            sequence.blocks, sequence.computed = blocks, len(cached) * BLOCK_TOKENS
-        return bool(blocks)
-
     def _hoards(self, waiting: Sequence) -> bool:
         """Whether the caller would hold most of the cache. Others may then overtake `waiting`."""
-        own = (s for s in self.roster.running if s.owner.caller == waiting.owner.caller)
-        return self._is_most(_blocks_of(waiting) + sum(len(s.blocks) for s in own))
+        own = [s for s in self.roster.running if s.owner.caller == waiting.owner.caller]
+        return self._cache.is_most(waiting, own)
 
     def _owes_blocks(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether `running` must give its blocks to `waiting`, whose caller has no slot.
@@ -198,15 +166,8 @@ class Slots:
         if waiting.steps_passed_over >= PATIENCE_STEPS:
             return running.overtook
         owed_a_turn = running.steps_passed_over >= PATIENCE_STEPS and not _has_had_its_turn(running)
-        giant = self._is_most(_blocks_of(running))
-        return giant and not (owed_a_turn or self._is_most(_blocks_of(waiting)))
-
-    def _is_most(self, blocks: int) -> bool:
-        return 2 * blocks > self._pool.size
-
-
-def _blocks_of(sequence: Sequence) -> int:
-    return blocks_for(len(sequence.token_ids))
+        giant = self._cache.is_most(running)
+        return giant and not (owed_a_turn or self._cache.is_most(waiting))
 
 
 def _keeps_losing_its_work(sequence: Sequence) -> bool:

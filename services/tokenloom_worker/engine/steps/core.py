@@ -79,7 +79,7 @@ class EngineCore:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             paused=len(scheduler.paused),
-            blocks_used=scheduler.pool.used,
+            blocks_used=scheduler.cache.used,
             generated_tokens=self._generated_tokens,
         )
         if self._outputs:

@@ -12,7 +12,7 @@ from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.registry_pb2 import Load
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom_worker.batch import BLOCK_TOKENS
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Outputs
 from tokenloom_worker.engine.sampling.readout import HostRunner, Runner
@@ -66,7 +66,7 @@ class NativeRuntime:
         self._live: dict[Generation, asyncio.Task[Prepared]] = {}  # with the task that prepares it
         self._by_sequence: dict[Sequence, Generation] = {}
         self._prefixes = RecentPrefixes(REPORTED_PREFIXES)
-        blocks, thread = Blocks(model, self._scheduler.pool), self._engine.thread
+        blocks, thread = Blocks(model, self._scheduler.cache), self._engine.thread
         costs = self._scheduler.cost_model
         self._standby = StandbyChoice(model.info)
         self._receiver = Receiver(blocks, thread, copy_share)
@@ -105,16 +105,18 @@ class NativeRuntime:
         return await self._tokenizing.decode(request)
 
     def load(self) -> Load:
-        counts = self._engine.counts
+        counts, cache = self._engine.counts, self._scheduler.cache
+        # With no full layer, the full pool has no memory behind it, and its size means nothing.
+        pool = cache.windows.pool if cache.windows and not cache.has_full_layers else cache.pool
         return Load(
             running=counts.running,
             paused=counts.paused,
-            cache_tokens=self._model.engine.cache_blocks * BLOCK_TOKENS,
-            cache_tokens_used=counts.blocks_used * BLOCK_TOKENS,
+            cache_tokens=pool.size * BLOCK_TOKENS,
+            cache_tokens_used=counts.blocks_used * pool.size // cache.pool.size * BLOCK_TOKENS,
             generated_tokens=counts.generated_tokens,
             recent_prefixes=self._prefixes.checksums,
             standby_for=self._receiver.generations(),
-            cache_tokens_copied=self._scheduler.pool.copies * BLOCK_TOKENS,
+            cache_tokens_copied=pool.copies * BLOCK_TOKENS,
         )
 
     def tick(self) -> None:
@@ -141,7 +143,7 @@ class NativeRuntime:
             if not generation.ended:
                 self._by_sequence[prepared.sequence] = generation
                 self._prefixes.add(prefixes_of(generation.start.spec))
-                if self._model.engine.shares_prefixes:  # or no replica can hold a context ready
+                if self._scheduler.cache.shares_prefixes:  # or no replica can hold a context ready
                     self._sender.follow(prepared.sequence, generation.start, prepared.accepted)
                 generation.begin(prepared)
 
@@ -175,13 +177,13 @@ def runner_for(model: LoadedModel) -> HostRunner | Runner:
 
 
 def scheduler_for(model: LoadedModel) -> Scheduler:
-    config = model.engine
+    assert model.backend.network
+    config, spec = model.engine, model.backend.network.cache.spec
     return Scheduler(
-        BlockPool(config.cache_blocks),
+        CacheManager.of(spec, config.cache_blocks, config.window_blocks, config.state_slots),
         StepCostModel(hidden_size=model.info.embedding_dimensions or _USUAL_HIDDEN_SIZE),
         config.max_running,
         config.step_tokens,
-        config.shares_prefixes,
         config.draft_tokens,
         plans_ahead=model.backend.device_runner is not None,
     )

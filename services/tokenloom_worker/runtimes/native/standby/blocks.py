@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
-from tokenloom_worker.engine.block_pool import BlockPool
+from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.kv_cache import BLOCK_LAYOUT_VERSION, BLOCK_TOKENS
 from tokenloom_worker.loading.loaded import LoadedModel
@@ -28,16 +28,16 @@ def checksum(digest: bytes, data: bytes) -> int:
 
 
 class Blocks:
-    def __init__(self, model: LoadedModel, pool: BlockPool) -> None:
+    def __init__(self, model: LoadedModel, manager: CacheManager) -> None:
         assert model.backend.network
         self._cache = model.backend.network.cache
-        self._pool = pool
+        self._pool = manager.pool
         info, spec = model.info, self._cache.spec
         self.block_bytes = spec.block_bytes
         self.format = f"{info.model_fingerprint} {info.numerics_id} {BLOCK_LAYOUT_VERSION} "
         self.format += f"{spec.dtype} {spec.block_bytes}"
         # Rank 0 of a split model has only its own heads.
-        whole = spec.paged and model.backend.ranks.count == 1
+        whole = spec.paged and model.backend.ranks.count == 1 and not manager.other_pools
         self.movable = whole and spec.block_bytes <= _MOST_BLOCK_BYTES
 
     def export(self, sequence: Sequence, first: int, most: int) -> Export:

@@ -1,0 +1,291 @@
+"""Windows, recurrent states and long rotations, over a cache that checks every read."""
+
+import random
+import zlib
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from harness.checked_cache import LEAST_STATE_VALUES, CheckedCache, cache_spec
+from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
+from tokenloom_worker.engine.cache.manager import CacheManager
+from tokenloom_worker.engine.outputs import Read, Sampled, Scored
+from tokenloom_worker.engine.sampling.scores import Score
+from tokenloom_worker.engine.scheduler import Scheduler
+from tokenloom_worker.engine.sequence import SamplingParams, Sequence
+from tokenloom_worker.engine.step_cost import StepCostModel
+from tokenloom_worker.engine.steps.record import record_step
+from tokenloom_worker.fairness import Owner
+from tokenloom_worker.kv_cache import Pool
+
+WINDOWED, ONLY_WINDOWS = cache_spec(window=40), cache_spec(full=False, window=40)
+HYBRID = cache_spec(state_values=LEAST_STATE_VALUES)
+REUSING = pytest.mark.parametrize(
+    "spec", [WINDOWED, ONLY_WINDOWS, HYBRID], ids=["windowed", "only windows", "hybrid"]
+)
+
+
+def next_token(history):
+    """Mostly a cycle, so that drafts are often right."""
+    stray = zlib.crc32(np.array(history, np.int32)) % 16
+    return stray if stray < 2 else (int(history[-1]) + 1) % 4
+
+
+def text(seed, tokens):
+    return random.Random(seed).choices(range(10, 99), k=tokens)
+
+
+class Rig:
+    def __init__(self, spec, blocks=400, windows=100, slots=16, running=4, step=40, drafts=0):
+        self.network = CheckedCache(spec, blocks, windows, slots)
+        self.cache = CacheManager.of(spec, blocks, windows, slots)
+        self.scheduler = Scheduler(self.cache, StepCostModel(64), running, step, drafts)
+        self.scheduler.cost_model.least_chance = lambda position: 0
+        self.outputs, self.computed, self.touched = {}, 0, {pool: set() for pool in Pool}
+
+    def add(self, prompt, max_tokens=4, credit=9999, **options):
+        sequence = Sequence(prompt, SamplingParams(max_tokens=max_tokens), credit=credit, **options)
+        sequence.cached = self.scheduler.add(sequence)
+        self.outputs[sequence] = []
+        return sequence
+
+    def grant(self, sequence, tokens):
+        sequence.credit += tokens
+        self.scheduler.refresh(sequence)
+
+    def step(self, lost=lambda: False):
+        """A sequence for which `lost` says so is preempted between its chunk and its record."""
+        had_work, plan, rows = self.scheduler.has_work, self.scheduler.schedule(), []
+        assert bool(plan) == had_work
+        self.check_holdings([chunk for _, chunk in plan])
+        for sequence, chunk in plan:
+            ids = self.network.run(chunk)
+            rows += [ids[: end + 1] for end in range(chunk.end - chunk.logit_rows, chunk.end)]
+            self.computed += len(chunk.token_ids)
+            if lost():
+                self.scheduler.preempt(sequence)
+        readout = SimpleNamespace(
+            states=np.ones((sum(len(chunk.token_ids) for _, chunk in plan), 1)),
+            token=lambda row, sequence: Sampled(next_token(rows[row])),
+            score=lambda row, token_id, top: Score(token_id),
+        )
+        for sequence, output in record_step(self.scheduler, plan, readout):
+            self.outputs[sequence].append(output)
+        return plan
+
+    def check_holdings(self, chunks):
+        """A step uses only what is held. What one chunk writes, no other chunk uses."""
+        for pool, part in ((Pool.WINDOW, self.cache.windows), (Pool.STATE, self.cache.states)):
+            uses = [self.uses(pool, chunk) for chunk in chunks if part]
+            users = Counter(number for read, written in uses for number in {*read, *written})
+            assert not part or set(users) <= part.pool.held_without([])
+            assert all(users[number] == 1 for _, written in uses for number in written)
+            self.touched[pool] |= set(users)
+
+    def uses(self, pool, chunk):
+        if pool is Pool.STATE:
+            return [chunk.slots.source], [chunk.slots.target, *dict(chunk.slots.saves).values()]
+        first = max(0, chunk.start - self.network.spec.window + 1) // BLOCK_TOKENS
+        blocks, own = chunk.window_blocks, chunk.start // BLOCK_TOKENS
+        return blocks[first:own], blocks[own : blocks_for(chunk.end)]
+
+    def finish(self):
+        """Returns how many tokens that computed."""
+        before = self.computed
+        assert any(not self.step() for _ in range(20_000))
+        assert self.cache.used == 0
+        return self.computed - before
+
+
+def random_rig(rng):
+    window = rng.choice([None, 1, 16, 17, 40, 500])
+    spec = cache_spec(
+        full=rng.random() < 0.7,
+        window=window,
+        state_values=rng.choice([0, LEAST_STATE_VALUES]),
+        long_after=rng.choice([None, None, 48, 70]),
+    )
+    running, least_windows = rng.choice([1, 2, 5]), min(12, blocks_for((window or 1) - 1) + 1)
+    return Rig(
+        spec,
+        blocks=rng.choice([12, 20, 99]),
+        windows=least_windows + rng.choice([0, 1, 5, 40]),
+        slots=2 * running + rng.choice([0, 1, 9]),
+        running=running,
+        step=rng.choice([9, 40, 100]),
+        drafts=rng.choice([0, 3, 8]),
+    )
+
+
+def add_at_random(rig, rng):
+    earlier = rng.choice([text(0, 100), *(list(s.token_ids) for s in rig.outputs)])
+    prompt = earlier[: rng.randrange(110)] + text(rng.random(), rng.randint(1, 20))
+    kind = rng.choice(["answer"] * 4 + ["read", "score", "embed"])
+    sequence = Sequence(
+        prompt,
+        SamplingParams(max_tokens=0 if kind in ("read", "embed") else rng.randint(1, 60)),
+        credit=rng.choice([1, 7, 999]),
+        owner=Owner(caller := rng.choice("abc"), caller + rng.choice("12")),
+        priority=rng.randint(-1, 1),
+        first_unscored=rng.randrange(len(prompt)) if kind == "score" else None,
+    )
+    sequence.state_sum = np.zeros(1) if kind == "embed" else None
+    sequence.to_score = len(sequence.unscored)
+    rig.outputs[sequence] = []
+    rig.scheduler.add(sequence)
+
+
+def meddle(rig, rng):
+    sequence = rng.choice(list(rig.outputs))
+    match rng.choice(["add", "add", "grant", "hold", "cancel", "steps", "steps"]):
+        case "add":
+            add_at_random(rig, rng)
+        case "grant":
+            rig.grant(sequence, rng.randint(1, 20))
+        case "hold":
+            sequence.held = not sequence.held
+            rig.scheduler.refresh(sequence)
+        case "cancel" if len(rig.outputs) > 1:
+            rig.scheduler.remove(sequence)
+            del rig.outputs[sequence]
+        case "steps":
+            for _ in range(rng.randint(1, 15)):
+                rig.step(lost=lambda: rng.random() < 0.03)
+
+
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 180), marks=pytest.mark.slow)])
+def test_whatever_happens_every_read_is_right_and_every_sequence_finishes(seeds):
+    for seed in seeds:
+        print("seed", seed)
+        rig = random_rig(rng := random.Random(seed))
+        add_at_random(rig, rng)
+        for _ in range(30):
+            meddle(rig, rng)
+        for sequence in rig.outputs:
+            sequence.held = False
+            rig.grant(sequence, 999)
+        rig.finish()
+
+        for sequence, outputs in rig.outputs.items():
+            expected = list(sequence.token_ids[: sequence.prompt_tokens])
+            for _ in range(sequence.params.max_tokens):
+                expected.append(next_token(expected))
+            assert list(sequence.token_ids) == expected
+            assert sum(len(o.scores) for o in outputs if isinstance(o, Scored)) == sequence.to_score
+            assert outputs[-1] == Read() or outputs[-1].ending
+            assert sequence.state_sum is None or sequence.state_sum == len(expected)
+
+
+@REUSING
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_the_next_turn_starts_after_the_answer_or_else_near_the_prompts_end(spec, drafts):
+    rig = Rig(spec, drafts=drafts)
+    first = rig.add(prompt := text(1, 98), max_tokens=206)
+    rig.finish()
+
+    assert rig.add([*first.token_ids, *text(2, 20)]).cached == 288
+    assert rig.add([*prompt, *text(2, 20)]).cached == 96
+    assert rig.add([*prompt[:-4], *text(2, 20)]).cached == 80
+
+
+@REUSING
+def test_requests_that_arrive_together_read_their_system_prompt_once(spec):
+    rig = Rig(spec, slots=64, running=16)
+    for n in range(16):
+        rig.add(text(0, 320) + text(n + 1, 50), max_tokens=1, owner=Owner("a", str(n)))
+
+    assert rig.finish() == 320 + 16 * 50
+
+
+@REUSING
+def test_choices_share_their_prompt(spec):
+    rig = Rig(spec)
+    for _ in range(4):
+        rig.add(text(0, 100), max_tokens=1)
+
+    assert rig.finish() == 100 + 3 * 4
+
+
+def test_a_state_is_saved_where_two_prompts_have_parted():
+    rig, cached = Rig(HYBRID), []
+    for n in range(3):
+        cached.append(rig.add(text(0, 320) + text(n + 1, 50)).cached)
+        rig.finish()
+
+    assert cached == [0, 0, 320]
+
+
+def test_states_are_saved_along_a_long_prompt():
+    rig = Rig(HYBRID, step=500)
+    rig.add(text(0, 3000))
+    rig.finish()
+
+    assert rig.add(text(0, 2500) + text(1, 9)).cached == 2048
+
+
+@REUSING
+@pytest.mark.parametrize("drafts", [0, 4])
+def test_a_pause_costs_little_more_than_a_block(spec, drafts):
+    rig = Rig(spec, windows=6, slots=2, running=1, drafts=drafts)
+    sequence = rig.add(text(0, 50), max_tokens=300, credit=23)
+    while sequence.generated < 250:
+        rig.finish()
+        rig.grant(sequence, 23)
+
+        assert len(sequence.token_ids) - rig.step()[0][1].start <= BLOCK_TOKENS + 1 + drafts
+
+
+@REUSING
+def test_equal_claims_take_turns_and_lose_no_work(spec):
+    rig = Rig(spec, running=2)
+    sequences = [rig.add(text(n, 16), max_tokens=200) for n in range(4)]
+    for _ in range(150):
+        rig.step()
+
+    assert min(sequence.generated for sequence in sequences) >= 32
+    rig.finish()
+    assert rig.computed == 4 * (16 + 199)
+
+
+def test_a_caller_without_a_place_gets_the_windows_of_a_caller_with_many():
+    rig = Rig(WINDOWED, windows=12, running=8)
+    for n in range(3):
+        rig.add(text(n, 70), max_tokens=99, owner=Owner("greedy", str(n)))
+    for _ in range(10):
+        rig.step()
+    newcomer = rig.add(text(9, 70), owner=Owner("other", ""))
+
+    assert newcomer in dict(rig.step())
+
+
+@pytest.mark.parametrize("spec", [WINDOWED, ONLY_WINDOWS])
+def test_a_long_prompt_needs_window_blocks_for_one_step(spec):
+    rig = Rig(spec, windows=4 + 3, step=48)
+    rig.add(text(0, 48 * 10))
+
+    assert [len(rig.step()[0][1].token_ids) for _ in range(10)] == [48] * 10
+
+
+@REUSING
+def test_a_long_answer_touches_little_memory_and_leaves_the_prompt_cached(spec):
+    rig = Rig(spec, windows=40)
+    rig.add(text(0, 100), max_tokens=1000)
+    rig.finish()
+
+    assert len(rig.touched[Pool.WINDOW]) <= 7 + 4 + 40 // 8 + 1
+    assert len(rig.touched[Pool.STATE]) <= 4
+    assert rig.add(text(0, 100)).cached == 96
+
+
+def test_a_sequence_that_becomes_long_is_computed_again_and_shares_only_with_long_ones():
+    rig = Rig(cache_spec(long_after=64), drafts=4)
+    rig.add(text(0, 40), max_tokens=25)  # the last token is never read
+    rig.finish()
+    assert [rig.add(text(0, 40) + text(1, n), 0).cached for n in (24, 25)] == [32, 0]
+
+    rig = Rig(cache_spec(long_after=64))
+    rig.add(text(0, 40), max_tokens=26)
+    assert rig.finish() == 64 + 65
+    assert rig.add(text(0, 40) + text(1, 25)).cached == 32
