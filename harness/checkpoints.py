@@ -2,15 +2,18 @@
 
 import copy
 import io
+import itertools
 import json
 import random
 
+import numpy as np
 import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from harness import vocabulary
+from tokenloom_worker.batch import Chunk, blocks_for
 from tokenloom_worker.checkpoint.tensors import ModelTensors
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kernels.formats import WeightFormat
@@ -114,29 +117,39 @@ def tiny_model(family="llama", dtype=torch.float32, seed=0, **overrides):
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, experts_implementation="eager"
     )
+    return randomise(model)
+
+
+def randomise(model, spread=0.2):
     for name, weight in model.requires_grad_(False).named_parameters():
+        mean = 1.0 if "norm" in name or name.endswith("scale") else 0.0
         # Slow decays, so that a recurrence remembers far back.
-        mean = (
-            1.0
-            if "norm" in name or name.endswith("scale")
-            else -3.0
-            if name.endswith("A_log")
-            else 0.0
-        )
-        weight.normal_(mean, 0.2)
+        weight.normal_(-3.0 if name.endswith("A_log") else mean, spread)
     for name, buffer in model.named_buffers():
         if name.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.normal_(1.0 if name.endswith("scalar") else 0.0, 0.2)
     return model.eval()
 
 
+def in_float32(model):
+    """Built anew, since `.float()` would keep a constant that was rounded to 16 bits."""
+    config = copy.deepcopy(model.config)
+    # Other kinds of attention skip caps, and other kinds of experts refuse odd sizes.
+    options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    wide = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+    wide.load_state_dict(model.state_dict())
+    return wide.requires_grad_(False).eval()
+
+
 def on_the_grid(model):
     """Weights that int8 holds exactly: in each block of 64, whole steps up to 127."""
-    for weight in model.parameters():
-        if weight.dim() == 2:
-            weight.mul_(200).round_().clamp_(-127, 127)
-            weight[:, ::64] = 127
-            weight.mul_(2.0 ** torch.randint(-11, -8, (len(weight), 1)))
+    for name, weight in model.named_parameters():
+        if weight.dim() < 2 or name.endswith(("bias", "conv1d.weight")):
+            continue
+        rows = weight.mT if weight.dim() == 3 and model.config.model_type == "gpt_oss" else weight
+        rows.mul_(200).round_().clamp_(-127, 127)
+        rows[..., ::64] = 127
+        rows.mul_(2.0 ** torch.randint(-11, -8, (*rows.shape[:-1], 1)))
     return model
 
 
@@ -218,6 +231,16 @@ def logits_after(model, ids):
     return next(
         run_alone(model.backend.network, Sequence(ids, SamplingParams(max_tokens=1), credit=1))
     )
+
+
+def logits_in_steps(network, ids):
+    """After each token: the first alone, most in chunks, and the last ten one at a time."""
+    blocks, long_after = range(blocks_for(len(ids))), network.cache.spec.long_after
+    network.allocate_cache(len(blocks))
+    fields = {"wants_all_logits": True, "is_long": len(ids) > (long_after or len(ids))}
+    ends = [0, *range(1, len(ids) - 10, 70), *range(len(ids) - 10, len(ids) + 1)]
+    chunks = (Chunk(ids[a:b], a, blocks, True, **fields) for a, b in itertools.pairwise(ends))
+    return np.concatenate([network.forward([chunk]).copy() for chunk in chunks])
 
 
 def weights_of(model, format_of=None):

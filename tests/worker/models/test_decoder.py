@@ -1,14 +1,12 @@
 """The tuned decoder against unmodified transformers."""
 
-import copy
-
 import numpy as np
 import psutil
 import pytest
 import torch
 import transformers
 
-from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model, tuned
+from harness.checkpoints import in_float32, logits_after, save_checkpoint, served, tiny_model, tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.spec import UnsupportedError
@@ -61,15 +59,6 @@ VARIANTS = {
     "bfloat16": ("qwen3", {"dtype": torch.bfloat16, "tie_word_embeddings": True}),
     "float16": ("qwen2", {"dtype": torch.float16, "tie_word_embeddings": True}),
 }
-
-
-def in_float32(model):
-    """Built anew, since `.float()` would keep a constant that was rounded to 16 bits."""
-    config = copy.deepcopy(model.config)
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the others skip caps
-    wide = transformers.AutoModelForCausalLM.from_config(config, **options)
-    wide.load_state_dict(model.state_dict())
-    return wide.requires_grad_(False).eval()
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)

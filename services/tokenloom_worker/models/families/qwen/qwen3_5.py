@@ -77,6 +77,10 @@ class HybridParts(Parts):
 
 
 def spec(config: Any) -> DecoderSpec:
+    if not getattr(config, "attn_output_gate", True):
+        raise UnsupportedError("this family's attention without a gate")
+    if (gate := getattr(config, "output_gate_type", "silu")) not in ("silu", "swish"):
+        raise UnsupportedError(f"an output_gate_type of {gate}")
     parts, dense = HybridParts(config), config.model_type == "qwen3_5_text"
     # A text model that is cut out of a vision checkpoint is saved under that checkpoint's names.
     aliases = (*DecoderSpec.aliases, ("model.", "model.language_model."))
