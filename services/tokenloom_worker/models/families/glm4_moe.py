@@ -43,8 +43,11 @@ def spec(config: Any) -> DecoderSpec:
 
     # The layers that predict further tokens are stored as if they followed the last one.
     last, further = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
+    ignored = [f"model.layers.{last + n}." for n in range(further)]
+    if not config.n_shared_experts:  # transformers saves empty tensors for them
+        ignored += [f"model.layers.{n}.mlp.shared_experts." for n in range(last)]
     return parts.decoder(
         lambda index: parts.attention(index, **parts.qk_norms(index) if has_norms else {}),
         mlp,
-        ignored=tuple(f"model.layers.{last + n}." for n in range(further)),
+        ignored=tuple(ignored),
     )

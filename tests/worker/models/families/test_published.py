@@ -73,7 +73,9 @@ def save_as_published(folder, published):
         auto = transformers.AutoModelForImageTextToText
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = randomise(auto.from_config(config, **options), spread=0.05)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if values["model_type"].startswith("gemma4") and "q_norm" in name:
+            tensor /= 16  # nothing else scales its scores, whose size would magnify rounding
         tensor.copy_(tensor.bfloat16())
     model.save_pretrained(folder, save_original_format=not published.stacked)
     vocabulary.pretrained().save_pretrained(folder)
