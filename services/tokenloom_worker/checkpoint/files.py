@@ -27,6 +27,15 @@ from tokenloom_worker.checkpoint.mismatches import extremes
 _SURVEY_THREADS = 8  # each holds a tensor
 _SAVE_AGAIN = "Save the model again with save_pretrained."
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# As safetensors names them.
+DTYPES = _FLOATS | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+}
 
 
 class Summary(NamedTuple):

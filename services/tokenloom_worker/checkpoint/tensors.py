@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
-from safetensors.torch import _TYPES as _DTYPES
 
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
-from tokenloom_worker.checkpoint.files import WeightFiles, open_file
+from tokenloom_worker.checkpoint.files import DTYPES, WeightFiles, open_file
+from tokenloom_worker.checkpoint.scaled import find_scaled
 
 _MAPPED_BYTES = 2**26  # read from a .bin file before it is mapped anew, which lets its pages go
 
@@ -33,27 +33,38 @@ class TensorSource(Protocol):
 
 
 class FileTensors:
-    """Of safetensors or .bin files."""
+    """Of safetensors or .bin files. FP8 and MXFP4 tensors appear as plain ones."""
 
     def __init__(self, files: WeightFiles) -> None:
         self._files = files
         self.shapes = {name: tuple(tensor.shape) for name, tensor in files.tensors.items()}
+        self._scaled = find_scaled(files.tensors)
+        for name, scaled in self._scaled.items():
+            for part in (scaled.values, scaled.scales, *scaled.unused):
+                self.shapes.pop(part, None)
+            self.shapes[name] = scaled.shape
         self._headers: dict[Path, tuple[int, dict[str, Any]]] = {}
         self._bin_path: Path | None = None
         self._bin: dict[str, torch.Tensor] = {}
         self._bin_read_bytes = 0
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
-        with blaming("files", path := self._files.path_of[name]):
-            if path.suffix == ".safetensors":
-                return self._read_range(path, name, index)
-            return self._read_pickled(path, name, index)
+        if not (scaled := self._scaled.get(name)):
+            return self._read_stored(name, index)
+        values = self._read_stored(scaled.values, index)
+        return scaled.widen(values, self._read_stored(scaled.scales, index))
 
     def release(self, name: str) -> None:
         """Nothing is held."""
 
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self.read(first), self.read(second))
+
+    def _read_stored(self, name: str, index: int | None) -> torch.Tensor:
+        with blaming("files", path := self._files.path_of[name]):
+            if path.suffix == ".safetensors":
+                return self._read_range(path, name, index)
+            return self._read_pickled(path, name, index)
 
     def _read_range(self, path: Path, name: str, index: int | None) -> torch.Tensor:
         # Unless it maps the file, the safetensors library reads a whole tensor to give a slice.
@@ -64,7 +75,7 @@ class FileTensors:
             data_start, header = self._headers[path]
             entry = header[name]
             shape = entry["shape"] if index is None else entry["shape"][1:]
-            tensor = torch.empty(shape, dtype=_DTYPES[entry["dtype"]])
+            tensor = torch.empty(shape, dtype=DTYPES[entry["dtype"]])
             file.seek(data_start + entry["data_offsets"][0] + (index or 0) * tensor.nbytes)
             if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
                 raise Fault("files", f"{path} was cut short while it was being read", COPY_AGAIN)

@@ -108,6 +108,8 @@ def open_checkpoint(
     text = load_text(source, config, kind, settings.model, settings.chat_template, trust)
 
     dtype = _choose_dtype(settings.dtype, files[0], config, widen_if_room=as_reference)
+    if not (as_reference or why_not_tuned):  # it widens quantised weights to the dtype of the rest
+        dtype = dtype or files[0].dtype
     stored = StoredModel(source, config, kind, files, dtype, trust)
     if as_reference or why_not_tuned:
         model, findings, surveys = _read_whole(stored, placement, hashed=not as_reference)
@@ -171,13 +173,22 @@ def _open_for_decoder(
     if merges := bool(stored.source.adapter):  # each rank then reads the whole model
         sizing.check_memory(placement.ranks * stored.whole_bytes, _narrower(stored))
     weights, findings = tuned.open_weights(stored, quantize)
+    method, widening = quantised.method_of(stored.config), ""
+    if method:
+        form = dtype_name(weights.dtype) if quantize == "none" else quantize
+        widening = f"the tuned decoder widens {method} weights to {form}"
+        size = f"{weights.packed_bytes() / GIB:.3g} GiB"
+        findings.append(Finding("weights", f"{widening}, so they take {size}"))
     if not (merges or placement.on_gpu):
         smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
         largest = max(tensor.nbytes for tensor in stored.files[0].tensors.values())
-        sizing.check_memory(weights.packed_bytes(), smaller, placement.ranks * largest)
+        sizing.check_memory(
+            weights.packed_bytes(), smaller, placement.ranks * largest, why=widening
+        )
     surveys = [files.survey(placement.threads) for files in stored.files]
     if not merges:
-        used = dict.fromkeys(weights.stored_names.values())
+        names = set(weights.stored_names.values())
+        used = [n for n in surveys[0] if n.removesuffix("_scale_inv") in names]
         spoilt = [n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()]
         findings += mismatches.non_finite(spoilt, weights.dtype, stored.files[0].dtype)
     return weights, findings, surveys

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
@@ -16,7 +17,9 @@ from harness.checkpoints import (
     tiny_model,
 )
 from tokenloom_service.findings import SETUP, Fault
+from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
+from tokenloom_worker.checkpoint import quantised
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.loading.checkpoint import locate, open_checkpoint
 from tokenloom_worker.settings import WorkerSettings
@@ -31,15 +34,33 @@ def without_hub_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("KERNELS_CACHE", str(tmp_path / "kernels"))
 
 
-def save_fp8(folder):
+def save_fp8(folder, family="llama", **sizes):
     def quantise(weights):
         for name in [name for name in weights if name.endswith("_proj.weight")]:
             weights[name] = weights[name].to(torch.float8_e4m3fn)
-            weights[f"{name}_scale_inv"] = torch.ones([n // 64 for n in weights[name].shape])
+            weights[f"{name}_scale_inv"] = torch.rand([n // 64 for n in weights[name].shape]) + 0.5
 
-    save_checkpoint(folder, tiny_model(dtype=torch.bfloat16, **SIZES))
+    save_checkpoint(folder, tiny_model(family, torch.bfloat16, **SIZES, **sizes))
     edit_weights(folder, quantise)
     return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [64, 64]}
+
+
+def save_fp8_experts(folder):
+    """As Qwen3-MoE and GLM are published."""
+    return save_fp8(folder, "qwen3_moe", moe_intermediate_size=64)
+
+
+def save_static_fp8(folder):
+    """As Ministral 3 is published: one scale for each matrix, and one for its input."""
+
+    def rescale(weights):
+        for name in [name for name in weights if name.endswith("_scale_inv")]:
+            weights[name] = weights[name][0, 0].bfloat16()
+            weights[name.replace("weight_scale_inv", "activation_scale")] = weights[name] * 2
+
+    fields = save_fp8(folder, "ministral3")
+    edit_weights(folder, rescale)
+    return fields | {"activation_scheme": "static", "weight_block_size": None}
 
 
 def save_mxfp4(folder):
@@ -50,7 +71,7 @@ def save_mxfp4(folder):
             experts, inputs, outputs = weights.pop(name).shape
             shape = (experts, outputs, inputs // 32)
             weights[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            weights[f"{name}_scales"] = torch.full(shape, 121, dtype=torch.uint8)
+            weights[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
 
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
     save_checkpoint(folder, tiny_model("gpt_oss", torch.bfloat16, **SIZES, **experts))
@@ -63,7 +84,7 @@ def save_mxfp4(folder):
 @pytest.mark.parametrize("save", [save_fp8, save_mxfp4])
 def test_weights_that_are_widened_are_checked_at_that_size(tmp_path, monkeypatch, save, dtype):
     edit_json(tmp_path / "config.json", quantization_config=save(tmp_path))
-    settings = WorkerSettings(model=str(tmp_path), device="cpu", dtype=dtype)
+    settings = WorkerSettings(model=str(tmp_path), device="cpu", dtype=dtype, engine="transformers")
     on_disk = (tmp_path / "model.safetensors").stat().st_size
 
     checkpoint = open_checkpoint(settings, locate(settings))
@@ -72,8 +93,9 @@ def test_weights_that_are_widened_are_checked_at_that_size(tmp_path, monkeypatch
     assert not any(finding.blame for finding in checkpoint.findings)
     assert checkpoint.stored.whole_bytes == pytest.approx(loaded, rel=0.01)
     monkeypatch.setattr(resources, "available_memory_bytes", lambda: 1.5 * on_disk)
-    with pytest.raises(Fault, match=r"too little memory.*transformers widens (fp8|mxfp4) weights"):
-        served(tmp_path, dtype=dtype)
+    for engine, widens in (("transformers", "transformers"), ("auto", "the tuned decoder")):
+        with pytest.raises(Fault, match=rf"too little memory.*{widens} widens (fp8|mxfp4) weights"):
+            served(tmp_path, dtype=dtype, engine=engine)
 
 
 def test_mxfp4_is_served_without_its_kernels(tmp_path):
@@ -83,10 +105,57 @@ def test_mxfp4_is_served_without_its_kernels(tmp_path):
         tmp_path, dtype=torch.float32, quantization_config=widened
     )
 
-    logits = logits_after(served(tmp_path, dtype="float32"), [1, 40, 41])
+    logits = logits_after(served(tmp_path, dtype="float32", engine="transformers"), [1, 40, 41])
 
     expected = oracle(torch.tensor([[1, 40, 41]])).logits[0, -1].detach()
     torch.testing.assert_close(torch.as_tensor(logits), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("save", [save_fp8, save_fp8_experts, save_static_fp8, save_mxfp4])
+def test_the_tuned_decoder_widens_weights_as_transformers_does(tmp_path, save):
+    edit_json(tmp_path / "config.json", quantization_config=save(tmp_path))
+    ids, plain = list(range(5, 45)), served(tmp_path, dtype="float32", engine="transformers")
+
+    loaded = served(tmp_path, dtype="float32", engine="tuned")
+
+    np.testing.assert_allclose(logits_after(loaded, ids), logits_after(plain, ids), atol=1e-3)
+    assert loaded.info.model_fingerprint == plain.info.model_fingerprint
+    assert served(tmp_path).info.dtype == "bfloat16"
+    assert served(tmp_path, quantize="int8").info.dtype == "int8"
+
+
+def test_weights_that_transformers_keeps_packed_are_left_to_it(tmp_path, monkeypatch):
+    edit_json(tmp_path / "config.json", quantization_config=save_mxfp4(tmp_path))
+    monkeypatch.setattr(quantised, "is_widened", lambda config: False)
+
+    with pytest.raises(Fault, match="lacks kernels for mxfp4 weights"):
+        served(tmp_path, engine="tuned")
+
+
+@pytest.mark.parametrize(("scales", "problem"), [([[1.0] * 3], "unused"), ([[torch.nan]], "NaN")])
+def test_faulty_scales_are_named(tmp_path, scales, problem):
+    edit_json(tmp_path / "config.json", quantization_config=save_fp8(tmp_path))
+    name = "model.layers.0.mlp.up_proj.weight_scale_inv"
+    edit_weights(tmp_path, lambda weights: weights.update({name: torch.tensor(scales)}))
+
+    with pytest.raises(ServiceError, match=f"{problem}.*: {name}"):
+        served(tmp_path)
+
+
+@pytest.mark.slow
+def test_an_adapter_is_merged_into_widened_weights(tmp_path):
+    import peft  # slow
+
+    fields = save_fp8(tmp_path / "base")
+    edit_json(tmp_path / "base/config.json", quantization_config=fields)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32)
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    (model := peft.get_peft_model(base, lora)).save_pretrained(tmp_path / "adapter")
+
+    logits = logits_after(served(tmp_path / "adapter", dtype="float32", engine="tuned"), [1, 40])
+
+    expected = model(torch.tensor([[1, 40]])).logits[0, -1].detach()
+    np.testing.assert_allclose(logits, expected, atol=1e-3)
 
 
 def test_a_kernel_that_cannot_be_fetched_is_not_the_checkpoints_fault():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tokenloom_service.findings import SETUP, Fault
+from tokenloom_worker.checkpoint import quantised
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.loading.placement import Placement
@@ -45,6 +46,11 @@ def _lack(config: Any, kind: Kind, placement: Placement) -> str:
             spec = decoder_spec(config)
         except UnsupportedError as lack:
             return str(lack)
+    if method := quantised.method_of(config):
+        # Widening them would cost memory where transformers has kernels that keep them packed.
+        with blaming("weights", "the quantization_config in config.json"):
+            if placement.on_gpu or not quantised.is_widened(config):
+                return f"kernels for {method} weights"
     if placement.on_gpu and (feature := missing_on_gpus(spec)):
         return f"GPU kernels for {feature}"
     if placement.ranks > 1:
