@@ -40,6 +40,9 @@ _HYBRID = {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 10,
 }
+# With so many heads in the indexer, no two groups tie at a score of zero.
+_STREAMS = {"hc_count": 3, "hc_lowrank": 9, "indexer_n_heads": 18, "indexer_head_dim": 26}
+_STREAMS |= {"indexer_budget": 20}
 _ALTERNATING = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA4 = {
     "num_hidden_layers": 4,
@@ -89,6 +92,8 @@ _TINY = {
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | _SHARED_EXPERT,
     "qwen3_5_text": _HYBRID,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "qwen4_moe_text": _HYBRID | _STREAMS | _EXPERTS | _SHARED_EXPERT,
+    "qwen4_text": _HYBRID | _STREAMS | {"output_gate_type": "sigmoid"},
     "qwen3_next": _HYBRID | _EXPERTS | _SHARED_EXPERT,
 }
 

@@ -67,6 +67,7 @@ class HeadsShape:
     head_dim: int
     window: int | None = None  # counts the token itself
     cache_of: int | None = None  # the layer whose keys and values it reads, if it has none
+    index_values: int = 0  # that its indexer keeps for each token
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,16 @@ class Routing:
     open_groups: int
     choice_bias: torch.Tensor | None
     expert_scales: torch.Tensor | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """See models.spec.IndexerSpec."""
+
+    key_norm: Norm
+    rotations: Rotations
+    group: int
+    chosen: int
 
 
 @dataclass(frozen=True)
@@ -166,6 +177,10 @@ class FullGraph(Graph[Matrix, Rows], Protocol[Matrix, Rows]):
     def columns(self, x: Rows, first: int, width: int) -> Rows:
         """A view, for any operation but a product."""
 
+    def output(
+        self, x: Rows, norm: Norm | None, head: Matrix, scale: float, softcap: float | None
+    ) -> None: ...
+
     def copy(self, x: Rows, out: Rows) -> None: ...
 
     def add(self, x: Rows, total: Rows, scale: float) -> None:
@@ -181,6 +196,9 @@ class FullGraph(Graph[Matrix, Rows], Protocol[Matrix, Rows]):
         self, x: Rows, scores: Rows, routing: Routing, experts: Experts[Matrix], out: Rows
     ) -> None:
         """Each row's weighted sum of the experts that its scores choose."""
+
+    def select(self, x: Rows, layer: int, indexer: Indexer) -> None:
+        """Limits the layer's `attend`, which follows. `x` has normed queries, and then a key."""
 
     def recur(
         self,

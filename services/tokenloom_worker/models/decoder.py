@@ -3,6 +3,8 @@
 In a split model each buffer has one rank's columns, and every product reads them all joined.
 """
 
+import math
+
 from tokenloom_worker.kernels.interface import (
     CacheShape,
     Graph,
@@ -14,7 +16,7 @@ from tokenloom_worker.kernels.interface import (
 from tokenloom_worker.models.recording.attention import attend, recur
 from tokenloom_worker.models.recording.feed_forward import feed_forward
 from tokenloom_worker.models.recording.recorder import Recorder
-from tokenloom_worker.models.recording.residual import Residual
+from tokenloom_worker.models.recording.residual import Residual, Streams
 from tokenloom_worker.models.shards import Shard
 from tokenloom_worker.models.spec import (
     AttentionSpec,
@@ -35,7 +37,12 @@ def cache_shape(spec: DecoderSpec, context: int, ranks: int) -> CacheShape:
         owner = part if part.cache_of is None else spec.layers[part.cache_of].attention
         assert isinstance(owner, AttentionSpec) and owner.key and owner.window == part.window
         queries, keys = (p.outputs // part.head_dim // ranks for p in (part.query, owner.key))
-        return HeadsShape(queries, keys, part.head_dim, part.window, part.cache_of)
+        index_values = 0
+        if indexer := part.indexer:  # a token's own key, and its share of its group's
+            index_values = indexer.key_norm.width + math.ceil(
+                indexer.key_norm.width / indexer.group
+            )
+        return HeadsShape(queries, keys, part.head_dim, part.window, part.cache_of, index_values)
 
     long_after = spec.long_after if spec.long_after and spec.long_after < context else None
     return CacheShape(
@@ -46,27 +53,27 @@ def cache_shape(spec: DecoderSpec, context: int, ranks: int) -> CacheShape:
 def record(weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Matrix, Rows]) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
     r, spec = Recorder(weights, shard, context, graph), weights.spec
-    residual = Residual(r)
+    mix = spec.final_mix
+    residual = Streams(r, mix.norm.width // spec.width) if mix else Residual(r)
     # The largest matrices come first, while there is most room for their temporaries.
     table, head = _embedding_and_head(r)
-    graph.embed(table, residual.own, spec.embedding_scale)
-    inputs = spec.layer_inputs and _layer_inputs(r, spec.layer_inputs, residual.own)
+    residual.embed(table, spec.embedding_scale)
+    inputs = _layer_inputs(r, spec.layer_inputs, residual.own) if spec.layer_inputs else []
     for index, layer in enumerate(spec.layers):
-        part, x = layer.attention, residual.read()
-        out = (
-            recur(r, index, part, x)
-            if isinstance(part, DeltaNetSpec)
-            else attend(r, index, part, x)
-        )
+        part, (first_mix, second_mix) = layer.attention, layer.mixes or (None, None)
+        if isinstance(part, DeltaNetSpec):
+            out = recur(r, index, part, residual.read(first_mix))
+        else:
+            out = attend(r, index, part, residual.read(first_mix))
         residual.add_product(out, part.output, part.output_norm)
-        feed_forward(r, layer.mlp, residual.read(), residual)
-        if layer.layer_input and inputs:
+        feed_forward(r, layer.mlp, residual.read(second_mix), residual)
+        if layer.layer_input:
             _add_layer_input(r, layer.layer_input, inputs[index], residual)
         if layer.scale:
             r.graph.scale(residual.own, weights.tensor(layer.scale).item())
         return_freed_memory()
-    norm = weights.norm(spec.final_norm)
-    graph.output(residual.read(), norm, head, spec.logit_scale, spec.logit_softcap)
+    norm = None if mix else weights.norm(spec.final_norm)
+    r.graph.output(residual.read(mix), norm, head, spec.logit_scale, spec.logit_softcap)
 
 
 def _embedding_and_head(r: Recorder[Matrix, Rows]) -> tuple[Matrix, Matrix]:

@@ -92,6 +92,17 @@ class RopeSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class IndexerSpec:
+    """A token attends only to its best-scoring groups of tokens, and to the incomplete group."""
+
+    projection: LinearSpec  # every head's query, then one key for all
+    query_norm: NormSpec
+    key_norm: NormSpec  # of the mean of a group's keys
+    group: int  # tokens
+    chosen: int  # groups
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     norm: NormSpec | None
     head_dim: int
@@ -112,6 +123,7 @@ class AttentionSpec:
     query_growth: tuple[float, int] | None = None
     sinks: TensorSpec | None = None  # [heads]: one more score in each softmax, with no value
     gate: LinearSpec | None = None  # its sigmoid multiplies the heads' outputs
+    indexer: IndexerSpec | None = None
     output_norm: NormSpec | None = None
 
 
@@ -213,12 +225,27 @@ class LayerInputSpec:
     output_norm: NormSpec
 
 
+@dataclass(frozen=True, kw_only=True)
+class StreamMixSpec:
+    """A hyper-connection, between n residual streams and a sublayer. x is each stream, normed.
+
+    The sublayer's input is the mean over the streams of x * sigmoid(up(silu(down(x) / n))).
+    Its output is added to each stream, times 2 * sigmoid(inject(x) / n).
+    """
+
+    norm: NormSpec  # [n * width]
+    down: LinearSpec
+    up: LinearSpec
+    inject: LinearSpec | None
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     attention: AttentionSpec | DeltaNetSpec
     mlp: MlpSpec | MoeSpec | BranchesSpec
     layer_input: LayerInputSpec | None = None
     scale: TensorSpec | None = None  # [1]: multiplies the residual stream at the layer's end
+    mixes: tuple[StreamMixSpec, StreamMixSpec] | None = None  # for `attention`, and for `mlp`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -233,6 +260,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     layer_inputs: LayerInputsSpec | None = None
+    final_mix: StreamMixSpec | None = None  # if there are several streams. It has the final norm
     long_after: int | None = None  # see RopeSpec.long
     # Other ways in which checkpoints begin these names: (ours, theirs). The first is a bare
     # decoder's, and the second is left by a training wrapper that holds the model as `model`.

@@ -30,10 +30,14 @@ def rope(theta=2.0**16, rope_type="default", **values):
     return {"rope_type": rope_type, "rope_theta": theta, **values}
 
 
+def stored_buffers(model):
+    return sorted(pair for pair in model.named_buffers() if pair[0] in model.state_dict())
+
+
 def logits(family, weight_format="float32", **options):
     model = tiny_model(family, **{"head_dim": 16, "rope_parameters": rope()} | options)
     random = np.random.RandomState(0)
-    for _, weight in sorted(model.named_parameters()):
+    for _, weight in sorted(model.named_parameters()) + stored_buffers(model):
         weight.copy_(torch.from_numpy(random.randint(-999, 1000, weight.shape) / 4096))
     graph = tuned(model, format_of=WeightFormat.named(weight_format))
     chunk = Chunk(random.randint(0, 250, 40).tolist(), 0, range(3), True, wants_all_logits=True)
@@ -98,6 +102,22 @@ CASES = {
         logits, "granite", embedding_multiplier=12.0, residual_multiplier=0.22, logits_scaling=6.0
     ),
     "smollm3": partial(logits, "smollm3", no_rope_layer_interval=2, pad_token_id=0),
+    **{
+        family: partial(logits, family)
+        for family in ("qwen3_moe", "gpt_oss", "glm4_moe", "qwen3_5_moe", "qwen4")
+    },
+    "olmo2": partial(logits, "olmo2"),
+    "ministral3": partial(
+        logits,
+        "ministral3",
+        rope_parameters=rope(original_max_position_embeddings=8, llama_4_scaling_beta=0.1),
+    ),
+    "gemma4": partial(
+        logits,
+        "gemma4",
+        global_head_dim=32,
+        rope_parameters={"sliding_attention": rope(2.0**8), "full_attention": rope()},
+    ),
     "draws": draws,
     "draws of another choice": partial(draws, choice_index=3),
     "top_k": partial(draws, top_k=50),

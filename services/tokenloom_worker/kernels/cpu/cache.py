@@ -36,6 +36,7 @@ class CpuCache:
                 slides = layer.window and layer.window < shape.context
                 pool = Pool.WINDOW if slides else Pool.FULL
                 values = layer.kv_heads * (layer.head_dim + round_up(layer.head_dim, LANES))
+                values += layer.index_values
                 places[index] = pool, floats[pool]
                 floats[pool] += values * BLOCK_TOKENS
                 groups[values, layer.window, pool] += 1

@@ -6,12 +6,24 @@ from functools import cached_property
 import torch
 
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
+from tokenloom_worker.kernels.cpu.ops import (
+    attention,
+    linear,
+    recurrence,
+    rows,
+)
 from tokenloom_worker.kernels.cpu.ops import experts as moe
-from tokenloom_worker.kernels.cpu.ops import linear, recurrence, rows
+from tokenloom_worker.kernels.cpu.ops import indexer as indexing
 from tokenloom_worker.kernels.cpu.ops.linear import Ending, Epilogue
 from tokenloom_worker.kernels.cpu.packing import Packed, matrices_of
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Tasks
-from tokenloom_worker.kernels.interface import Activation, Experts, RecurrenceShape, Routing
+from tokenloom_worker.kernels.interface import (
+    Activation,
+    Experts,
+    Indexer,
+    RecurrenceShape,
+    Routing,
+)
 
 
 class FullCpuGraph(CpuGraph):
@@ -58,6 +70,26 @@ class FullCpuGraph(CpuGraph):
         multiply(by_expert, experts.gated, inner, gate)
         multiply(inner, experts.down, by_expert, Epilogue())
         program.add(moe.mix_rows, moe.Moved(by_expert, out, choices), Tasks())
+
+    def select(self, x: Rows, layer: int, indexer: Indexer) -> None:
+        heads, norm, table = self.cache.heads(layer), indexer.key_norm, indexer.rotations
+        assert heads.window == self._shape.context
+        masks = self._shared("masks", self._shape.context // indexer.group, 1)
+        selection = attention.Selection(masks, indexer.group, indexer.chosen)
+        self._selections[layer] = selection
+        index = indexing.Index(
+            source=x,
+            heads=heads,
+            selection=selection,
+            dim=len(norm.weight),
+            rotations=table,
+            pairs=table.shape[2],
+            key_weights=norm.weight.clone(),
+            epsilon=norm.epsilon,
+        )
+        self._program.add(indexing.cache_keys, index, Tasks())
+        self._program.add(indexing.pool_keys, index, Tasks())
+        self._program.add(indexing.select, index, Tasks(size=1), index.scratch_floats)
 
     def recur(
         self,

@@ -35,6 +35,7 @@ class CpuGraph:
         self._vocab_size = 2**31
         self._program = Program()
         self._shared_rows: dict[tuple[str, int, int], Rows] = {}
+        self._selections: dict[int, attention.Selection] = {}  # by layer
         self._wholes: dict[int, Rows] = {}  # by the id of their part
         self._stages: list[tuple[NDArray[np.void], Rows, Rows]] = []  # operations, then a join
 
@@ -109,15 +110,16 @@ class CpuGraph:
         sinks: torch.Tensor | None = None,
     ) -> None:
         heads = self.cache.heads(layer)
+        selection = self._selections.get(layer, attention.Selection())
         self._program.add(
             attention.attend,
-            attention.Attention(qkv, out, heads, scale, softcap or 0, sinks),
+            attention.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection),
             Tasks(Count.SPANS, size=1, parts=heads.kv_heads),
             heads.scratch_floats(self._shape.context),
         )
 
     def output(
-        self, x: Rows, norm: Norm, head: Packed, scale: float, softcap: float | None
+        self, x: Rows, norm: Norm | None, head: Packed, scale: float, softcap: float | None
     ) -> None:
         program = self._program
         self._normed = self.rows(x.width, per_token=2)  # for its logits, and as its state
@@ -205,6 +207,8 @@ def _floats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def _normed(x: Rows, norm: Norm, out: Rows) -> rows.Normed:
+def _normed(x: Rows, norm: Norm | None, out: Rows) -> rows.Normed:
+    if norm is None:
+        return rows.Normed(x, out, None, 0, x.width)
     assert len(norm.weight) == x.width
     return rows.Normed(x, out, _floats(norm.weight), norm.epsilon, norm.group or x.width)

@@ -60,7 +60,7 @@ class Rows(NamedTuple):
 
 
 class Tasks(NamedTuple):
-    """An operation has `parts` tasks for every `size` of `repeats * step.counts[counted]` things."""
+    """There are `parts` tasks for every `size` of `repeats * step.counts[counted]` things."""
 
     counted: int = Count.TOKENS
     size: int = ROWS_PER_TASK

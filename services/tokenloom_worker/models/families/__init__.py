@@ -34,6 +34,9 @@ FAMILIES = {
     "qwen3_next": "qwen.qwen3_next",
     "qwen3_vl_moe_text": "qwen.qwen3_moe",
     "qwen3_vl_text": "qwen.qwen3",
+    "qwen4_exp_text": "qwen.qwen4",
+    "qwen4_moe_text": "qwen.qwen4",
+    "qwen4_text": "qwen.qwen4",
     "smollm3": "smollm3",
 }
 # Models that also see or hear. Their `text_config` is one of the above.
@@ -47,6 +50,9 @@ MULTIMODAL = (
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
+    "qwen4",
+    "qwen4_exp",
+    "qwen4_moe",
 )
 
 

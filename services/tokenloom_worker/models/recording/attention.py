@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from tokenloom_worker.kernels.interface import Activation, Matrix, Norm, Rotations, Rows
+from tokenloom_worker.kernels.interface import Activation, Indexer, Matrix, Norm, Rotations, Rows
 from tokenloom_worker.models.recording.recorder import Recorder
 from tokenloom_worker.models.rope import rotations
-from tokenloom_worker.models.spec import AttentionSpec, DeltaNetSpec, RopeSpec
+from tokenloom_worker.models.spec import AttentionSpec, DeltaNetSpec, IndexerSpec, RopeSpec
 
 
 def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: Rows) -> Rows:
@@ -23,6 +23,8 @@ def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: R
         queries = graph.columns(qkv, 0, attention.query.outputs // shard.count)
         graph.scale(queries, 1, r.tables.setdefault(growth, _growth(*growth, r.context)))
     graph.rotate_and_cache(qkv, index, norms, rotations_of(r, attention.rope))
+    if attention.indexer:
+        _select(r, index, attention.indexer, x, rotations_of(r, attention.rope))
     sinks = None
     if attention.sinks:
         sinks = weights.tensor(attention.sinks).chunk(shard.count)[shard.index]
@@ -72,6 +74,18 @@ def _norm_heads(
             r.norm_in_place(r.graph.columns(qkv, first, width), width, norm)
         first += width
     return fused
+
+
+def _select(
+    r: Recorder[Matrix, Rows], index: int, spec: IndexerSpec, x: Rows, table: Rotations | None
+) -> None:
+    assert table is not None
+    projected = r.product("indexer", x, spec.projection)
+    queries = spec.projection.outputs - spec.key_norm.width
+    r.norm_in_place(r.graph.columns(projected, 0, queries), queries, spec.query_norm)
+    norm = r.weights.norm(spec.key_norm)
+    indexer = Indexer(key_norm=norm, rotations=table, group=spec.group, chosen=spec.chosen)
+    r.graph.select(projected, index, indexer)
 
 
 def _growth(beta: float, period: int, context: int) -> torch.Tensor:

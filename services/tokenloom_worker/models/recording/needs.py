@@ -12,6 +12,7 @@ def missing_when_split(spec: DecoderSpec) -> str:
     needed = {
         "experts": not all(isinstance(layer.mlp, MlpSpec) for layer in spec.layers),
         "recurrent layers": len(attentions) < len(spec.layers),
+        "hyper-connections": spec.final_mix,
         "per-layer inputs": spec.layer_inputs,
         "shared keys and values": not all(a.key for a in attentions),
         "heads of several shapes": len(set(map(_heads, attentions))) > 1,

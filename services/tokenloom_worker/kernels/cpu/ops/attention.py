@@ -33,7 +33,7 @@ from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kv_cache import BLOCK_TOKENS
 
 assert BLOCK_TOKENS == LANES
-_CACHED = tag_of(WeightFormat.FLOAT32)
+CACHED = tag_of(WeightFormat.FLOAT32)
 _SPAN_QUERIES = 24
 
 
@@ -71,6 +71,14 @@ class Rotated(NamedTuple):
     epsilon: float
 
 
+class Selection(NamedTuple):
+    """An indexer's. A row with no more complete groups than `chosen` sees all, and has no mask."""
+
+    masks: Rows = Rows(None, 0, 0)  # for each complete group: 0, or minus infinity
+    group: int = 0  # 0 without an indexer
+    chosen: int = 0
+
+
 class Attention(NamedTuple):
     source: Rows
     target: Rows
@@ -78,15 +86,16 @@ class Attention(NamedTuple):
     scale: float
     softcap: float
     sinks: Floats
+    selection: Selection
 
 
 @kernel
-def _table(heads: Heads, step: Step, row: int) -> Pointer:
+def block_table(heads: Heads, step: Step, row: int) -> Pointer:
     return advance(step.window_blocks if heads.in_window_pool else step.blocks, step.tables[row])
 
 
 @kernel
-def _cached_head(heads: Heads, block: int, kv_head: int) -> Pointer:
+def cached_head(heads: Heads, block: int, kv_head: int) -> Pointer:
     within_block = heads.offset + kv_head * (heads.head_dim + heads.padded_dim) * LANES
     return advance(floats_at(heads.pool[0]), block * heads.block_floats + within_block)
 
@@ -104,11 +113,11 @@ def rotate_and_cache(op: Rotated, step: Step, task: int, _: Pointer) -> None:
                 rms_norm(head, weight, dim, op.epsilon, head)
             rotate(head, cos, op.pairs)
 
-        block, slot = _table(heads, step, row)[position // LANES], position % LANES
+        block, slot = block_table(heads, step, row)[position // LANES], position % LANES
         for kv_head in range(op.kv_heads):
             key = advance(qkv, (heads.query_heads + kv_head) * dim)
             value = advance(key, heads.kv_heads * dim)
-            keys = _cached_head(heads, block, kv_head)
+            keys = cached_head(heads, block, kv_head)
             values = advance(keys, dim * LANES)
             for i in range(dim):
                 keys[i * LANES + slot] = key[i]
@@ -160,12 +169,14 @@ def attend(op: Attention, step: Step, task: int, scratch: Pointer) -> None:
             if depth > 0:
                 x = advance(queries, query * padded)
                 out = advance(scores, query * width + start - base)
-                multiply_add(_CACHED, x, padded, rows * group, keys, 0, 1, dim, out, width, later)
+                multiply_add(CACHED, x, padded, rows * group, keys, 0, 1, dim, out, width, later)
     for query in range(count):
         seen = step.positions[first_row + query // group] + 1 - base
         own = advance(scores, query * width)
         for index in range(0, seen if op.softcap else 0, LANES):
             store(own, index, soft_capped(load(own, index), op.softcap))
+        if op.selection.group:
+            _mask(op.selection, first_row + query // group, own, seen)
         sink = op.sinks[kv_head * group + query % group] if op.sinks else np.float32(-np.inf)
         totals[query] = _exponentiate(own, seen - heads.window, seen, sink)
     for start in range(base, end, LANES):  # mixed = scores @ values
@@ -179,7 +190,7 @@ def attend(op: Attention, step: Step, task: int, scratch: Pointer) -> None:
                 values, later = advance(keys, dim * LANES), advance(later, dim * LANES)
                 stride, panels = LANES * LANES, padded // LANES
                 multiply_add(
-                    _CACHED,
+                    CACHED,
                     x,
                     width,
                     rows * group,
@@ -212,17 +223,26 @@ def _readers(
     blind = start + LANES - 1 + heads.window  # from this position on, the block may have been freed
     if not start <= last_position < blind:
         return 1, 0, floats_at(0), floats_at(0)
-    table = _table(heads, step, row)
+    table = block_table(heads, step, row)
     block, following = table[index], table[min(index + 1, last_position // LANES)]
     end = row + 1
     while (
         end < end_row
         and start <= step.positions[end] < blind
-        and _table(heads, step, end)[index] == block
+        and block_table(heads, step, end)[index] == block
     ):
         last_position, end = max(last_position, step.positions[end]), end + 1
-    keys, later = _cached_head(heads, block, kv_head), _cached_head(heads, following, kv_head)
+    keys, later = cached_head(heads, block, kv_head), cached_head(heads, following, kv_head)
     return end - row, min(LANES, last_position + 1 - start), keys, later
+
+
+@kernel
+def _mask(selection: Selection, row: int, scores: Pointer, seen: int) -> None:
+    """A layer with an indexer has no window, so its scores begin at position 0."""
+    groups, mask = seen // selection.group, row_of(selection.masks, row)
+    for index in range(groups if groups > selection.chosen else 0):
+        for position in range(index * selection.group, (index + 1) * selection.group):
+            scores[position] += mask[index]
 
 
 @kernel

@@ -56,7 +56,10 @@ def norm_rows(op: Normed, step: Step, task: int, _: Pointer) -> None:
 @kernel
 def norm_output_rows(op: Normed, step: Step, task: int, _: Pointer) -> None:
     for row in task_rows(task, step.counts[Count.OUTPUT_ROWS.value]):
-        _norm_groups(op, step.output_rows[row], row)
+        if op.weights:
+            _norm_groups(op, step.output_rows[row], row)
+        else:
+            copy_floats(row_of(op.source, step.output_rows[row]), row_of(op.target, row), op.group)
 
 
 @kernel
