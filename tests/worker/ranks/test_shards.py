@@ -32,6 +32,8 @@ VARIANTS = {
     "int8, tied": ("qwen2", {"tie_word_embeddings": True, **WIDE}, 2, {"quantize": "int8"}),
     "output norms": ("gemma2", {"sliding_window": 21, **WIDE}, 2, {}),
     "output norms, int8": ("gemma3_text", {"num_key_value_heads": 3}, 3, {"quantize": "int8"}),
+    "fused matrices": ("phi3", {"partial_rotary_factor": 0.6, **WIDE}, 2, {}),
+    "queries scaled by position": ("ministral3", {}, 2, {}),
     "narrowed": ("llama", WIDE, 2, {"dtype": "float16"}),
 }
 
@@ -56,6 +58,23 @@ def test_any_shape(tmp_path, family, shape, ranks, options):
     save_checkpoint(tmp_path, tiny_model(family, **shape))
 
     assert outcome(tmp_path, tensor_parallel=ranks, **options) == outcome(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [
+        ("qwen3_moe", "experts"),
+        ("qwen3_5", "recurrent layers"),
+        ("gemma4", "per-layer inputs"),
+        ("gemma4_unified", "heads of several shapes"),
+        ("olmo2", "norms across heads"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_by_name(tmp_path, family, named):
+    save_checkpoint(tmp_path, tiny_model(family))
+
+    with pytest.raises(ServiceError, match=f"--tensor-parallel 2 .* a way to split {named}"):
+        served(tmp_path, tensor_parallel=2)
 
 
 def test_bin_shards(tmp_path):
