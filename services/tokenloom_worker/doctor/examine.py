@@ -11,6 +11,7 @@ from tokenloom_worker.doctor import serving
 from tokenloom_worker.doctor.prompt import check_prompt
 from tokenloom_worker.doctor.reference import Reference, judge, run_reference
 from tokenloom_worker.loading.checkpoint import Checkpoint, dtype_name, locate, open_checkpoint
+from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.load import serve_checkpoint
 from tokenloom_worker.settings import WorkerSettings
 
@@ -47,7 +48,8 @@ def _in_transformers(settings: WorkerSettings) -> Generator[Finding, None, Refer
 
 def _as_served(settings: WorkerSettings, reference: Reference) -> Iterator[Finding]:
     """The checkpoint has just worked, so any fault from here on is the set-up's."""
-    checkpoint = open_checkpoint(settings, locate(settings))
+    checkpoint = open_checkpoint(settings, locate(settings), afresh=True)
+    yield from (finding for finding in checkpoint.findings if finding.check == layer_check.CHECK)
     if faults := [finding for finding in checkpoint.findings if finding.blame]:
         yield from faults
         return

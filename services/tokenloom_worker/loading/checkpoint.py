@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenloom.v1.generate_pb2 import Parameters
-from tokenloom_service.findings import Finding
+from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint import defaults, mismatches, quantised
 from tokenloom_worker.checkpoint.config import (
     Kind,
@@ -22,6 +22,7 @@ from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import sizing
 from tokenloom_worker.loading.backends import choice, tuned
+from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
 from tokenloom_worker.loading.text import Text, check_sizes, load_text
 from tokenloom_worker.models.weights import DecoderWeights
@@ -88,12 +89,13 @@ def locate(settings: WorkerSettings) -> Location:
 
 @explaining("files", "opening the checkpoint")
 def open_checkpoint(
-    settings: WorkerSettings, location: Location, as_reference: bool = False
+    settings: WorkerSettings, location: Location, as_reference: bool = False, afresh: bool = False
 ) -> Checkpoint:
     """Raises a Fault that stops the reading. Other faults are among the findings.
 
     Cheap checks come first, so that most faults are named before any weight is read. The doctor's
     reference is a transformers model. It is not hashed, and is widened to float32 if there is room.
+    `afresh` compares layers with transformers even if the outcome is remembered.
     """
     (source, placement), trust = location, settings.trust_remote_code
     placement.configure_libraries()
@@ -125,7 +127,7 @@ def open_checkpoint(
     else:
         end_ids = _end_ids(_config_of(model, stored), generation_config, text, vocab_size)
         findings += defaults.review(generation_config, end_ids)
-    return Checkpoint(
+    checkpoint = Checkpoint(
         stored=stored,
         model=model,
         why_not_tuned=why_not_tuned,
@@ -138,6 +140,32 @@ def open_checkpoint(
         defaults=defaults.default_parameters(generation_config, vocab_size),
         findings=findings,
     )
+    del model  # after a mismatch, an adapter's merge must not be held twice
+    if isinstance(checkpoint.model, DecoderWeights) and not any(f.blame for f in findings):
+        _check_layers(checkpoint, settings, afresh)
+    return checkpoint
+
+
+def _check_layers(checkpoint: Checkpoint, settings: WorkerSettings, afresh: bool) -> None:
+    """Hands the checkpoint to transformers if the tuned decoder gets its layers wrong."""
+    stored, placement = checkpoint.stored, checkpoint.placement
+    if not layer_check.is_due(stored, placement, settings.engine):
+        return
+    spec, digests = checkpoint.model.spec, checkpoint.digests[0]
+    finding, lack = layer_check.check_layers(stored, spec, digests, placement.threads, afresh)
+    checkpoint.findings.append(finding)
+    if not lack:
+        return
+    try:
+        checkpoint.why_not_tuned = choice.why_not_tuned(
+            stored.config, stored.kind, placement, settings.engine, settings.quantize, lack
+        )
+    except Fault as refusal:
+        remedy = f"{refusal.finding.remedy} {finding.remedy}"
+        raise Fault(finding.check, refusal.finding.message, remedy, SETUP) from refusal
+    checkpoint.model = None
+    checkpoint.model, findings, _ = _read_whole(stored, placement, hashed=False)
+    checkpoint.findings += [new for new in findings if new not in checkpoint.findings]
 
 
 def _open_config(source: Source, trust: bool) -> tuple[Any, Kind, list[Finding]]:

@@ -7,18 +7,32 @@ from tokenloom_worker.batch import Chunk, Floats, History, Network, blocks_for
 _CHUNK_TOKENS = 64
 
 
-def run_alone(network: Network, sequence: History) -> Iterator[Floats]:
+def run_alone(
+    network: Network, sequence: History, after_every_token: bool = False
+) -> Iterator[Floats]:
     """The logits that follow the sequence, again each time that a token has been appended."""
-    end = 0
-    while (start := end) < len(sequence.token_ids):
-        end = min(start + _CHUNK_TOKENS, len(sequence.token_ids))
-        tokens, last = sequence.token_ids[start:end], end == len(sequence.token_ids)
-        chunk = Chunk(tokens, start, range(blocks_for(end)), last, sequence=sequence)
-        logits = network.forward([chunk])
-        if last:
-            yield logits[0]
+    end, is_long, long_after = 0, False, network.cache.spec.long_after
+    while end < (length := len(sequence.token_ids)):
+        if long_after and length > long_after and not is_long:
+            end, is_long = 0, True  # what is cached has the rotations of a short sequence
+        start, end = end, min(end + _CHUNK_TOKENS, length)
+        chunk = Chunk(
+            sequence.token_ids[start:end],
+            start,
+            range(blocks_for(end)),
+            wants_logits=end == length,
+            sequence=sequence,
+            wants_all_logits=after_every_token,
+            is_long=is_long,
+        )
+        yield from network.forward([chunk])[: chunk.logit_rows]
+
+
+def row_errors(outputs: Floats, expected: Floats) -> Floats:
+    """Of each row of [rows, width], beside its spread. A shift of a row changes no probability."""
+    return (outputs - expected).std(axis=1) / expected.std(axis=1)
 
 
 def relative_error(outputs: Floats, expected: Floats) -> float:
-    """Of the worst row of [rows, width]. A shift of a whole row changes no probability."""
-    return float(((outputs - expected).std(axis=1) / expected.std(axis=1)).max())
+    """Of the worst row."""
+    return float(row_errors(outputs, expected).max())

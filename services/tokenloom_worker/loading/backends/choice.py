@@ -13,7 +13,9 @@ from tokenloom_worker.models.recording.needs import missing_on_gpus, missing_whe
 from tokenloom_worker.models.spec import UnsupportedError
 
 
-def why_not_tuned(config: Any, kind: Kind, placement: Placement, engine: str, quantize: str) -> str:
+def why_not_tuned(
+    config: Any, kind: Kind, placement: Placement, engine: str, quantize: str, known_lack: str = ""
+) -> str:
     """Empty if the tuned decoder is to run it. Refuses options that transformers cannot honour."""
     needs = {}  # the options that need the tuned decoder, each with another way to its end
     if quantize != "none":
@@ -29,7 +31,7 @@ def why_not_tuned(config: Any, kind: Kind, placement: Placement, engine: str, qu
             message = f"{option} needs the tuned decoder, and --engine transformers rules that out"
             raise Fault("serving path", message, "Leave one of them out.", SETUP)
         return "--engine says"
-    if not (lack := _lack(config, kind, placement)):
+    if not (lack := known_lack or _lack(config, kind, placement)):
         return ""
     if option := next(iter(needs), None):
         message = f"{option} needs the tuned decoder, which lacks {lack}"

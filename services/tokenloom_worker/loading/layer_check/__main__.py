@@ -1,0 +1,42 @@
+"""The comparison's process. It takes a folder, a dtype and a thread count, and prints an outcome."""
+
+import gc
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
+
+
+def main(folder: str, dtype: str, threads: str) -> None:
+    threading.Thread(target=_end_with_the_worker, daemon=True).start()
+    with suppress(OSError):  # if memory does run out, Linux is to end this process and no other
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    answer = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries may print
+
+    gc.disable()  # importing torch takes seconds, and the collector would add another
+    from tokenloom_worker.checkpoint.faults import one_line
+    from tokenloom_worker.loading.layer_check.compare import compare
+
+    gc.freeze()
+    gc.enable()
+    try:
+        outcome = compare(Path(folder), dtype, int(threads))
+    except Exception as error:  # transformers raises every kind, and none shows a mismatch
+        traceback.print_exc()
+        outcome = Outcome(Verdict.UNKNOWN, f"it failed: {one_line(error)}")
+    os.write(answer, outcome.to_json().encode())
+    os._exit(0)  # an orderly exit takes a second
+
+
+def _end_with_the_worker() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,103 @@
+"""Chooses a layer of each kind, runs it on both sides, and judges the logits."""
+
+import gc
+import math
+import random
+import re
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokenloom_worker import resources
+from tokenloom_worker.batch import Floats
+from tokenloom_worker.checkpoint.config import trained_positions
+from tokenloom_worker.loading.layer_check.check import lack_of_room
+from tokenloom_worker.loading.layer_check.excerpt import open_excerpt
+from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
+from tokenloom_worker.loading.layer_check.reference import Reference
+from tokenloom_worker.loading.layer_check.tuned_layers import tuned_logits
+from tokenloom_worker.loading.placement import Placement
+from tokenloom_worker.models.families import decoder_spec
+from tokenloom_worker.models.spec import AttentionSpec, DecoderSpec, MlpSpec
+from tokenloom_worker.models.trial import row_errors
+
+_TOKENS = 96  # more than a chunk of the trial, of transformers' recurrence and of the window
+# Much further on, the last bit of a RoPE frequency would count as a mismatch.
+_FARTHEST_POSITION = 32768
+_TOLERANCE = 2e-3  # of the logits' spread. Rounding in float32 gives about 1e-6
+# Rounding can turn a near-tie between two experts, which changes that token alone. It is fewer
+# than the decoded tokens, so that a fault in decoding still shows.
+_REROUTED_TOKENS = 2
+
+
+def compare(folder: Path, dtype: str, threads: int) -> Outcome:
+    (placement := Placement(torch.device("cpu"), threads)).configure_libraries()
+    config, tensors = open_excerpt(folder, getattr(torch, dtype.removeprefix("torch.")))
+    spec, reference = decoder_spec(config), Reference(config, tensors)
+    trials = _trials(spec, reference)
+    if shortfall := lack_of_room(max(map(reference.loading_bytes, trials))):
+        return shortfall
+    # Special tokens, which may stand for images, are at the start or beyond the excerpt.
+    ids = random.Random(0).choices(range(spec.vocab_size // 2, spec.vocab_size), k=_TOKENS)
+    strides, errors = _strides(spec, trained_positions(config)), {}
+    for layers in trials:
+        expected = reference.logits(layers, ids, strides)
+        if not np.isfinite(expected).all():
+            detail = f"transformers gives NaN or infinite values in layer {layers[-1]}"
+            return Outcome(Verdict.UNKNOWN, detail)
+        _let_go()
+        routes = any(not isinstance(spec.layers[index].mlp, MlpSpec) for index in layers)
+        errors[layers[-1]] = max(
+            _error(tuned_logits(spec, tensors, placement, layers, ids, stride), theirs, routes)
+            for stride, theirs in zip(strides, expected, strict=True)
+        )
+        _let_go()
+    if wrong := {index: error for index, error in errors.items() if error > _TOLERANCE}:
+        return Outcome(Verdict.DIFFERS, _describe(wrong))
+    return Outcome(Verdict.AGREES, _describe(errors))
+
+
+def _trials(spec: DecoderSpec, reference: Reference) -> list[list[int]]:
+    """Each trial is of its last layer. Layers are of one kind only if both sides think so."""
+    kinds = {
+        (re.sub(r"\.\d+\.", ".", repr(layer)), reference.kind_of(index)): index
+        for index, layer in enumerate(spec.layers)
+    }
+    chosen, trials = sorted(kinds.values()), []
+    for index in chosen:
+        attention, before = spec.layers[index].attention, set()
+        if isinstance(attention, AttentionSpec) and attention.cache_of is not None:
+            # transformers may take the keys from another layer, and that one is a kind of its own.
+            before = {attention.cache_of, *(other for other in chosen if other < index)}
+        trials.append([*sorted(before), index])
+    return trials
+
+
+def _strides(spec: DecoderSpec, context: int | None) -> list[int]:
+    """Distances between positions, with which a few tokens show a wrong RoPE scaling."""
+    reaches = {min(context or _FARTHEST_POSITION, _FARTHEST_POSITION)}
+    reaches |= {spec.long_after} if spec.long_after else set()
+    periods = [
+        attention.query_growth[1] for attention in spec.attentions() if attention.query_growth
+    ]
+    return [math.gcd(2 ** int(math.log2(max(1, n / _TOKENS))), *periods) for n in sorted(reaches)]
+
+
+def _error(ours: Floats, theirs: Floats, routes: bool) -> float:
+    with np.errstate(all="ignore"):  # an untrained token's logits can all be 0
+        errors = np.where((ours == theirs).all(axis=1), 0, row_errors(ours, theirs))
+    if not np.isfinite(errors).all():
+        return math.inf
+    return float(np.sort(errors)[-1 - routes * _REROUTED_TOKENS])
+
+
+def _let_go() -> None:
+    gc.collect()
+    resources.return_freed_memory()
+
+
+def _describe(errors: dict[int, float]) -> str:
+    *others, last = map(str, errors)
+    layers = f"layers {', '.join(others)} and {last}" if others else f"layer {last}"
+    return f"{layers}, with an error of {max(errors.values()):.1e} of the logits' spread"

@@ -1,0 +1,60 @@
+"""A checkpoint as both sides see it: with a short vocabulary and a narrow window.
+
+Only the config is edited, so each side still has to read those values from it and apply them.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from tokenloom_worker.checkpoint.config import ignore_untrusted_code, read_config
+from tokenloom_worker.checkpoint.files import WeightFiles
+from tokenloom_worker.checkpoint.tensors import FileTensors
+
+_VOCABULARY = 2048
+_WINDOW = 24  # which a few dozen tokens pass
+_VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input")
+
+
+def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors"]:
+    config = read_config(folder, trust_remote_code=False)
+    ignore_untrusted_code(config, trust_remote_code=False)
+    text = config.get_text_config(decoder=True)
+    sizes = {getattr(text, key, None) or 0 for key in _VOCABULARY_KEYS}
+    for key, most in (
+        dict.fromkeys(_VOCABULARY_KEYS, _VOCABULARY) | {"sliding_window": _WINDOW}
+    ).items():
+        if (getattr(text, key, None) or 0) > most:
+            setattr(text, key, most)
+    if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
+        text.pad_token_id = 0
+    return config, ExcerptTensors(WeightFiles(folder), dtype, sizes)
+
+
+class ExcerptTensors(FileTensors):
+    """Every tensor is rounded to `dtype`, so that the two sides start from the same numbers."""
+
+    def __init__(self, files: WeightFiles, dtype: torch.dtype, vocabularies: set[int]) -> None:
+        super().__init__(files)
+        self.dtype = dtype
+        # Tables are known by their shape. Their names are among the things under test.
+        self._tables = {
+            name
+            for name, shape in self.shapes.items()
+            if shape and _VOCABULARY < shape[0] in vocabularies and not re.search(r"\.\d+\.", name)
+        }
+        self.shapes |= {name: (_VOCABULARY, *self.shapes[name][1:]) for name in self._tables}
+
+    def read(self, name: str) -> torch.Tensor:
+        tensor = self._first_rows(name) if name in self._tables else super().read(name)
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def _first_rows(self, name: str) -> torch.Tensor:
+        if (path := self._files.path_of[name]).suffix != ".safetensors":
+            return super().read(name)[:_VOCABULARY].clone()
+        with safetensors.safe_open(path, "pt") as mapped:  # unmapped, it would read all the rows
+            rows: torch.Tensor = mapped.get_slice(name)[:_VOCABULARY].clone()
+        return rows
