@@ -1,4 +1,4 @@
-"""The comparison's process. It takes a folder, a dtype and a thread count, and prints an outcome."""
+"""The comparison's process: takes a folder, a dtype and a thread count, and prints the outcome."""
 
 import gc
 import os

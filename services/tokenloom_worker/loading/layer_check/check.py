@@ -77,7 +77,7 @@ def _run(stored: StoredModel, threads: int) -> Outcome:
     command = [sys.executable, "-P", "-m", __package__, *arguments]
     try:
         theirs, ours = os.pipe()  # never written: it closes when this process ends
-        with open(theirs) as stdin, open(ours, "w"):
+        with os.fdopen(theirs) as stdin, os.fdopen(ours, "w"):
             ended = subprocess.run(
                 command, stdin=stdin, capture_output=True, timeout=_LIMIT_SECONDS, process_group=0
             )

@@ -1,0 +1,247 @@
+"""The comparison of a checkpoint's layers with transformers, and what a worker makes of it."""
+
+import json
+import logging
+import os
+import signal
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from harness.checkpoints import edit_weights, logits_after, save_checkpoint, served, tiny_model
+from harness.cluster import TOKENLOOM, alive, eventually, run
+from tokenloom_service.findings import Fault
+from tokenloom_service.process import ServiceError
+from tokenloom_worker import resources
+from tokenloom_worker.kernels.cpu import jit
+from tokenloom_worker.loading.layer_check import check, compare
+from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
+from tokenloom_worker.loading.layer_check.record import Record
+from tokenloom_worker.models.families import decoder_spec
+from tokenloom_worker.models.spec import RopeSpec
+
+GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 1024,
+    "max_position_embeddings": 8192,
+    "query_pre_attn_scalar": 12,
+}
+# A family that gives the layers with full attention the RoPE of the others.
+FAULTY_FAMILY = """
+from tokenloom_worker.models.families import gemma3
+right = gemma3.rope_of
+gemma3.rope_of = lambda config, head_dim, kind: right(config, head_dim, "sliding_attention")
+"""
+COMPARING = "comparing some of its layers"
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """With just enough weights to be compared."""
+    model = tiny_model("gemma3_text", vocab_size=170_000, **GEMMA)
+    return save_checkpoint(tmp_path_factory.mktemp("layers") / "gemma", model)
+
+
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    """An empty folder for them, in a cache that has the compiled kernels."""
+    (cache := tmp_path / "cache").mkdir()
+    (kernels := jit._cache_folder()).mkdir(parents=True, exist_ok=True)
+    (cache / kernels.name).symlink_to(kernels)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(cache))
+    return cache / "layer-checks"
+
+
+def inject(code, tmp_path, monkeypatch):
+    """Every Python process that starts from now on runs it first."""
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+
+
+def in_layers(part, change):
+    def fault(spec):
+        changed = (replace(it, **{part: change(getattr(it, part))}) for it in spec.layers)
+        return replace(spec, layers=tuple(changed))
+
+    return fault
+
+
+def slowest_rotation_doubled(attention):
+    *others, last = attention.rope.frequencies
+    return replace(attention, rope=RopeSpec((*others, 2 * last)))
+
+
+FAULTS = {
+    "swapped tensors": (in_layers("mlp", lambda m: replace(m, gate=m.up, up=m.gate)), "s 2 and 3"),
+    "a window one too wide": (
+        in_layers("attention", lambda a: replace(a, window=a.window and a.window + 1)),
+        " 2",
+    ),
+    "no window": (
+        in_layers("attention", lambda a: replace(a, window=None)),
+        " 2",
+    ),
+    "a RoPE that is wrong only far on": (
+        in_layers("attention", slowest_rotation_doubled),
+        "s 2 and 3",
+    ),
+    "no embedding scale": (lambda spec: replace(spec, embedding_scale=1.0), "s 2 and 3"),
+    "a logit scale": (lambda spec: replace(spec, logit_scale=1.01), "s 2 and 3"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_familys_fault_is_found_in_the_layers_that_have_it(gemma, monkeypatch, name):
+    fault, layers = FAULTS[name]
+    monkeypatch.setattr(compare, "decoder_spec", lambda config: fault(decoder_spec(config)))
+
+    outcome = compare.compare(gemma, "float32", 1)
+
+    assert outcome.verdict == Verdict.DIFFERS and outcome.detail.startswith(f"layer{layers}, with")
+
+
+def test_rounding_to_the_dtype_and_outliers_are_no_mismatch(tmp_path):
+    model = tiny_model("gemma3_text", **GEMMA)
+    model.model.embed_tokens.weight[:, 3] *= 100
+    model.model.embed_tokens.weight[::3] = 0  # untrained tokens
+    model.model.layers[3].post_feedforward_layernorm.weight[7] = 3000
+
+    assert compare.compare(save_checkpoint(tmp_path, model), "bfloat16", 1).verdict == "agrees"
+
+
+def test_names_that_only_we_know_give_no_verdict(tmp_path):
+    def wrap(weights):
+        weights.update({f"wrapper.{name}": weights.pop(name) for name in list(weights)})
+
+    edit_weights(save_checkpoint(tmp_path, tiny_model("gemma3_text", **GEMMA)), wrap)
+
+    with pytest.raises(LookupError, match="transformers finds no weights"):
+        compare.compare(tmp_path, "float32", 1)
+
+
+def test_a_pass_is_remembered_for_those_weights_in_that_dtype(gemma, records, caplog, monkeypatch):
+    caplog.set_level(logging.INFO)
+    assert served(gemma).backend.description == "the tuned decoder"
+    assert COMPARING in caplog.text and "agrees with transformers in layers 2 and 3" in caplog.text
+
+    caplog.clear()
+    served(gemma)
+    assert COMPARING not in caplog.text and f"remembered in {records}" in caplog.text
+
+    monkeypatch.setattr(resources, "available_memory_bytes", lambda: 2**28)
+    for _ in range(2):
+        caplog.clear()
+        assert served(gemma, dtype="bfloat16").backend.description == "the tuned decoder"
+        assert COMPARING in caplog.text and "without a comparison" in caplog.text
+        assert "0.25 GiB is available" in caplog.text
+
+
+def test_a_comparison_that_takes_too_long_is_given_up(gemma, records, caplog, monkeypatch):
+    monkeypatch.setattr(check, "_LIMIT_SECONDS", 0.01)
+
+    assert served(gemma).backend.description == "the tuned decoder"
+    assert "without a comparison with transformers: it took more than 0.01 s" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b'{"verdict": "agr', b"\xff\xfe", b"[]", {"version": 2}, {"verdict": 1}, {"time": None}],
+    ids=repr,
+)
+def test_a_damaged_record_is_no_record(records, damage):
+    (record := Record("key")).write(passed := Outcome(Verdict.AGREES, "layer 1"))
+    assert Record("key").read() == passed
+
+    if isinstance(damage, dict):
+        damage = json.dumps(json.loads(record.path.read_text()) | damage).encode()
+    record.path.write_bytes(damage)
+
+    assert Record("key").read() is None
+
+
+def test_only_a_replica_that_was_waiting_takes_no_verdict_for_an_answer(records):
+    waiting = Record("key")
+    Record("key").write(unknown := Outcome(Verdict.UNKNOWN, "it took too long"))
+
+    assert waiting.read() == unknown and Record("key").read() is None
+
+
+def test_a_cache_that_cannot_be_written_stops_no_start(gemma, records, caplog, monkeypatch):
+    records.write_text("a file, where the folder should be")
+    monkeypatch.setattr(check, "_LIMIT_SECONDS", 0.01)
+
+    assert served(gemma).backend.description == "the tuned decoder"
+    assert "layers are compared at every start" in caplog.text
+
+
+def test_a_missing_tensor_is_named_with_no_comparison(tmp_path, records):
+    save_checkpoint(tmp_path, tiny_model("gemma3_text", vocab_size=170_000, **GEMMA))
+    edit_weights(tmp_path, lambda weights: weights.pop("model.layers.3.mlp.up_proj.weight"))
+
+    with pytest.raises(ServiceError, match="no stored weights"):
+        served(tmp_path)
+    assert not records.exists()
+
+
+@pytest.mark.slow
+def test_values_that_overflow_on_both_sides_are_the_checkpoints_fault(tmp_path, records):
+    model = tiny_model("gemma3_text", vocab_size=170_000, **GEMMA)
+    for matrix in model.model.layers[3].mlp.parameters():
+        matrix *= 1e20
+
+    with pytest.raises(Fault, match="its weights are at fault"):
+        served(save_checkpoint(tmp_path, model))
+
+
+@pytest.mark.slow
+def test_after_a_mismatch_replicas_answer_through_transformers(
+    cluster, gemma, records, tmp_path, monkeypatch
+):
+    client = cluster.client()
+    inject(FAULTY_FAMILY, tmp_path, monkeypatch)
+
+    workers = cluster.workers(2, gemma, command=[*TOKENLOOM, "worker"])
+
+    for worker in workers:
+        assert worker.logged(r"WARNING.* differs from transformers in layer 3, .*Report this")
+        assert "on transformers" in worker.log
+    assert sum("remembered in" not in worker.log for worker in workers) == 1
+    ids, right = [1, 40, 41, 42, 43, 44], served(gemma, engine="tuned")
+    answer = client.complete(ids, max_tokens=8, temperature=0, ignore_eos=True).result().token_ids
+    for token_id in answer:
+        assert token_id == np.argmax(logits_after(right, ids)[: right.info.vocab_size])
+        ids.append(token_id)
+    assert len(answer) == 8
+
+    refused = run("worker", gemma, "--port", 0, "--quantize", "int8")
+    assert refused.returncode == 1
+    assert "--quantize int8 needs the tuned decoder, which lacks agreement" in refused.stderr
+    assert "in layer 3, " in refused.stderr and "--engine tuned" in refused.stderr
+
+    # The doctor takes no record's word, and replaces it.
+    (path,) = records.glob("*.json")
+    path.write_text(path.read_text().replace("differs", "agrees"))
+    findings = json.loads(run("doctor", gemma, "--json").stdout)["findings"]
+    (layers,) = (finding for finding in findings if finding["check"] == "layers")
+    assert layers["status"] == "warning" and "differs" in path.read_text()
+
+
+@pytest.mark.slow
+def test_the_comparison_ends_with_its_worker(cluster, gemma, records, tmp_path, monkeypatch):
+    assert cluster.addresses
+    endless = "import time, transformers\n"
+    endless += "transformers.PreTrainedModel.from_pretrained = lambda *_, **__: time.sleep(999)"
+    inject(endless, tmp_path, monkeypatch)
+    worker = cluster.worker(gemma, command=[*TOKENLOOM, "worker"])
+    worker.logged(COMPARING)
+    (child,) = eventually(psutil.Process(worker.process.pid).children)
+
+    worker.signal(signal.SIGTERM)
+
+    worker.wait()
+    eventually(lambda: not alive(child), 100)
+    assert not list(records.glob("*.json"))
