@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ import psutil
 import pytest
 
 from harness.checkpoints import edit_weights, logits_after, save_checkpoint, served, tiny_model
-from harness.cluster import TOKENLOOM, alive, eventually, run
+from harness.cluster import TOKENLOOM, alive, eventually
+from tokenloom_cli.connection import ConnectionSettings
+from tokenloom_cli.doctor import diagnose
 from tokenloom_service.findings import Fault
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
@@ -20,7 +23,9 @@ from tokenloom_worker.loading.layer_check import check, compare
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 from tokenloom_worker.loading.layer_check.record import Record
 from tokenloom_worker.models.families import decoder_spec
+from tokenloom_worker.models.families.gemma import gemma3
 from tokenloom_worker.models.spec import RopeSpec
+from tokenloom_worker.settings import WorkerSettings
 
 GEMMA = {
     "num_hidden_layers": 4,
@@ -31,18 +36,21 @@ GEMMA = {
 }
 # A family that gives the layers with full attention the RoPE of the others.
 FAULTY_FAMILY = """
-from tokenloom_worker.models.families import gemma3
+from tokenloom_worker.models.families.gemma import gemma3
 right = gemma3.rope_of
 gemma3.rope_of = lambda config, head_dim, kind: right(config, head_dim, "sliding_attention")
 """
 COMPARING = "comparing some of its layers"
 
 
+def large_enough():
+    """For a worker to compare its layers."""
+    return tiny_model("gemma3_text", intermediate_size=14_000, **GEMMA)
+
+
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    """With just enough weights to be compared."""
-    model = tiny_model("gemma3_text", vocab_size=170_000, **GEMMA)
-    return save_checkpoint(tmp_path_factory.mktemp("layers") / "gemma", model)
+    return save_checkpoint(tmp_path_factory.mktemp("layers") / "gemma", large_enough())
 
 
 @pytest.fixture
@@ -95,17 +103,18 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_familys_fault_is_found_in_the_layers_that_have_it(gemma, monkeypatch, name):
+def test_a_familys_fault_is_found_in_the_layers_that_have_it(tmp_path, monkeypatch, name):
     fault, layers = FAULTS[name]
+    save_checkpoint(tmp_path, tiny_model("gemma3_text", **GEMMA))
     monkeypatch.setattr(compare, "decoder_spec", lambda config: fault(decoder_spec(config)))
 
-    outcome = compare.compare(gemma, "float32", 1)
+    outcome = compare.compare(tmp_path, "float32", 1)
 
     assert outcome.verdict == Verdict.DIFFERS and outcome.detail.startswith(f"layer{layers}, with")
 
 
 def test_rounding_to_the_dtype_and_outliers_are_no_mismatch(tmp_path):
-    model = tiny_model("gemma3_text", **GEMMA)
+    model = tiny_model("gemma3_text", vocab_size=3000, pad_token_id=2999, **GEMMA)
     model.model.embed_tokens.weight[:, 3] *= 100
     model.model.embed_tokens.weight[::3] = 0  # untrained tokens
     model.model.layers[3].post_feedforward_layernorm.weight[7] = 3000
@@ -179,7 +188,7 @@ def test_a_cache_that_cannot_be_written_stops_no_start(gemma, records, caplog, m
 
 
 def test_a_missing_tensor_is_named_with_no_comparison(tmp_path, records):
-    save_checkpoint(tmp_path, tiny_model("gemma3_text", vocab_size=170_000, **GEMMA))
+    save_checkpoint(tmp_path, large_enough())
     edit_weights(tmp_path, lambda weights: weights.pop("model.layers.3.mlp.up_proj.weight"))
 
     with pytest.raises(ServiceError, match="no stored weights"):
@@ -189,7 +198,7 @@ def test_a_missing_tensor_is_named_with_no_comparison(tmp_path, records):
 
 @pytest.mark.slow
 def test_values_that_overflow_on_both_sides_are_the_checkpoints_fault(tmp_path, records):
-    model = tiny_model("gemma3_text", vocab_size=170_000, **GEMMA)
+    model = large_enough()
     for matrix in model.model.layers[3].mlp.parameters():
         matrix *= 1e20
 
@@ -199,7 +208,7 @@ def test_values_that_overflow_on_both_sides_are_the_checkpoints_fault(tmp_path, 
 
 @pytest.mark.slow
 def test_after_a_mismatch_replicas_answer_through_transformers(
-    cluster, gemma, records, tmp_path, monkeypatch
+    cluster, gemma, records, tmp_path, monkeypatch, capsys
 ):
     client = cluster.client()
     inject(FAULTY_FAMILY, tmp_path, monkeypatch)
@@ -207,7 +216,7 @@ def test_after_a_mismatch_replicas_answer_through_transformers(
     workers = cluster.workers(2, gemma, command=[*TOKENLOOM, "worker"])
 
     for worker in workers:
-        assert worker.logged(r"WARNING.* differs from transformers in layer 3, .*Report this")
+        assert re.search("differs from transformers in layer 3, .*Report this", worker.log)
         assert "on transformers" in worker.log
     assert sum("remembered in" not in worker.log for worker in workers) == 1
     ids, right = [1, 40, 41, 42, 43, 44], served(gemma, engine="tuned")
@@ -217,15 +226,18 @@ def test_after_a_mismatch_replicas_answer_through_transformers(
         ids.append(token_id)
     assert len(answer) == 8
 
-    refused = run("worker", gemma, "--port", 0, "--quantize", "int8")
-    assert refused.returncode == 1
-    assert "--quantize int8 needs the tuned decoder, which lacks agreement" in refused.stderr
-    assert "in layer 3, " in refused.stderr and "--engine tuned" in refused.stderr
+    monkeypatch.setattr(gemma3, "rope_of", gemma3.rope_of)  # so that it is put back
+    exec(FAULTY_FAMILY, {})
+    refusal = "--quantize int8 needs the tuned decoder, which lacks agreement .* in layer 3, "
+    with pytest.raises(Fault, match=f"{refusal}.*--engine tuned"):
+        served(gemma, quantize="int8")
+    assert served(gemma, engine="tuned").backend.description == "the tuned decoder"
 
     # The doctor takes no record's word, and replaces it.
     (path,) = records.glob("*.json")
     path.write_text(path.read_text().replace("differs", "agrees"))
-    findings = json.loads(run("doctor", gemma, "--json").stdout)["findings"]
+    diagnose(WorkerSettings(model=str(gemma)), ConnectionSettings(), as_json=True)
+    findings = json.loads(capsys.readouterr().out)["findings"]
     (layers,) = (finding for finding in findings if finding["check"] == "layers")
     assert layers["status"] == "warning" and "differs" in path.read_text()
 

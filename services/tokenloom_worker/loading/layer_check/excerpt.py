@@ -48,8 +48,8 @@ class ExcerptTensors(FileTensors):
         }
         self.shapes |= {name: (_VOCABULARY, *self.shapes[name][1:]) for name in self._tables}
 
-    def read(self, name: str) -> torch.Tensor:
-        tensor = self._first_rows(name) if name in self._tables else super().read(name)
+    def read(self, name: str, index: int | None = None) -> torch.Tensor:
+        tensor = self._first_rows(name) if name in self._tables else super().read(name, index)
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _first_rows(self, name: str) -> torch.Tensor:
