@@ -11,6 +11,7 @@ import os
 import threading
 import time
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Annotated
 
@@ -20,6 +21,7 @@ import typer
 
 from harness import vocabulary
 from harness.brake import Brake
+from harness.checked_cache import CheckedCache, cache_spec
 from harness.vocabulary import CONTROL, END_OF_TURN, EOS, TOKENS
 from tokenloom.v1 import model_pb2
 from tokenloom_cli.options import build, with_options
@@ -29,7 +31,7 @@ from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
 from tokenloom_worker.checkpoint.defaults import default_parameters
 from tokenloom_worker.host.life_cycle import run_worker
 from tokenloom_worker.kernels.cpu.sampling.softmax import softmax_numerators
-from tokenloom_worker.kv_cache import CacheSpec, LayerGroup
+from tokenloom_worker.kv_cache import CacheSpec, LayerGroup, Pool
 from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.server import runtime_for
 from tokenloom_worker.settings import WorkerSettings
@@ -59,11 +61,17 @@ class TokenCache:
     def __init__(self, blocks):
         self.tokens = np.zeros((blocks, BLOCK_TOKENS), np.int32)
 
-    def export_block(self, block):
+    def export_block(self, block, pool=Pool.FULL):
         return self.tokens[block].tobytes()
 
-    def import_block(self, block, data):
+    def import_block(self, block, data, pool=Pool.FULL):
         self.tokens[block] = np.frombuffer(data, np.int32)
+
+    def run(self, chunk):
+        """Returns the tokens up to the chunk's end."""
+        for position, token in enumerate(chunk.token_ids, chunk.start):
+            self.tokens[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
+        return self.tokens[chunk.blocks].ravel()[: chunk.end]
 
 
 class ScriptedNetwork:
@@ -76,13 +84,12 @@ class ScriptedNetwork:
 
     def forward(self, chunks):
         self.brake.before_step()
-        rows, self.seconds, tokens = [], self.step_seconds, self.cache.tokens
+        rows, self.seconds = [], self.step_seconds
         self.state_ids = [id_ for chunk in chunks if chunk.wants_states for id_ in chunk.token_ids]
         for chunk in chunks:
-            for position, token in enumerate(chunk.token_ids, chunk.start):
-                tokens[chunk.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token
+            history = self.cache.run(chunk)
             for end in range(chunk.end - chunk.logit_rows, chunk.end):
-                rows.append(self.logits(tokens[chunk.blocks].ravel()[: end + 1]))
+                rows.append(self.logits(history[: end + 1]))
         self.seconds += self.token_seconds * sum(len(chunk.token_ids) for chunk in chunks)
         if self.seconds:
             time.sleep(self.seconds)
@@ -170,6 +177,13 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
     )
 
 
+def with_pools(model, spec):
+    """Gives a loaded stub windows or states. Its answers stay the same."""
+    sizes = {"window_blocks": 400, "state_slots": 4 * model.engine.max_running}
+    model.backend.network.cache = CheckedCache(spec, model.engine.cache_blocks, *sizes.values())
+    return replace(model, engine=replace(model.engine, **sizes))
+
+
 @with_options(WorkerSettings)
 def main(
     model: Annotated[str, typer.Option()] = "stub",
@@ -180,12 +194,17 @@ def main(
     blocks: Annotated[int, typer.Option()] = 0,
     width: Annotated[int, typer.Option()] = 16,
     thinks: Annotated[bool, typer.Option()] = True,
+    full_layers: Annotated[bool, typer.Option()] = True,
+    window: Annotated[int, typer.Option()] = 0,
+    state_values: Annotated[int, typer.Option()] = 0,
     **values,
 ):
     async def open_runtime():
         loaded = load(
             settings, step_seconds, weights, numerics, blocks, width, thinks, token_seconds
         )
+        if window or state_values:
+            loaded = with_pools(loaded, cache_spec(full_layers, window, state_values))
         return runtime_for(loaded, settings)
 
     settings = build(WorkerSettings, values, model=model)

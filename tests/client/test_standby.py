@@ -16,11 +16,17 @@ from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.worker_pb2 import KvBlock, StandByRequest
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenloom_worker.kv_cache import BLOCK_LAYOUT_VERSION
-from tokenloom_worker.runtimes.native.standby.blocks import checksum
+from tokenloom_worker.runtimes.native.standby.wire import checksum
 
 PROMPT = [40 + index * 7 % 53 for index in range(1600)]
 OPTIONS = {"seed": 5, "max_tokens": 300, "ignore_eos": True}
 SLOW_PREFILL = ("--token-seconds", 0.001, "--metrics-port", 0)
+
+HYBRID = ("--state-values", 2**22 + 9, "--max-running", 2)  # a state takes three messages
+POOLS = {
+    "only windows": ("--window", 200, "--no-full-layers"),
+    "windowed hybrid": ("--window", 200, *HYBRID),
+}
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +121,40 @@ def test_a_draining_worker_writes_on_until_its_successor_has_the_context(
     # Blocks of other arithmetic are of no use, so then the successor reads the context itself.
     assert (computed(successor) > len(PROMPT)) == (numerics != "stub")
     assert (move.position > 132, run.writer.wait()) == (True, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pools", POOLS.values(), ids=POOLS)
+def test_after_a_crash_the_stream_goes_on_from_a_copied_window_or_state(cluster, expected, pools):
+    run = begun(cluster, *SLOW_PREFILL, *pools)
+    (standby,) = run.replicas
+    eventually(lambda: load_at(run.client, standby).standby_for)
+    copied = load_at(run.client, standby).cache_tokens_copied
+
+    run.writer.kill()
+
+    assert run.generation.result().token_ids == expected
+    assert computed(standby) < 200
+    assert copied < 400 if "--no-full-layers" in pools else copied >= len(PROMPT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pools", [HYBRID, ()], ids=["the same", "other"])
+def test_a_hybrid_is_handed_over_and_a_successor_with_other_pools_reads_ahead(
+    cluster, expected, pools
+):
+    flags = (*SLOW_PREFILL, "--kv-copy-share", 0)
+    (writer,), client = cluster.workers(1, *flags, *HYBRID), cluster.client()
+    generation = client.complete(PROMPT, **OPTIONS)
+    (successor,) = cluster.workers(1, *flags, *pools)
+    eventually(lambda: len(client.workers()) == 2 and load_at(client, writer).paused)
+
+    writer.signal(signal.SIGTERM)
+
+    assert writer.wait() == 0
+    assert generation.result().token_ids == expected
+    assert Scrape(successor)("cache_hit_tokens_total") > len(PROMPT)
+    assert (computed(successor) > len(PROMPT)) == (pools != HYBRID)
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _KvPool:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _KvPoolEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_KvPool.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    KV_POOL_UNSPECIFIED: _KvPool.ValueType  # 0
+    """Layers that attend to every token."""
+    KV_POOL_WINDOW: _KvPool.ValueType  # 1
+    """Layers with a sliding window."""
+    KV_POOL_STATE: _KvPool.ValueType  # 2
+    """Recurrent layers. The block is their state after the last of its tokens."""
+
+class KvPool(_KvPool, metaclass=_KvPoolEnumTypeWrapper):
+    """The part of a KV cache to which a block belongs."""
+
+KV_POOL_UNSPECIFIED: KvPool.ValueType  # 0
+"""Layers that attend to every token."""
+KV_POOL_WINDOW: KvPool.ValueType  # 1
+"""Layers with a sliding window."""
+KV_POOL_STATE: KvPool.ValueType  # 2
+"""Recurrent layers. The block is their state after the last of its tokens."""
+Global___KvPool: _TypeAlias = KvPool  # noqa: Y015
 
 @_typing.final
 class DrainRequest(_message.Message):
@@ -106,21 +131,28 @@ class KvBlock(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Its place in the context."""
     data: _builtins.bytes
     checksum: _builtins.int
     """Covers the block's digest and its data."""
+    pool: Global___KvPool.ValueType
+    piece: _builtins.int
+    """A state is cut into pieces, which count from 0 and may come in different requests."""
     def __init__(
         self,
         *,
         index: _builtins.int = ...,
         data: _builtins.bytes = ...,
         checksum: _builtins.int = ...,
+        pool: Global___KvPool.ValueType = ...,
+        piece: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "index", b"index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum", "data", b"data", "index", b"index", "piece", b"piece", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -134,19 +166,25 @@ class StandByResponse(_message.Message):
 
     HELD_BLOCKS_FIELD_NUMBER: _builtins.int
     FULL_FIELD_NUMBER: _builtins.int
+    RESUMABLE_BLOCKS_FIELD_NUMBER: _builtins.int
     held_blocks: _builtins.int
     """How many blocks it has, from the first on and with no gap."""
     full: _builtins.bool
     """It would keep no further block at the moment."""
+    resumable_blocks: _builtins.int
+    """Only for a model with windows or states: the most blocks after which it could go on, since it
+    also has the window and the state there.
+    """
     def __init__(
         self,
         *,
         held_blocks: _builtins.int = ...,
         full: _builtins.bool = ...,
+        resumable_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "held_blocks", b"held_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "held_blocks", b"held_blocks", "resumable_blocks", b"resumable_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

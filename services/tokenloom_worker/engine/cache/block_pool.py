@@ -40,6 +40,9 @@ class BlockPool:
     def __contains__(self, digest: bytes) -> bool:
         return digest in self._by_digest
 
+    def digest_of(self, block: int) -> bytes:
+        return self._digests[block]
+
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest cached run of `digests`. Does not take the blocks."""
         blocks = []
@@ -78,6 +81,11 @@ class BlockPool:
         if digest not in self._by_digest:
             self._by_digest[digest] = block
             self._digests[block] = digest
+
+    def take_over(self, block: int, digest: bytes) -> None:
+        """Publishes a block in place of an idle one with its content, which is nearer eviction."""
+        self.discard(digest)
+        self.publish(block, digest)
 
     def release(self, blocks: Sequence[int], spent: bool = False) -> None:
         # The tail is evicted first, since a block is of no use without the blocks before it.

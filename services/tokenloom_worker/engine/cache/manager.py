@@ -98,21 +98,24 @@ class CacheManager:
 
     def find_digests(self, digests: Iterable[bytes]) -> Hit:
         """The longest prefix whose full blocks, last window and state are all cached."""
+        if not self.has_full_layers:
+            return Hit(self.resumable(digests), [])
+        matched = self.pool.find(digests)
         if not self.other_pools:
-            matched = self.pool.find(digests)
             return Hit(len(matched), matched)
+        return Hit(self.resumable(map(self.pool.digest_of, matched)), matched)
+
+    def resumable(self, digests: Iterable[bytes]) -> int:
+        """The most of these blocks at whose end the last window and the state are cached."""
         windows, states = self.windows, self.states
-        matched, longest, gap = [], 0, 0  # `gap` ends the last window block that is missing
+        longest = gap = 0  # `gap` counts up to the last window block that is missing
         for count, digest in enumerate(digests, 1):
-            if self.has_full_layers:
-                matched += self.pool.find([digest])
-                if len(matched) < count:
-                    break
             if windows and digest not in windows.pool:
                 gap = count
-            if not (windows and gap > windows.first(count)):
-                longest = count if not states or digest in states.pool else longest
-        return Hit(longest, matched)
+            has_window = not windows or gap <= windows.first(count)
+            if has_window and (not states or digest in states.pool):
+                longest = count
+        return longest
 
     def shortages(self, sequence: Sequence) -> list[Shortage]:
         needed, windows, shortages = _blocks_of(sequence), self.windows, []
@@ -172,9 +175,11 @@ class CacheManager:
         first_open_block = sequence.computed // BLOCK_TOKENS
         sequence.computed += computed
         filled = range(first_open_block, sequence.computed // BLOCK_TOKENS)
-        if self.shares_prefixes and self.has_full_layers:
+        if filled and self.shares_prefixes and self.has_full_layers:
+            # For want of a window or a state, blocks that are cached may have been computed again.
+            publish = self.pool.take_over if self.other_pools else self.pool.publish
             for index in filled:
-                self.pool.publish(sequence.blocks[index], sequence.digest(index))
+                publish(sequence.blocks[index], sequence.digest(index))
         if self.windows:
             self.windows.slide(sequence, filled)
         if self.states:

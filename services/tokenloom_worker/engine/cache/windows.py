@@ -57,7 +57,7 @@ class Windows:
         """After a chunk, which has filled the blocks at these indexes."""
         blocks = sequence.window_blocks
         for index in filled:
-            self.pool.publish(blocks[index], sequence.digest(index))
+            self.pool.take_over(blocks[index], sequence.digest(index))
         for index in range(self.first(filled.start), self.first(filled.stop)):
             in_answer = index * BLOCK_TOKENS >= sequence.prompt_tokens
             self.pool.release([blocks[index]], spent=in_answer)

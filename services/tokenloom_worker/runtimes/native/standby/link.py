@@ -1,7 +1,7 @@
 """A worker's calls to its standby."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -17,11 +17,11 @@ from tokenloom.v1.model_pb2_grpc import ModelServiceStub
 from tokenloom.v1.registry_pb2 import Worker
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
-from tokenloom_worker.runtimes.native.standby.blocks import Export, checksum
+from tokenloom_worker.runtimes.native.standby.blocks import Export
+from tokenloom_worker.runtimes.native.standby.wire import Part, in_messages, to_request
 
 Result = TypeVar("Result")
 
-_MESSAGE_BYTES = 8 * 2**20
 # The standby answers between its steps, and a step of a large model's prefill is long.
 _COPY_SECONDS = 30.0
 _PROBE_AFTER_SECONDS, _PROBE_SECONDS = 1.0, 3.0
@@ -53,16 +53,15 @@ class StandbyLink:
 
     async def copy(self, header: StandByRequest, export: Export) -> StandByResponse:
         """Sends all messages at once, so that a busy standby takes them between two steps."""
-        indexes = list(export.blocks)
-        count = max(1, _MESSAGE_BYTES // len(export.blocks[indexes[0]])) if indexes else 1
-        messages = [indexes[at : at + count] for at in range(0, len(indexes), count)] or [[]]
+        messages = in_messages(export)
 
-        def send(part: Sequence[int]) -> Callable[[], StandByResponse]:
-            return lambda: self._stand_by(_request(header, export, part), timeout=_COPY_SECONDS)
+        def send(parts: list[Part]) -> Callable[[], StandByResponse]:
+            return lambda: self._stand_by(to_request(header, export, parts), timeout=_COPY_SECONDS)
 
         replies = await asyncio.gather(*(self._call(self._copying, send(m)) for m in messages))
         return StandByResponse(
             held_blocks=max(reply.held_blocks for reply in replies),
+            resumable_blocks=max(reply.resumable_blocks for reply in replies),
             full=any(reply.full for reply in replies),
         )
 
@@ -89,12 +88,3 @@ class StandbyLink:
             raise failures.from_rpc(error, self.worker.address) from None
         except ValueError as error:  # how gRPC reports a channel that was closed under a new call
             raise Reason.UNREACHABLE.error(f"{self.worker.address}: {error}") from None
-
-
-def _request(header: StandByRequest, export: Export, indexes: Sequence[int]) -> StandByRequest:
-    request = StandByRequest(digests=b"".join(export.digests))
-    request.MergeFrom(header)
-    for index in indexes:
-        data = export.blocks[index]
-        request.blocks.add(index=index, data=data, checksum=checksum(export.digests[index], data))
-    return request

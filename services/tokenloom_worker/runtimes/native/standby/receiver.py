@@ -4,15 +4,11 @@ import asyncio
 import time
 from functools import partial
 
-from tokenloom.internal.rpc import failures
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom_worker.engine.thread import ModelThread
-from tokenloom_worker.runtimes.native.standby.blocks import (
-    DIGEST_BYTES,
-    FORGET_SECONDS,
-    Blocks,
-    checksum,
-)
+from tokenloom_worker.kv_cache import Pool
+from tokenloom_worker.runtimes.native.standby.blocks import FORGET_SECONDS, Blocks, Copies
+from tokenloom_worker.runtimes.native.standby.wire import Assembly, from_request
 
 _MOST_LISTED = 512
 
@@ -22,32 +18,28 @@ class Receiver:
         self._blocks = blocks
         self._thread = thread
         self._copy_share = copy_share
+        self._assembly = Assembly(blocks.sizes[Pool.STATE])
         self._renewed_at: dict[int, float] = {}  # by generation, in the order of their arrival
 
     def generations(self) -> list[int]:
+        self._assembly.forget_stale()
         oldest = time.monotonic() - FORGET_SECONDS
         self._renewed_at = {name: at for name, at in self._renewed_at.items() if at > oldest}
         return list(self._renewed_at)
 
     async def stand_by(self, request: StandByRequest) -> StandByResponse:
-        held, full = 0, True
+        reply = StandByResponse(full=True)
         if self._blocks.movable and request.block_format == self._blocks.format:
-            digests, blocks = await asyncio.to_thread(self._checked, request)
+            digests, copies = await asyncio.to_thread(self._unpack, request)
             share = 1 if request.handover else self._copy_share
-            keep = partial(self._blocks.keep, digests, blocks, share)
-            held, full = await asyncio.wrap_future(self._thread.submit(keep))
+            keep = partial(self._blocks.keep, digests, copies, share)
+            reply = await asyncio.wrap_future(self._thread.submit(keep))
         has_place = request.generation in self._renewed_at or len(self._renewed_at) < _MOST_LISTED
         # Before a hand-over, a standby that takes no blocks is told to compute them.
-        if has_place and (held or request.handover):
+        if has_place and (self._blocks.usable(reply) or request.handover):
             self._renewed_at[request.generation] = time.monotonic()
-        return StandByResponse(held_blocks=held, full=full)
+        return reply
 
-    def _checked(self, request: StandByRequest) -> tuple[list[bytes], dict[int, bytes]]:
-        joined, blocks = request.digests, {}
-        digests = [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
-        for block in request.blocks:
-            blocks[block.index] = data = block.data
-            whole = block.index < len(digests) and len(data) == self._blocks.block_bytes
-            if not (whole and block.checksum == checksum(digests[block.index], data)):
-                raise failures.invalid("blocks", f"hold a damaged copy of block {block.index}")
-        return digests, blocks
+    def _unpack(self, request: StandByRequest) -> tuple[list[bytes], Copies]:
+        digests, parts = from_request(request, self._blocks.sizes)
+        return digests, self._assembly.add(digests, parts)

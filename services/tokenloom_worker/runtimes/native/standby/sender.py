@@ -18,7 +18,7 @@ from tokenloom.v1.worker_pb2 import StandByRequest
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
 from tokenloom_worker.engine.thread import ModelThread
-from tokenloom_worker.kv_cache import BLOCK_TOKENS
+from tokenloom_worker.kv_cache import BLOCK_TOKENS, Pool
 from tokenloom_worker.runtimes.native.standby.blocks import (
     FORGET_SECONDS,
     RENEW_SECONDS,
@@ -34,6 +34,10 @@ _SLOW_SECONDS = 1.0  # a context that is quicker to compute than this is simply 
 # Blocks that are computed faster than a gigabit link carries them are not worth copying.
 _MOST_BYTES_PER_SECOND = 100e6
 _ROUND_BYTES = 48 * 2**20  # taken out of the cache between two steps
+# A state is large, so it is copied only once the standby would have to compute for this long.
+_STATE_SECONDS = 0.5
+# No stream pauses while a prompt is read, so its tail may fall behind by this many times as much.
+_PROMPT_LAG = 4
 _LISTING_SECONDS = 1.5  # until callers have heard from a registry who stands by
 _GRACE_SHARE = 0.8  # of the grace period, for which a hand-over may wait
 
@@ -48,14 +52,27 @@ class _Context:
     held: int | None = None  # in blocks. None until the standby has been asked
     full: bool = False  # the standby takes no more blocks
     offered: int = 0  # the blocks that this worker had at the last exchange
+    tail_at: int = 0  # where the standby's window and state are, or were last offered
+    window_sent: int = 0  # how far a window has come that takes several rounds
     exchanged_at: float = -math.inf
     listed_at: float = math.inf
     expected: bool = False  # the standby has answered since the drain began
     prefill: asyncio.Task[None] | None = None
 
     @property
+    def blocks(self) -> int:
+        return max(self.offered, self.sequence.computed // BLOCK_TOKENS)
+
+    @property
     def missing(self) -> int:
-        return max(self.offered, self.sequence.computed // BLOCK_TOKENS) - (self.held or 0)
+        return self.blocks - (self.held or 0)
+
+    def note_tail(self, export: Export, resumable: int) -> None:
+        if export.resumable is None:
+            self.tail_at = resumable
+            self.window_sent = max(export.copies[Pool.WINDOW], default=self.window_sent - 1) + 1
+        else:  # this worker has no later tail to give, even if it has later blocks
+            self.tail_at, self.window_sent = self.offered, 0
 
 
 class Sender:
@@ -116,7 +133,8 @@ class Sender:
         if not context.expected or now < context.listed_at + _LISTING_SECONDS:
             return False
         if self._may_copy(context):
-            return (context.held or 0) >= context.offered
+            has_blocks = (context.held or 0) >= context.offered
+            return has_blocks and not self._tail_is_due(context, context.offered)
         return context.prefill is not None and context.prefill.done()
 
     def close(self) -> None:
@@ -130,7 +148,8 @@ class Sender:
 
     def _is_worth_copying(self, sequence: Sequence) -> bool:
         tokens = _tokens_read(sequence)
-        size = tokens / BLOCK_TOKENS * self._blocks.block_bytes
+        size = tokens / BLOCK_TOKENS * self._blocks.sizes[Pool.FULL]
+        size += self._blocks.tail_bytes(tokens // BLOCK_TOKENS)
         seconds = self._costs.prefill_seconds(0, tokens)
         return self._blocks.movable and size <= _MOST_BYTES_PER_SECOND * seconds
 
@@ -142,7 +161,18 @@ class Sender:
             return True
         if time.monotonic() - context.exchanged_at >= RENEW_SECONDS:
             return True
-        return context.missing > 0 and self._may_copy(context)
+        is_behind = context.missing > 0 or self._tail_is_due(context, context.blocks)
+        return is_behind and self._may_copy(context)
+
+    def _tail_is_due(self, context: _Context, blocks: int) -> bool:
+        if not self._blocks.has_tails or blocks <= context.tail_at:
+            return False
+        if context.sequence.generated and not self._blocks.sizes[Pool.STATE]:
+            return True  # a window moves on block by block, for no more bytes than all at once
+        sending = self._blocks.tail_bytes(blocks - context.tail_at) / _MOST_BYTES_PER_SECOND
+        least = max(_STATE_SECONDS, sending) * (1 if context.sequence.generated else _PROMPT_LAG)
+        start, end = context.tail_at * BLOCK_TOKENS, blocks * BLOCK_TOKENS
+        return self._costs.prefill_seconds(start, end) >= least
 
     async def _run(self) -> None:
         needed_at = time.monotonic()
@@ -177,11 +207,14 @@ class Sender:
 
     def _export(self, due: list[_Context]) -> list[Export]:
         """Runs on the engine's thread."""
-        exports, room = [], _ROUND_BYTES // self._blocks.block_bytes
+        exports, room = [], _ROUND_BYTES
         for context in due:
-            most = room if context.held is not None and self._may_copy(context) else 0
-            exports.append(self._blocks.export(context.sequence, context.held or 0, most))
-            room -= len(exports[-1].blocks)
+            copies = context.held is not None and self._may_copy(context)
+            with_tail = copies and self._tail_is_due(context, context.blocks)
+            tail_from = max(context.tail_at, context.window_sent) if with_tail else None
+            first, most = context.held or 0, room if copies else 0
+            exports.append(self._blocks.export(context.sequence, first, most, tail_from))
+            room -= exports[-1].size
         return exports
 
     async def _exchange(self, link: StandbyLink, context: _Context, export: Export) -> None:
@@ -191,9 +224,11 @@ class Sender:
         reply, before = await link.copy(header, export), context.held
         context.held, context.offered = reply.held_blocks, len(export.digests)
         # A cache that is too small for the context takes blocks only by evicting earlier ones.
-        context.full = reply.full or (bool(export.blocks) and reply.held_blocks <= (before or 0))
+        stuck = bool(export.copies[Pool.FULL]) and reply.held_blocks <= (before or 0)
+        context.full = reply.full or stuck or reply.resumable_blocks < (export.resumable or 0)
+        context.note_tail(export, reply.resumable_blocks)
         context.exchanged_at, context.expected = time.monotonic(), header.handover
-        if reply.held_blocks or header.handover:
+        if self._blocks.usable(reply) or header.handover:
             context.listed_at = min(context.listed_at, context.exchanged_at)
         if self._is_due(context):
             self._wake.set()

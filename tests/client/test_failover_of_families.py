@@ -1,0 +1,33 @@
+"""Real workers with windows, experts or recurrences go on with the tokens of a lost one."""
+
+import pytest
+
+from harness.checkpoints import save_checkpoint, tiny_model
+from harness.cluster import TOKENLOOM, eventually
+
+FAMILIES = {
+    "gemma3_text": {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_moe": {},
+    "qwen3_5_text": {},
+}
+PROMPT = [40 + index * 7 % 53 for index in range(45)]
+OPTIONS = {"seed": 5, "temperature": 1, "max_tokens": 200, "ignore_eos": True, "logprobs": 0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tokens_and_logprobs_are_those_of_an_undisturbed_stream(cluster, tmp_path, family):
+    folder = save_checkpoint(tmp_path, tiny_model(family, **FAMILIES[family]))
+    command = [*TOKENLOOM, "worker", str(folder), "--engine", "tuned", "--threads", "1"]
+    workers = {worker.address: worker for worker in cluster.workers(2, command=command)}
+    client = cluster.client()
+    eventually(lambda: len(client.workers()) == 2)
+    expected = client.complete(PROMPT, **OPTIONS).result()
+    generation = client.complete(PROMPT, **OPTIONS)
+    next(generation)  # its credit ends before its answer does
+
+    workers[generation.accepted.worker_address].kill()
+
+    result = generation.result()
+    assert (result.token_ids, result.logprobs) == (expected.token_ids, expected.logprobs)
+    assert generation.moves and not result.inexact
