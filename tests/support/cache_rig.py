@@ -6,18 +6,16 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 
-from harness.checked_cache import LEAST_STATE_VALUES, CheckedCache, cache_spec
+from harness.checked_cache import CheckedCache
 from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
 from tokenloom_worker.engine.cache.manager import CacheManager
-from tokenloom_worker.engine.outputs import Read, Sampled, Scored
+from tokenloom_worker.engine.outputs import Sampled
 from tokenloom_worker.engine.sampling.scores import Score
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
 from tokenloom_worker.engine.steps.record import record_step
-from tokenloom_worker.fairness import Owner
 from tokenloom_worker.kv_cache import Pool
 
 
@@ -91,5 +89,3 @@ class Rig:
         assert any(not self.step() for _ in range(20_000))
         assert self.cache.used == 0
         return self.computed - before
-
-

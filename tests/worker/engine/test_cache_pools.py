@@ -1,23 +1,15 @@
 """Windows, recurrent states and long rotations, over a cache that checks every read."""
 
 import random
-import zlib
-from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from harness.checked_cache import LEAST_STATE_VALUES, CheckedCache, cache_spec
+from harness.checked_cache import LEAST_STATE_VALUES, cache_spec
 from tests.support.cache_rig import Rig, next_token, text
 from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
-from tokenloom_worker.engine.cache.manager import CacheManager
-from tokenloom_worker.engine.outputs import Read, Sampled, Scored
-from tokenloom_worker.engine.sampling.scores import Score
-from tokenloom_worker.engine.scheduler import Scheduler
+from tokenloom_worker.engine.outputs import Read, Scored
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
-from tokenloom_worker.engine.step_cost import StepCostModel
-from tokenloom_worker.engine.steps.record import record_step
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.kv_cache import Pool
 

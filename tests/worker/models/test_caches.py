@@ -5,7 +5,7 @@ import torch
 
 from harness.checkpoints import save_checkpoint, served, tiny_model, tuned
 from tokenloom_worker.batch import Chunk
-from tokenloom_worker.kv_cache import LayerGroup
+from tokenloom_worker.kv_cache import LayerGroup, Pool
 from tokenloom_worker.runtimes.native.runtime import scheduler_for
 
 IDS = list(range(5, 40))
@@ -43,7 +43,7 @@ def test_layers_are_grouped_by_their_windows():
 
     spec = tuned(tiny_model("qwen2", num_hidden_layers=3, head_dim=16, **sliding)).cache.spec
 
-    assert spec.groups == (LayerGroup(1, 64), LayerGroup(2, 64, window=21))
+    assert spec.groups == (LayerGroup(1, 64), LayerGroup(2, 64, window=21, pool=Pool.WINDOW))
     assert (spec.dtype, spec.block_bytes, spec.paged) == ("float32", 3 * 64 * 16 * 4, True)
 
 
