@@ -1,56 +1,72 @@
 """The KV caches of models that run in transformers."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
 
 
+class CachedLayer(NamedTuple):
+    """For one call of attention in a pass."""
+
+    keys: torch.Tensor  # [slots, kv heads, head size]
+    values: torch.Tensor  # their heads may have another size
+    window: int | None
+
+    @property
+    def token_values(self) -> int:
+        return self.keys.shape[1:].numel() + self.values.shape[1:].numel()
+
+
 class TorchCache:
     """Paged keys and values. A model's first step shows their shapes, and with them the spec."""
 
-    def __init__(self, blocks: int = 0) -> None:
-        self._slots = blocks * BLOCK_TOKENS
-        # For each call of attention in a pass: keys and values, [slots, kv heads, head size].
-        self._layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+    def __init__(self) -> None:
+        self._blocks = {Pool.FULL: 0, Pool.WINDOW: 0}
+        self.layers: list[CachedLayer] = []
 
     @property
     def spec(self) -> CacheSpec:
-        """No group has a window: the model's own mask applies that."""
-        sizes = Counter(keys[0].numel() + values[0].numel() for keys, values in self._layers)
-        groups = tuple(LayerGroup(layers, size) for size, layers in sizes.items())
-        return _spec(groups, self._layers[0][0].dtype)
+        kinds = Counter((layer.token_values, layer.window) for layer in self.layers)
+        groups = tuple(
+            LayerGroup(layers, size, window, pool=_pool_for(window))
+            for (size, window), layers in kinds.items()
+        )
+        return _spec(groups, self.layers[0].keys.dtype)
 
-    def allocate(self, blocks: int) -> None:
-        self._slots = blocks * BLOCK_TOKENS
-        self._layers = [(self._like(keys), self._like(values)) for keys, values in self._layers]
+    def allocate(self, blocks: int, window_blocks: int) -> None:
+        self._blocks = {Pool.FULL: blocks, Pool.WINDOW: window_blocks}
+        self.layers = [self._empty_like(*layer) for layer in self.layers]
 
-    def layer(
-        self, index: int, keys: torch.Tensor, values: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The cache that such keys and values, [rows, kv heads, head size], go in."""
-        if index == len(self._layers):
-            self._layers.append((self._like(keys), self._like(values)))
-        return self._layers[index]
+    def add_layer(self, keys: torch.Tensor, values: torch.Tensor, window: int | None) -> None:
+        """For keys and values like these, which are [rows, kv heads, head size]."""
+        self.layers.append(self._empty_like(keys, values, window))
 
     def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:
-        parts = [part.flatten().view(torch.uint8) for part in self._parts_of(block)]
-        return torch.cat(parts).cpu().numpy().tobytes()
+        parts = [part.flatten().view(torch.uint8) for part in self._parts_of(block, pool)]
+        return torch.cat(parts).cpu().numpy().tobytes() if parts else b""
 
     def import_block(self, block: int, data: bytes, pool: Pool = Pool.FULL) -> None:
-        parts, raw = self._parts_of(block), torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        if not (parts := self._parts_of(block, pool)):
+            return
+        raw = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(parts[0].device)
         with torch.inference_mode():  # in which the cache may have been made
             for part, piece in zip(parts, raw.split([p.nbytes for p in parts]), strict=True):
                 part.copy_(piece.view(part.dtype).view(part.shape))
 
-    def _like(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.new_empty(self._slots, *rows.shape[1:])  # pages cost nothing until written
+    def _empty_like(
+        self, keys: torch.Tensor, values: torch.Tensor, window: int | None
+    ) -> CachedLayer:
+        slots = self._blocks[_pool_for(window)] * BLOCK_TOKENS  # pages cost nothing until written
+        keys, values = (part.new_empty(slots, *part.shape[1:]) for part in (keys, values))
+        return CachedLayer(keys, values, window)
 
-    def _parts_of(self, block: int) -> list[torch.Tensor]:
+    def _parts_of(self, block: int, pool: Pool) -> list[torch.Tensor]:
         slots = slice(block * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS)
-        return [tensor[slots] for pair in self._layers for tensor in pair]
+        layers = (layer for layer in self.layers if _pool_for(layer.window) is pool)
+        return [part[slots] for layer in layers for part in (layer.keys, layer.values)]
 
 
 class ModelsOwnCache:
@@ -79,3 +95,7 @@ class ModelsOwnCache:
 
 def _spec(groups: tuple[LayerGroup, ...], dtype: torch.dtype) -> CacheSpec:
     return CacheSpec(groups, str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+def _pool_for(window: int | None) -> Pool:
+    return Pool.WINDOW if window else Pool.FULL

@@ -1,7 +1,7 @@
 """Any transformers model whose attention can be replaced, batched over the paged cache.
 
 A step's chunks go through the model end to end, as one long row. Only attention looks across
-tokens, and ours keeps the chunks apart, so nothing is padded.
+tokens, and ours keeps the chunks apart, so nothing else is padded.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,21 +10,17 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn import functional
 
-from tokenloom_worker.batch import (
-    BLOCK_TOKENS,
-    Chunk,
-    Floats,
-    ForeignNetwork,
-    logit_rows,
-    state_rows,
-)
-from tokenloom_worker.models.hf.caches import TorchCache
+from tokenloom_worker.batch import Chunk, Floats, ForeignNetwork, logit_rows, state_rows
+from tokenloom_worker.models.hf.attention import Scoring, attend
+from tokenloom_worker.models.hf.buckets import Bucket, Layout, lay_out
+from tokenloom_worker.models.hf.caches import CachedLayer, TorchCache
 from tokenloom_worker.models.hf.torch_step import joined, last_states, torch_step
 
 ATTENTION = "tokenloom_paged"
-_QUERY_ROWS = 128  # at a time, which bounds the memory of their scores
+
+# Keys and values that one call gathers. A CPU should find them still in its caches.
+_GATHERED_ON_CPU, _GATHERED_ON_GPU = 2**21, 2**28
 
 # Arguments of attention that hold a tensor and cannot change its result.
 _HARMLESS_TENSORS = ("position_ids", "cache_position", "logits_to_keep")
@@ -38,23 +34,26 @@ class Paged(ForeignNetwork):
         transformers.AttentionMaskInterface.register(ATTENTION, _Mask.defer)
         model.set_attn_implementation(ATTENTION)
         self._model = model
+        self._device: torch.device = model.device
         self.cache = TorchCache()
         self._states: list[torch.Tensor] = []
 
     def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
-        self.cache.allocate(blocks)
+        self.cache.allocate(blocks, blocks if window_blocks is None else window_blocks)
 
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
-        with torch_step(self._model.device):
-            step, wanted_states = _Step(chunks, self.cache), state_rows(chunks)
+        device = self._device
+        with torch_step(device, by_default=False):
+            step, wanted_states = _Step(chunks, self.cache, device), state_rows(chunks)
             rows = logit_rows(chunks)
-            ids = torch.tensor([[id_ for chunk in chunks for id_ in chunk.token_ids]])
+            ids = torch.tensor([[id_ for c in chunks for id_ in c.token_ids]], device=device)
+            positions = [position for c in chunks for position in range(c.start, c.end)]
             output = self._model(
                 input_ids=ids,
-                position_ids=torch.cat([torch.arange(c.start, c.end) for c in chunks])[None],
+                position_ids=torch.tensor([positions], device=device),
                 attention_mask=torch.ones_like(ids),  # or it would infer packing from the positions
                 use_cache=False,
-                logits_to_keep=torch.tensor(rows or [0]),
+                logits_to_keep=torch.tensor(rows or [0], device=device),
                 output_hidden_states=bool(wanted_states),
                 paged_step=step,
             )
@@ -71,47 +70,85 @@ class Paged(ForeignNetwork):
 class _Mask:
     """The model's own rule for who sees whom, kept so that it can be asked about true positions."""
 
-    allows: Callable[..., torch.Tensor]
+    rule: Callable[..., torch.Tensor]
+    local_size: int | None  # a sliding window or an attention chunk, by transformers' account
 
     @classmethod
-    def defer(cls, *, mask_function: Callable[..., torch.Tensor], **_: Any) -> "_Mask":
-        return cls(mask_function)
+    def defer(
+        cls, *, mask_function: Callable[..., torch.Tensor], local_size: int | None = None, **_: Any
+    ) -> "_Mask":
+        return cls(mask_function, local_size)
+
+    def allows(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        zero = queries.new_zeros(())
+        return self.rule(zero, zero, queries, keys)
+
+    def checked_window(self, device: torch.device) -> int | None:
+        """A model may add to transformers' rule. This waits for a card, so a layer asks once."""
+        size = self.local_size or 8
+        queries = torch.tensor([0, 1, size - 1, size, 2 * size + 1], device=device)[:, None]
+        keys = torch.arange(2 * size + 3, device=device)[None]
+        allowed = self.allows(queries, keys)
+        if (allowed & (keys > queries)).any():
+            raise NotImplementedError("its attention is not causal")
+        return None if (allowed & (keys <= queries - size)).any() else self.local_size
+
+    def bias(self, bucket: Bucket, dtype: torch.dtype) -> torch.Tensor:
+        allowed = self.allows(bucket.queries, bucket.keys) & (bucket.keys <= bucket.queries)
+        return torch.full_like(allowed, -torch.inf, dtype=dtype).masked_fill_(allowed, 0)
 
 
 class _Step:
-    def __init__(self, chunks: Sequence[Chunk], cache: TorchCache) -> None:
-        self.chunks = chunks
+    """What the layers of one pass share."""
+
+    def __init__(self, chunks: Sequence[Chunk], cache: TorchCache, device: torch.device) -> None:
         self.layer = 0
+        self._chunks = chunks
         self._cache = cache
-        offsets = torch.arange(BLOCK_TOKENS)
-        self._slots = [
-            (torch.tensor(c.blocks)[:, None] * BLOCK_TOKENS + offsets).flatten()[: c.end]
-            for c in chunks
-        ]
-        self._new = torch.cat([s[c.start :] for s, c in zip(self._slots, chunks, strict=True)])
-        self._views: dict[_Mask, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        self._device = device
+        self._layouts: dict[int | None, Layout] = {}
+        self._biases: dict[tuple[_Mask, int | None], list[torch.Tensor]] = {}
+        for layer in cache.layers:  # now, since a copy to a card waits for all that is queued there
+            self._layout(layer)
 
-    def store(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Takes [rows, kv heads, head size] for the next layer, and returns that layer's cache."""
-        cached = self._cache.layer(self.layer, keys, values)
-        cached[0][self._new], cached[1][self._new] = keys, values
+    def attend(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        mask: _Mask,
+        scoring: Scoring,
+    ) -> torch.Tensor:
+        """For the next layer. All are [rows, heads or kv heads, head size]."""
+        layer = self._store(keys, values, mask)
+        buckets = self._layout(layer).buckets
+        dtype = torch.float32 if query.is_cpu else query.dtype
+        if (kind := (mask, layer.window)) not in self._biases:
+            self._biases[kind] = [mask.bias(bucket, dtype) for bucket in buckets]
+        output = query.new_empty(*query.shape[:2], values.shape[2])
+        for bucket, bias in zip(buckets, self._biases[kind], strict=True):
+            own = query[bucket.rows], *(part.index_select(0, bucket.slots) for part in layer[:2])
+            q, k, v = (part.to(dtype).unflatten(0, (len(bias), -1)) for part in own)
+            output[bucket.rows] = attend(q, k, v, bias, scoring).flatten(0, 1).to(output.dtype)
+        return output
+
+    def _store(self, keys: torch.Tensor, values: torch.Tensor, mask: _Mask) -> CachedLayer:
+        if self.layer == len(self._cache.layers):
+            self._cache.add_layer(keys, values, mask.checked_window(self._device))
+        layer = self._cache.layers[self.layer]
         self.layer += 1
-        return cached
+        slots = self._layout(layer).new_slots
+        layer.keys.index_copy_(0, slots, keys)
+        layer.values.index_copy_(0, slots, values)
+        return layer
 
-    def views(self, mask: _Mask) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each chunk, the slots that any of its tokens sees, and which sees which."""
-        if mask not in self._views:
-            views, zero = [], torch.tensor(0)
-            for chunk, slots in zip(self.chunks, self._slots, strict=True):
-                queries, keys = torch.arange(chunk.start, chunk.end), torch.arange(chunk.end)
-                allowed = mask.allows(zero, zero, queries[:, None], keys[None])
-                allowed = allowed.expand(len(queries), len(keys))
-                if allowed.triu(chunk.start + 1).any():
-                    raise NotImplementedError("its attention is not causal")
-                seen = allowed.any(dim=0)
-                views.append((slots[seen], allowed[:, seen]))
-            self._views[mask] = views
-        return self._views[mask]
+    def _layout(self, layer: CachedLayer) -> Layout:
+        if layer.window not in self._layouts:
+            most = _GATHERED_ON_CPU if self._device.type == "cpu" else _GATHERED_ON_GPU
+            self._layouts[layer.window] = lay_out(
+                self._chunks, layer.window, most // layer.token_values, self._device
+            )
+        return self._layouts[layer.window]
 
 
 def _attend(
@@ -131,38 +168,6 @@ def _attend(
     for name, other in others.items():
         if torch.is_tensor(other) and name not in _HARMLESS_TENSORS:
             raise NotImplementedError(f"its attention takes {name}")
-    cached = paged_step.store(key[0].transpose(0, 1), value[0].transpose(0, 1))
-    queries = query[0].split([len(chunk.token_ids) for chunk in paged_step.chunks], dim=1)
-    scale, outputs = scaling or query.shape[-1] ** -0.5, []
-    for own, (slots, allowed) in zip(queries, paged_step.views(attention_mask), strict=True):
-        keys, values = (part.index_select(0, slots).transpose(0, 1).float() for part in cached)
-        pieces = zip(own.split(_QUERY_ROWS, dim=1), allowed.split(_QUERY_ROWS), strict=True)
-        outputs += [
-            _attention(q.float(), keys, values, a, scale, softcap, s_aux) for q, a in pieces
-        ]
-    return torch.cat(outputs, dim=1).transpose(0, 1)[None].to(query.dtype).contiguous(), None
-
-
-def _attention(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    allowed: torch.Tensor,
-    scale: float,
-    softcap: float | None,
-    sinks: torch.Tensor | None,
-) -> torch.Tensor:
-    """All are [heads or kv heads, tokens, head size]."""
-    if softcap is None and sinks is None:
-        return functional.scaled_dot_product_attention(
-            query[None], keys[None], values[None], allowed, scale=scale, enable_gqa=True
-        )[0]
-    grouped = query.unflatten(0, (len(keys), -1))  # [kv heads, group, tokens, head size]
-    scores: torch.Tensor = grouped @ keys[:, None].mT * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.masked_fill(~allowed, -torch.inf)
-    if sinks is not None:  # a score for each head, which takes weight and has no value
-        column = sinks.float().view(len(keys), -1, 1, 1).expand(*scores.shape[:-1], 1)
-        scores = torch.cat([scores, column], dim=-1)
-    return (scores.softmax(dim=-1)[..., : keys.shape[1]] @ values[:, None]).flatten(0, 1)
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, softcap, s_aux)
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    return paged_step.attend(query, key, value, attention_mask, scoring)[None], None

@@ -11,13 +11,17 @@ from tokenloom_worker.batch import DeviceLostError, Floats
 
 
 @contextmanager
-def torch_step(device: torch.device | None = None) -> Iterator[None]:
-    """On a card, new tensors and a model's own kernels go to that card, on any thread."""
+def torch_step(device: torch.device | None = None, by_default: bool = True) -> Iterator[None]:
+    """On a card, a model's own kernels go to that card, on any thread.
+
+    With `by_default` so do new tensors, at the price of a call to Python in every operation.
+    """
     try:
         with torch.inference_mode(), ExitStack() as stack:
             if device and device.type == "cuda":
-                stack.enter_context(device)
                 stack.enter_context(torch.cuda.device(device))
+                if by_default:
+                    stack.enter_context(device)
             yield
     except RuntimeError as error:
         # The CPU allocator has no exception class of its own.
@@ -40,4 +44,5 @@ def joined(parts: Sequence[torch.Tensor]) -> Floats:
     """Tensors of [rows, width], as one array."""
     if not parts:
         return np.empty((0, 0), np.float32)
-    return torch.cat(list(parts)).float().cpu().numpy()
+    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return whole.float().cpu().numpy()
