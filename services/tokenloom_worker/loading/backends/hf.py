@@ -11,9 +11,13 @@ from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf import generic
-from tokenloom_worker.models.hf.cpu_products import pack_float32_weights, speed_up_16_bit_products
+from tokenloom_worker.models.hf.cpu_products import pack_weights, speed_up_16_bit_products
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_prefix
+
+# Part of `numerics_id`, and so of the format under which replicas exchange blocks. Raise it when
+# models/hf rounds differently, or exports other bytes for a block.
+_REVISION = 2
 
 
 def build(checkpoint: Checkpoint) -> Backend:
@@ -26,13 +30,14 @@ def build(checkpoint: Checkpoint) -> Backend:
 
     def backend(description: str, **parts: Any) -> Backend:
         versions = f"transformers {transformers.__version__} {torch.__version__}"
-        name = numerics.name(f"{versions} {placement.device.type}", description)
+        name = numerics.name(f"{versions} {placement.device.type}", description, _REVISION)
         return Backend(description=description, arithmetic=model.dtype, numerics=name, **parts)
 
     if checkpoint.kind == Kind.ENCODER:
         encoder = pooling.encoder_of(checkpoint)
         if not placement.on_gpu:
-            pack_float32_weights(model, lambda: encoder.embed([checkpoint.text.tokenizer.anchor]))
+            anchor = checkpoint.text.tokenizer.anchor
+            pack_weights(model, lambda: len(encoder.embed([anchor])) == 1)
         return backend("transformers' encoder", encoder=encoder)
     if checkpoint.kind == Kind.ENCODER_DECODER:
         network = EncoderDecoder(model, decoder_prefix(model.config, checkpoint.generation_config))

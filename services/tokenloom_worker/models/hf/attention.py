@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from tokenloom_worker.models.hf.cpu_products import lacks_products_of
+
 _MOST_SCORES = 2**25  # at a time, since not every kernel can do without a tensor of them
 
 
@@ -15,6 +17,10 @@ class Scoring:
     scale: float
     softcap: float | None = None
     sinks: torch.Tensor | None = None  # a score for each head, which takes weight and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
 
 
 def attend(
@@ -29,8 +35,13 @@ def attend(
     The first three and the result are [sequences, tokens, heads or kv heads, head size].
     `bias` is [sequences, queries, keys], and -inf where a query does not see a key.
     """
+    decoding = query.shape[1] == 1
+    # For decoding, widening would cost more than torch's fused kernel loses without it.
+    if query.is_cpu and lacks_products_of(query.dtype) and not (decoding and scoring.is_plain):
+        wide = attend(query.float(), keys.float(), values.float(), bias.float(), scoring)
+        return wide.to(query.dtype)
     keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-    if query.shape[1] == 1:
+    if decoding:
         return _one_query_each(query[:, 0], keys, values, bias, scoring)[:, None]
     rows = max(1, _MOST_SCORES // (query.shape[2] * keys.shape[2]))
     pieces = zip(query[0].split(rows), bias[0].split(rows), strict=True)
@@ -72,7 +83,7 @@ def _weighted(
     scoring: Scoring,
     sinks_shape: tuple[int, ...],
 ) -> torch.Tensor:
-    if scoring.softcap is None and scoring.sinks is None:
+    if scoring.is_plain:
         return functional.scaled_dot_product_attention(
             query, keys, values, bias, scale=scoring.scale
         )

@@ -1,44 +1,66 @@
 """Faster matrix products for transformers' models on a CPU."""
 
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 # Below this torch's own kernel wins. Above it, that kernel costs as much for each row as for one.
-_FEWEST_ROWS = 6
-_TILE_WEIGHTS = 2**20
+_FEWEST_ROWS = 5
+_TILE_WEIGHTS = 2**17  # for each thread: widened, they still fit its cache
 _USUAL_ROWS = 32
 
 
-def pack_float32_weights(model: Any, trial: Callable[[], object]) -> None:
+@cache
+def lacks_products_of(dtype: torch.dtype) -> bool:
+    """Whether it has 16 bits, and this processor has no instructions for multiplying it."""
+    native = torch.backends.mkldnn.is_available() and {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+    }.get(dtype)
+    return dtype.itemsize == 2 and not native
+
+
+def pack_weights(model: Any, still_works: Callable[[], bool]) -> None:
     """Lays them out for oneDNN once. torch does so in every product, which few rows don't repay."""
-    linears = [m for m in model.modules() if type(m) is torch.nn.Linear]
-    if model.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
+    if lacks_products_of(model.dtype) or not torch.backends.mkldnn.is_available():
         return
-    for module in linears:
-        packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
-        module.weight = torch.nn.Parameter(packed, requires_grad=False)
-        module.forward = partial(_packed_linear, module)  # type: ignore[method-assign]
-    try:
-        trial()
-    except RuntimeError:  # the model reads a weight itself
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    # A tied head is left alone, since packing would copy it.
+    linears = [m for m in _plain_linears(model) if uses[id(m.weight)] == 1]
+    with suppress(RuntimeError):  # the model reads a weight itself
         for module in linears:
-            module.weight = torch.nn.Parameter(module.weight.to_dense(), requires_grad=False)
-            del module.forward
+            packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
+            module.weight = torch.nn.Parameter(packed, requires_grad=False)
+            module.forward = partial(_packed_linear, module)  # type: ignore[method-assign]
+        if still_works():
+            return
+    for module in linears:
+        module.weight = torch.nn.Parameter(module.weight.to_dense(), requires_grad=False)
+        vars(module).pop("forward", None)
 
 
 def speed_up_16_bit_products(model: Any) -> None:
     """For processors that have no instructions for them."""
-    native = torch.backends.mkldnn.is_available() and {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-    }.get(model.dtype)
-    for module in () if native else model.modules():
-        if type(module) is torch.nn.Linear and module.weight.element_size() == 2:
-            module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
+    for module in _plain_linears(model) if lacks_products_of(model.dtype) else ():
+        module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
+
+
+def _plain_linears(model: Any) -> list[torch.nn.Linear]:
+    """Quantisers replace a module's class, its `forward`, or the class or dtype of its weight."""
+    dtype = model.dtype
+    return [
+        module
+        for module in model.modules()
+        if type(module) is torch.nn.Linear
+        and "forward" not in vars(module)
+        and type(module.weight) is torch.nn.Parameter
+        and module.weight.dtype == dtype
+    ]
 
 
 def _packed_linear(module: torch.nn.Linear, x: torch.Tensor) -> Any:
@@ -46,9 +68,18 @@ def _packed_linear(module: torch.nn.Linear, x: torch.Tensor) -> Any:
 
 
 def _widened_linear(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """The weights are the left factor, which BLAS reads in place when the right one is narrow."""
     weight, bias = module.weight, module.bias
-    if x.numel() < _FEWEST_ROWS * x.shape[-1]:
+    outputs, inputs = weight.shape
+    if (rows := x.numel() // inputs) < _FEWEST_ROWS:
         return functional.linear(x, weight, bias)
-    wide, tiles = x.float(), weight.split(max(1, _TILE_WEIGHTS // weight.shape[1]))
-    sums = torch.cat([functional.linear(wide, tile.float()) for tile in tiles], dim=-1)
-    return (sums if bias is None else sums + bias).to(x.dtype)
+    columns = x.reshape(rows, inputs).float().T.contiguous()
+    sums = columns.new_empty(outputs, rows)
+    # Each tile reads all of `columns` again, so many rows call for larger tiles.
+    height = max(_TILE_WEIGHTS * torch.get_num_threads() // inputs, min(rows, 512))
+    height = -(-height // 32) * 32
+    for tile, own in zip(weight.split(height), sums.split(height), strict=True):
+        torch.mm(tile.float(), columns, out=own)
+    if bias is not None:
+        sums += bias[:, None]
+    return x.new_empty(*x.shape[:-1], outputs).copy_(sums.T.unflatten(0, x.shape[:-1]))

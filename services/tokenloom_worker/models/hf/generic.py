@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from tokenloom_worker.batch import Chunk, Floats, Network
+from tokenloom_worker.models.hf.cpu_products import pack_weights
 from tokenloom_worker.models.hf.paged import Paged
 from tokenloom_worker.models.hf.per_sequence import PerSequence, length_dependent_rotaries
 from tokenloom_worker.models.trial import relative_error
@@ -37,6 +38,8 @@ def network_for(model: Any, vocab_size: int) -> tuple[Network, str]:
         original = model.config._attn_implementation
         paged = Paged(model)
         if _agrees(paged, expected, vocab_size, model.dtype):
+            if model.device.type == "cpu":
+                pack_weights(model, lambda: _agrees(paged, expected, vocab_size, model.dtype))
             return paged, "batched over the paged cache"
         model.set_attn_implementation(original)
     chunked = PerSequence(model, takes_chunks=True)

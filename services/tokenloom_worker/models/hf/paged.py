@@ -122,14 +122,13 @@ class _Step:
         """For the next layer. All are [rows, heads or kv heads, head size]."""
         layer = self._store(keys, values, mask)
         buckets = self._layout(layer).buckets
-        dtype = torch.float32 if query.is_cpu else query.dtype
         if (kind := (mask, layer.window)) not in self._biases:
-            self._biases[kind] = [mask.bias(bucket, dtype) for bucket in buckets]
+            self._biases[kind] = [mask.bias(bucket, query.dtype) for bucket in buckets]
         output = query.new_empty(*query.shape[:2], values.shape[2])
         for bucket, bias in zip(buckets, self._biases[kind], strict=True):
             own = query[bucket.rows], *(part.index_select(0, bucket.slots) for part in layer[:2])
-            q, k, v = (part.to(dtype).unflatten(0, (len(bias), -1)) for part in own)
-            output[bucket.rows] = attend(q, k, v, bias, scoring).flatten(0, 1).to(output.dtype)
+            q, k, v = (part.unflatten(0, (len(bias), -1)) for part in own)
+            output[bucket.rows] = attend(q, k, v, bias, scoring).flatten(0, 1)
         return output
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor, mask: _Mask) -> CachedLayer:
@@ -145,8 +144,9 @@ class _Step:
     def _layout(self, layer: CachedLayer) -> Layout:
         if layer.window not in self._layouts:
             most = _GATHERED_ON_CPU if self._device.type == "cpu" else _GATHERED_ON_GPU
+            most_keys = most // layer.token_values
             self._layouts[layer.window] = lay_out(
-                self._chunks, layer.window, most // layer.token_values, self._device
+                self._chunks, layer.window, most_keys, self._device
             )
         return self._layouts[layer.window]
 
