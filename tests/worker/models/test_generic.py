@@ -175,11 +175,11 @@ def test_a_prompt_that_runs_out_of_memory_spares_its_batch(tmp_path, family):
 def test_a_model_that_always_overflows_float16_is_not_served_in_it(tmp_path):
     reference = tiny_model("phi3", dtype=torch.bfloat16, pad_token_id=0)
     reference.model.layers[0].mlp.down_proj.weight *= 3e4
-    save_checkpoint(tmp_path, reference)
+    model = served(save_checkpoint(tmp_path, reference), engine="transformers")
 
-    assert np.isfinite(logits_after(served(tmp_path), vocabulary.byte_ids("Hi"))).all()
+    assert np.isfinite(logits_after(model, vocabulary.byte_ids("Hi"))).all()
     with pytest.raises(ServiceError, match="overflow float16"):
-        served(tmp_path, dtype="float16")
+        served(tmp_path, dtype="float16", engine="transformers")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mamba"])

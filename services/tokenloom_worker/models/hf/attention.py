@@ -1,8 +1,10 @@
 """Attention over keys and values that have been gathered from the cache, in plain torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.models.hf.cpu_products import lacks_products_of
@@ -16,73 +18,74 @@ class Scoring:
 
     scale: float
     softcap: float | None = None
-    sinks: torch.Tensor | None = None  # a score for each head, which takes weight and has no value
+    sinks: Tensor | None = None  # a score for each head, which takes weight and has no value
 
     @property
     def is_plain(self) -> bool:
         return self.softcap is None and self.sinks is None
 
 
-def attend(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    bias: torch.Tensor,
-    scoring: Scoring,
-) -> torch.Tensor:
-    """For many sequences of one query each, or for one sequence.
+def attend_decoding(
+    query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring
+) -> Tensor:
+    """One token of each sequence. `query` and the result are [sequences, heads, head size].
 
-    The first three and the result are [sequences, tokens, heads or kv heads, head size].
-    `bias` is [sequences, queries, keys], and -inf where a query does not see a key.
+    Keys and values are [sequences, tokens, kv heads, head size]. `bias` is [sequences, 1, tokens].
     """
-    decoding = query.shape[1] == 1
-    # For decoding, widening would cost more than torch's fused kernel loses without it.
-    if query.is_cpu and lacks_products_of(query.dtype) and not (decoding and scoring.is_plain):
-        wide = attend(query.float(), keys.float(), values.float(), bias.float(), scoring)
-        return wide.to(query.dtype)
-    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-    if decoding:
-        return _one_query_each(query[:, 0], keys, values, bias, scoring)[:, None]
-    rows = max(1, _MOST_SCORES // (query.shape[2] * keys.shape[2]))
-    pieces = zip(query[0].split(rows), bias[0].split(rows), strict=True)
-    return torch.cat([_one_sequence(q, keys[0], values[0], b, scoring) for q, b in pieces])[None]
+    if not scoring.is_plain:  # widening would cost more than the fused kernel loses without it
+        query, keys, values, bias = _widened_if_faster(query, keys, values, bias)
+    # The heads that share a kv head stand in for its queries, so its keys are read once.
+    grouped = query.unflatten(1, (keys.shape[2], -1))
+    keys, values, sinks_shape = keys.transpose(1, 2), values.transpose(1, 2), grouped.shape[1:3]
+    return _weighted(grouped, keys, values, bias[:, None], scoring, (*sinks_shape, 1)).flatten(1, 2)
 
 
-def _one_query_each(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    bias: torch.Tensor,
-    scoring: Scoring,
-) -> torch.Tensor:
-    """The heads that share a kv head stand in for its queries, so its keys are read once."""
-    grouped = query.unflatten(1, (keys.shape[1], -1))  # [sequences, kv heads, group, head size]
-    sinks_shape = (1, *grouped.shape[1:3], 1)
-    return _weighted(grouped, keys, values, bias[:, None], scoring, sinks_shape).flatten(1, 2)
+def attend_chunk(
+    query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scoring: Scoring, earlier_keys: int
+) -> Tensor:
+    """Tokens of one sequence. `bias` is [queries, keys]. Overwrites `keys` and `values`.
+
+    The others and the result are [tokens, heads or kv heads, head size].
+    """
+    spoilt = _take_out_overflows(keys[earlier_keys:], values[earlier_keys:])[: len(query)]
+    query, keys, values, bias = _widened_if_faster(query, keys, values, bias)
+    # Each kv head stands in for a sequence: given a mask, `enable_gqa` is not fused on a card.
+    grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
+    kv_heads, group = grouped.shape[:2]
+    rows = max(1, _MOST_SCORES // (query.shape[1] * len(keys)))
+    keys, values = (p.transpose(0, 1)[:, None].expand(-1, group, -1, -1) for p in (keys, values))
+    outputs = [
+        _weighted(own, keys, values, own_bias[None, None], scoring, (kv_heads, group, 1, 1))
+        for own, own_bias in zip(grouped.split(rows, dim=2), bias.split(rows), strict=True)
+    ]
+    return torch.cat(outputs, dim=2).flatten(0, 1).transpose(0, 1) + spoilt[:, None, None]
 
 
-def _one_sequence(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    bias: torch.Tensor,
-    scoring: Scoring,
-) -> torch.Tensor:
-    """Each kv head stands in for a sequence: given a mask, `enable_gqa` is not fused on a card."""
-    grouped = query.transpose(0, 1).unflatten(0, (len(keys), -1))  # [kv heads, group, tokens, size]
-    keys, values = (part[:, None].expand(-1, grouped.shape[1], -1, -1) for part in (keys, values))
-    output = _weighted(grouped, keys, values, bias[None, None], scoring, (len(keys), -1, 1, 1))
-    return output.flatten(0, 1).transpose(0, 1)
+def _take_out_overflows(keys: Tensor, values: Tensor) -> Tensor:
+    """Zeroes what is not finite. Returns 0 for each token, but NaN from the first such token on.
+
+    A mask does not hide a NaN from the tokens before it, whose blocks other sequences may share.
+    """
+    spoilt = (keys * 0).sum(dim=(1, 2)) + (values * 0).sum(dim=(1, 2))
+    keys.nan_to_num_(0, 0, 0)
+    values.nan_to_num_(0, 0, 0)
+    return spoilt.cumsum(dim=0)
+
+
+def _widened_if_faster(*parts: Tensor) -> Sequence[Tensor]:
+    widen = parts[0].is_cpu and lacks_products_of(parts[0].dtype)
+    return [part.float() for part in parts] if widen else parts
 
 
 def _weighted(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    bias: torch.Tensor,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    bias: Tensor,
     scoring: Scoring,
     sinks_shape: tuple[int, ...],
-) -> torch.Tensor:
+) -> Tensor:
+    """Takes what `scaled_dot_product_attention` does. `bias` is -inf where a key is not seen."""
     if scoring.is_plain:
         return functional.scaled_dot_product_attention(
             query, keys, values, bias, scale=scoring.scale

@@ -26,6 +26,7 @@ class Bucket:
     queries: torch.Tensor  # their positions, [sequences, queries, 1]
     keys: torch.Tensor  # their positions, [sequences, 1, keys]. Padding lies past every query
     slots: torch.Tensor  # [sequences * keys]
+    earlier_keys: int  # of a longer chunk: how many of the keys precede it
 
 
 @dataclass(frozen=True)
@@ -108,4 +109,5 @@ def _bucket(spans: list[_Span], device: torch.device) -> Bucket:
         queries=(start + torch.arange(count, device=device))[:, :, None],
         keys=keys[:, None],
         slots=(blocks * BLOCK_TOKENS + read % BLOCK_TOKENS).flatten(),
+        earlier_keys=spans[0].start - spans[0].first,
     )

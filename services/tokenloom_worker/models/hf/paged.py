@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from tokenloom_worker.batch import Chunk, Floats, ForeignNetwork, logit_rows, state_rows
-from tokenloom_worker.models.hf.attention import Scoring, attend
+from tokenloom_worker.models.hf.attention import Scoring, attend_chunk, attend_decoding
 from tokenloom_worker.models.hf.buckets import Bucket, Layout, lay_out
 from tokenloom_worker.models.hf.caches import CachedLayer, TorchCache
 from tokenloom_worker.models.hf.torch_step import joined, last_states, torch_step
@@ -128,7 +128,11 @@ class _Step:
         for bucket, bias in zip(buckets, self._biases[kind], strict=True):
             own = query[bucket.rows], *(part.index_select(0, bucket.slots) for part in layer[:2])
             q, k, v = (part.unflatten(0, (len(bias), -1)) for part in own)
-            output[bucket.rows] = attend(q, k, v, bias, scoring).flatten(0, 1)
+            if q.shape[1] == 1:
+                mixed = attend_decoding(q[:, 0], k, v, bias, scoring)
+            else:
+                mixed = attend_chunk(q[0], k[0], v[0], bias[0], scoring, bucket.earlier_keys)
+            output[bucket.rows] = mixed.to(output.dtype)
         return output
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor, mask: _Mask) -> CachedLayer:
