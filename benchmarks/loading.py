@@ -27,8 +27,9 @@ CASES = {
     "tuned decoder, widened to float32": ("llama", DENSE, "safetensors", {"dtype": "float32"}),
     "tuned decoder, int8": ("llama", DENSE, "safetensors", {"quantize": "int8"}),
     "tuned decoder, LoRA adapter": ("llama", DENSE, "adapter", {}),
+    "tuned decoder, experts": ("mixtral", EXPERTS, "safetensors", {}),
     "transformers": ("gemma", DENSE, "safetensors", {}),
-    "transformers, experts": ("mixtral", EXPERTS, "safetensors", {}),
+    "transformers, experts": ("mixtral", EXPERTS, "safetensors", {"engine": "transformers"}),
 }
 
 

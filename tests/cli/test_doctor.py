@@ -73,7 +73,8 @@ def test_an_overflow_is_the_set_ups_fault_only_in_float16(tmp_path, report):
     model.model.layers[1].mlp.down_proj.weight *= 3e4
     save_checkpoint(tmp_path, model)
 
-    (kept, warnings), (narrowed, faults) = report(tmp_path), report(tmp_path, dtype="float16")
+    kept, warnings = report(tmp_path, engine="transformers")
+    narrowed, faults = report(tmp_path, engine="transformers", dtype="float16")
 
     assert kept == "healthy" and "in model.layers.1" in warnings and "beyond float16" in warnings
     assert narrowed == "serving set-up" and "--dtype bfloat16" in faults

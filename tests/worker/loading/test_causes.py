@@ -75,7 +75,7 @@ def test_memory_that_runs_out_in_a_conversion_is_named(tmp_path, monkeypatch):
     save_checkpoint(tmp_path, tiny_model("mixtral"))  # its experts are stacked as they are read
     monkeypatch.setattr(torch, "stack", allocate_too_much)
 
-    *_, fault = examine(WorkerSettings(model=str(tmp_path), device="cpu"))
+    *_, fault = examine(WorkerSettings(model=str(tmp_path), device="cpu", engine="transformers"))
 
     assert fault.blame == SETUP and fault.message.startswith("out of memory")
     assert "experts" in fault.message

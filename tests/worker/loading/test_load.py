@@ -100,8 +100,9 @@ def test_every_layout_of_the_same_weights_is_the_same_model(folder, tiny_checkpo
     assert (logits_after(copy, [1, 9]) == logits_after(original, [1, 9])).all()
 
 
-def test_a_worker_does_not_depend_on_its_files_once_loaded(tmp_path):
-    model = served(save_checkpoint(tmp_path, tiny_model("phi3", pad_token_id=0)))
+@pytest.mark.parametrize("engine", ["tuned", "transformers"])
+def test_a_worker_does_not_depend_on_its_files_once_loaded(tmp_path, engine):
+    model = served(save_checkpoint(tmp_path, tiny_model("phi3")), engine=engine)
     before = logits_after(model, [1, 9])
 
     with (tmp_path / "model.safetensors").open("r+b") as file:
