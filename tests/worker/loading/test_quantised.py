@@ -22,6 +22,8 @@ from tokenloom_worker import resources
 from tokenloom_worker.checkpoint import quantised
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.loading.checkpoint import locate, open_checkpoint
+from tokenloom_worker.loading.layer_check.compare import compare
+from tokenloom_worker.loading.layer_check.outcome import Verdict
 from tokenloom_worker.settings import WorkerSettings
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
@@ -122,6 +124,14 @@ def test_the_tuned_decoder_widens_weights_as_transformers_does(tmp_path, save):
     assert loaded.info.model_fingerprint == plain.info.model_fingerprint
     assert served(tmp_path).info.dtype == "bfloat16"
     assert served(tmp_path, quantize="int8").info.dtype == "int8"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("save", [save_fp8_experts, save_mxfp4])
+def test_widened_layers_can_be_compared_at_a_first_start(tmp_path, save):
+    edit_json(tmp_path / "config.json", quantization_config=save(tmp_path))
+
+    assert compare(tmp_path, "torch.bfloat16", 2).verdict == Verdict.AGREES
 
 
 def test_weights_that_transformers_keeps_packed_are_left_to_it(tmp_path, monkeypatch):

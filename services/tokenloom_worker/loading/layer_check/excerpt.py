@@ -23,6 +23,8 @@ def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors
     config = read_config(folder, trust_remote_code=False)
     ignore_untrusted_code(config, trust_remote_code=False)
     text = config.get_text_config(decoder=True)
+    for part in (config, text):  # FP8 and MXFP4 tensors reach both sides widened
+        vars(part).pop("quantization_config", None)
     sizes = {getattr(text, key, None) or 0 for key in _VOCABULARY_KEYS}
     for key, most in (
         dict.fromkeys(_VOCABULARY_KEYS, _VOCABULARY) | {"sliding_window": _WINDOW}

@@ -17,6 +17,11 @@ GROUPS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "n_shared_exper
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
 GEMMA_EXPERTS |= {"moe_intermediate_size": 36}
 KEY_IS_VALUE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+PHI_TOWERS = {
+    "vision_config": TOWER | {"num_hidden_layers": 2},
+    "audio_config": TOWER | {"num_blocks": 1, "nemo_conv_channels": 16, "ext_pw_out_channel": 16},
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -60,6 +65,7 @@ VARIANTS = {
     "phi3, partial": ("phi3", {"partial_rotary_factor": 0.6, "sliding_window": 21}),
     "phi3, short of LongRoPE": ("phi3", long_rope(len(IDS))),
     "phi3, LongRoPE": ("phi3", long_rope(len(IDS) - 1)),
+    "phi4_multimodal": ("phi4_multimodal", PHI_TOWERS | {"pad_token_id": 0}),
     "olmo2": ("olmo2", {}),
     "olmo2, one kv head": ("olmo2", BIAS | {"num_key_value_heads": 1}),
     "olmo3": ("olmo3", {"rope_scaling": YARN}),
