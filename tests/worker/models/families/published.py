@@ -2,6 +2,9 @@
 
 Values that change no logit, such as token ids, are left out, and so are the vision towers' sizes.
 In a name, {a,b} stands for both, and # for the number of a layer or of an expert.
+
+The values are from copies in public repositories. Those of GLM-4.5, gemma-4-12B, Ministral-8B and
+Mistral-Small-3.1 are pieced together from excerpts, and a few could not be confirmed.
 """
 
 from typing import NamedTuple
