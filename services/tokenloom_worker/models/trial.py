@@ -12,6 +12,8 @@ def run_alone(
 ) -> Iterator[Floats]:
     """The logits that follow the sequence, again each time that a token has been appended."""
     end, is_long, long_after = 0, False, network.cache.spec.long_after
+    # The window pool may be smaller than the sequence, so its blocks are used in a ring.
+    ring = blocks_for(network.cache.spec.window or 0) + blocks_for(_CHUNK_TOKENS) + 1
     while end < (length := len(sequence.token_ids)):
         if long_after and length > long_after and not is_long:
             end, is_long = 0, True  # what is cached has the rotations of a short sequence
@@ -23,6 +25,7 @@ def run_alone(
             wants_logits=end == length,
             sequence=sequence,
             wants_all_logits=after_every_token,
+            window_blocks=[index % ring for index in range(blocks_for(end))],
             is_long=is_long,
         )
         yield from network.forward([chunk])[: chunk.logit_rows]

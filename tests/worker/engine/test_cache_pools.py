@@ -181,6 +181,23 @@ def test_a_caller_without_a_place_gets_the_windows_of_a_caller_with_many():
     assert newcomer in dict(rig.step())
 
 
+@REUSING
+@pytest.mark.parametrize("caller", ["small", "big"])
+def test_an_endless_queue_of_small_requests_starves_no_big_one(spec, caller):
+    rig = Rig(spec, blocks=12, windows=5, slots=6, running=3)
+    big = None
+    for n in range(2500):
+        if len(rig.scheduler.waiting) < 3:
+            rig.add(text(n, 9), max_tokens=9, owner=Owner("small", str(n)))
+        if n == 5:
+            big = rig.add(text(-1, 100), max_tokens=20, owner=Owner(caller, ""))
+        if big and big.generated == 20:
+            break
+        rig.step()
+
+    assert big.generated == 20
+
+
 @pytest.mark.parametrize("spec", [WINDOWED, ONLY_WINDOWS])
 def test_a_long_prompt_needs_window_blocks_for_one_step(spec):
     rig = Rig(spec, windows=4 + 3, step=48)

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from harness.checkpoints import save_checkpoint, served, tiny_model, tuned
+from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model, tuned
+from harness.engine import run_together
 from tokenloom_worker.batch import Chunk
+from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kv_cache import LayerGroup, Pool
 from tokenloom_worker.runtimes.native.runtime import scheduler_for
 
@@ -45,6 +47,21 @@ def test_layers_are_grouped_by_their_windows():
 
     assert spec.groups == (LayerGroup(1, 64), LayerGroup(2, 64, window=21, pool=Pool.WINDOW))
     assert (spec.dtype, spec.block_bytes, spec.paged) == ("float32", 3 * 64 * 16 * 4, True)
+
+
+@pytest.mark.parametrize("engine", ["tuned", "transformers"])
+def test_a_context_may_be_longer_than_the_window_pool(tmp_path, engine):
+    layers = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+    original = tiny_model("gemma3_text", max_position_embeddings=512, **layers)
+    model = served(save_checkpoint(tmp_path, original), engine=engine, max_running=1)
+    ids = [5 + index * 7 % 201 for index in range(400)]
+    assert 0 < model.engine.window_blocks * 16 < len(ids) / 2
+    expected = original(torch.tensor([ids])).logits[0, -1].detach()
+    sequence = Sequence(ids, SamplingParams(max_tokens=1), credit=1, top_logprobs=0)
+
+    assert logits_after(model, ids) == pytest.approx(expected.numpy(), abs=2e-4)
+    (sampled,) = run_together(model, [sequence])
+    assert sampled.score.logprob == pytest.approx(expected.log_softmax(0).max().item(), abs=2e-4)
 
 
 def test_a_models_own_state_is_not_shared_as_a_prefix(tmp_path):

@@ -38,6 +38,7 @@ MODELS = {
     "sinks": lambda: tiny_model("gpt_oss"),
     "hybrid": lambda: tiny_model("qwen3_5_text"),
     "hybrid with experts": lambda: tiny_model("qwen3_5_moe_text"),
+    "indexer": lambda: tiny_model("qwen4_text"),
     "longrope": lambda: tiny_model("phi3", **LONG_ROPE),
 }
 
@@ -94,7 +95,13 @@ def tokens_in(chunks):
     return sum(len(chunk.token_ids) for chunk in chunks)
 
 
-@pytest.fixture(scope="module", params=MODELS)
+SLOW = {"shared keys", "sinks", "hybrid with experts", "indexer"}
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in MODELS],
+)
 def model(request):
     model = MODELS[request.param]()
     model.packed_as = WeightFormat.INT8 if request.param == "int8" else None
