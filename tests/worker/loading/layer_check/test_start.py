@@ -1,11 +1,10 @@
-"""The comparison of a checkpoint's layers with transformers, and what a worker makes of it."""
+"""When a worker compares a checkpoint's layers with transformers, and what it then does."""
 
 import json
 import logging
 import os
 import re
 import signal
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -19,20 +18,15 @@ from tokenloom_service.findings import Fault
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.kernels.cpu import jit
-from tokenloom_worker.loading.layer_check import check, compare
+from tokenloom_worker.loading.layer_check import check
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 from tokenloom_worker.loading.layer_check.record import Record
-from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.families.gemma import gemma3
-from tokenloom_worker.models.spec import RopeSpec
 from tokenloom_worker.settings import WorkerSettings
 
 GEMMA = {
     "num_hidden_layers": 4,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "sliding_window": 1024,
-    "max_position_embeddings": 8192,
-    "query_pre_attn_scalar": 12,
 }
 # A family that gives the layers with full attention the RoPE of the others.
 FAULTY_FAMILY = """
@@ -68,68 +62,6 @@ def inject(code, tmp_path, monkeypatch):
     (folder := tmp_path / "site").mkdir()
     (folder / "sitecustomize.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
-
-
-def in_layers(part, change):
-    def fault(spec):
-        changed = (replace(it, **{part: change(getattr(it, part))}) for it in spec.layers)
-        return replace(spec, layers=tuple(changed))
-
-    return fault
-
-
-def slowest_rotation_doubled(attention):
-    *others, last = attention.rope.frequencies
-    return replace(attention, rope=RopeSpec((*others, 2 * last)))
-
-
-FAULTS = {
-    "swapped tensors": (in_layers("mlp", lambda m: replace(m, gate=m.up, up=m.gate)), "s 2 and 3"),
-    "a window one too wide": (
-        in_layers("attention", lambda a: replace(a, window=a.window and a.window + 1)),
-        " 2",
-    ),
-    "no window": (
-        in_layers("attention", lambda a: replace(a, window=None)),
-        " 2",
-    ),
-    "a RoPE that is wrong only far on": (
-        in_layers("attention", slowest_rotation_doubled),
-        "s 2 and 3",
-    ),
-    "no embedding scale": (lambda spec: replace(spec, embedding_scale=1.0), "s 2 and 3"),
-    "a logit scale": (lambda spec: replace(spec, logit_scale=1.01), "s 2 and 3"),
-}
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_familys_fault_is_found_in_the_layers_that_have_it(tmp_path, monkeypatch, name):
-    fault, layers = FAULTS[name]
-    save_checkpoint(tmp_path, tiny_model("gemma3_text", **GEMMA))
-    monkeypatch.setattr(compare, "decoder_spec", lambda config: fault(decoder_spec(config)))
-
-    outcome = compare.compare(tmp_path, "float32", 1)
-
-    assert outcome.verdict == Verdict.DIFFERS and outcome.detail.startswith(f"layer{layers}, with")
-
-
-def test_rounding_to_the_dtype_and_outliers_are_no_mismatch(tmp_path):
-    model = tiny_model("gemma3_text", vocab_size=3000, pad_token_id=2999, **GEMMA)
-    model.model.embed_tokens.weight[:, 3] *= 100
-    model.model.embed_tokens.weight[::3] = 0  # untrained tokens
-    model.model.layers[3].post_feedforward_layernorm.weight[7] = 3000
-
-    assert compare.compare(save_checkpoint(tmp_path, model), "bfloat16", 1).verdict == "agrees"
-
-
-def test_names_that_only_we_know_give_no_verdict(tmp_path):
-    def wrap(weights):
-        weights.update({f"wrapper.{name}": weights.pop(name) for name in list(weights)})
-
-    edit_weights(save_checkpoint(tmp_path, tiny_model("gemma3_text", **GEMMA)), wrap)
-
-    with pytest.raises(LookupError, match="transformers finds no weights"):
-        compare.compare(tmp_path, "float32", 1)
 
 
 def test_a_pass_is_remembered_for_those_weights_in_that_dtype(gemma, records, caplog, monkeypatch):
@@ -194,6 +126,20 @@ def test_a_missing_tensor_is_named_with_no_comparison(tmp_path, records):
     with pytest.raises(ServiceError, match="no stored weights"):
         served(tmp_path)
     assert not records.exists()
+
+
+@pytest.mark.slow
+def test_an_adapter_is_quantised_after_its_base_is_compared(gemma, records, tmp_path, caplog):
+    import peft
+
+    base = large_enough()
+    base.name_or_path = str(gemma)
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, lora).save_pretrained(tmp_path / "adapter")
+    caplog.set_level(logging.INFO)
+
+    assert served(tmp_path / "adapter", quantize="int8").info.dtype == "int8"
+    assert "agrees with transformers" in caplog.text
 
 
 @pytest.mark.slow
