@@ -40,21 +40,28 @@ def compare(folder: Path, dtype: str, threads: int) -> Outcome:
         return shortfall
     # Special tokens, which may stand for images, are at the start or beyond the excerpt.
     ids = random.Random(0).choices(range(spec.vocab_size // 2, spec.vocab_size), k=_TOKENS)
-    strides, errors = _strides(spec, trained_positions(config)), {}
-    for layers in trials:
+    strides = _strides(spec, trained_positions(config))
+    errors: dict[int, float] = {}
+    non_finite = ""
+    for layers in sorted(trials, key=len, reverse=True):
+        if layers[-1] in errors:  # a longer trial has cleared it
+            continue
         expected = reference.logits(layers, ids, strides)
         if not np.isfinite(expected).all():
-            detail = f"transformers gives NaN or infinite values in layer {layers[-1]}"
-            return Outcome(Verdict.UNKNOWN, detail)
+            non_finite = f"transformers gives NaN or infinite values in layer {layers[-1]}"
+            continue
         _let_go()
         routes = any(not isinstance(spec.layers[index].mlp, MlpSpec) for index in layers)
-        errors[layers[-1]] = max(
+        error = max(
             _error(tuned_logits(spec, tensors, placement, layers, ids, stride), theirs, routes)
             for stride, theirs in zip(strides, expected, strict=True)
         )
+        errors = dict.fromkeys(layers if error <= _TOLERANCE else layers[-1:], error) | errors
         _let_go()
     if wrong := {index: error for index, error in errors.items() if error > _TOLERANCE}:
         return Outcome(Verdict.DIFFERS, _describe(wrong))
+    if non_finite:
+        return Outcome(Verdict.UNKNOWN, non_finite)
     return Outcome(Verdict.AGREES, _describe(errors))
 
 
@@ -98,6 +105,6 @@ def _let_go() -> None:
 
 
 def _describe(errors: dict[int, float]) -> str:
-    *others, last = map(str, errors)
+    *others, last = map(str, sorted(errors))
     layers = f"layers {', '.join(others)} and {last}" if others else f"layer {last}"
     return f"{layers}, with an error of {max(errors.values()):.1e} of the logits' spread"

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from tokenloom_worker.checkpoint.config import ignore_untrusted_code, read_config
@@ -51,12 +50,9 @@ class ExcerptTensors(FileTensors):
         self.shapes |= {name: (_VOCABULARY, *self.shapes[name][1:]) for name in self._tables}
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
-        tensor = self._first_rows(name) if name in self._tables else super().read(name, index)
+        read = super().read
+        if name in self._tables:  # a whole one can take gigabytes
+            tensor = torch.stack([read(name, row) for row in range(_VOCABULARY)])
+        else:
+            tensor = read(name, index)
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-
-    def _first_rows(self, name: str) -> torch.Tensor:
-        if (path := self._files.path_of[name]).suffix != ".safetensors":
-            return super().read(name)[:_VOCABULARY].clone()
-        with safetensors.safe_open(path, "pt") as mapped:  # unmapped, it would read all the rows
-            rows: torch.Tensor = mapped.get_slice(name)[:_VOCABULARY].clone()
-        return rows
