@@ -29,6 +29,7 @@ _TOLERANCE = 2e-3  # of the logits' spread. Rounding in float32 gives about 1e-6
 # Rounding can turn a near-tie between two experts, which changes that token alone. It is fewer
 # than the decoded tokens, so that a fault in decoding still shows.
 _REROUTED_TOKENS = 2
+_WORKING_BYTES = 2**28  # beside the layers: tables, activations and Numba's compiler
 
 
 def compare(folder: Path, dtype: str, threads: int) -> Outcome:
@@ -36,7 +37,7 @@ def compare(folder: Path, dtype: str, threads: int) -> Outcome:
     config, tensors = open_excerpt(folder, getattr(torch, dtype.removeprefix("torch.")))
     spec, reference = decoder_spec(config), Reference(config, tensors)
     trials = _trials(spec, reference)
-    if shortfall := lack_of_room(max(map(reference.loading_bytes, trials))):
+    if shortfall := lack_of_room(_WORKING_BYTES + max(map(reference.loading_bytes, trials))):
         return shortfall
     # Special tokens, which may stand for images, are at the start or beyond the excerpt.
     ids = random.Random(0).choices(range(spec.vocab_size // 2, spec.vocab_size), k=_TOKENS)

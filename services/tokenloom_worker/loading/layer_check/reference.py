@@ -61,6 +61,7 @@ class Reference:
             state_dict={name: _Unread(self._tensors, name) for name in self._tensors.shapes},
             dtype=torch.float32,
             attn_implementation="eager",  # the others may skip a cap on the scores
+            experts_implementation="eager",  # the others take only some widths
             generation_config=transformers.GenerationConfig(),
             output_loading_info=True,
         )

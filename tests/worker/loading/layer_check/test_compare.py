@@ -8,6 +8,7 @@ import torch
 from harness.checkpoints import edit_weights, save_checkpoint, tiny_model
 from tests.worker.models.families.published import PUBLISHED
 from tests.worker.models.families.test_published import save_as_published
+from tokenloom_worker import resources
 from tokenloom_worker.loading.layer_check import compare
 from tokenloom_worker.loading.layer_check.outcome import Verdict
 from tokenloom_worker.models.families import decoder_spec
@@ -106,7 +107,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+CASES = [
+    pytest.param(name, marks=() if family == "gemma3_text" else pytest.mark.slow)
+    for name, (family, *_) in FAULTS.items()
+]
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_a_familys_fault_is_found_in_the_layers_that_have_it(tmp_path, monkeypatch, name):
     family, kind, fields, layers = FAULTS[name]
     monkeypatch.setattr(compare, "decoder_spec", lambda c: changed(decoder_spec(c), kind, fields))
@@ -155,6 +162,14 @@ def test_only_a_router_excuses_a_few_tokens(tmp_path, monkeypatch, family, token
     monkeypatch.setattr(compare, "tuned_logits", rerouted)
 
     assert compare.compare(save(tmp_path, family), "float32", 1).verdict == verdict
+
+
+def test_layers_that_do_not_fit_in_memory_are_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr(resources, "available_memory_bytes", lambda: 2**28)
+
+    outcome = compare.compare(save(tmp_path, "gemma3_text"), "float32", 1)
+
+    assert outcome.verdict == Verdict.UNKNOWN and "0.25 GiB is available" in outcome.detail
 
 
 def test_tensors_that_transformers_cannot_find_give_no_verdict(tmp_path):

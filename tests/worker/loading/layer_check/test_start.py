@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
 
 import numpy as np
@@ -64,7 +65,9 @@ def inject(code, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
-def test_a_pass_is_remembered_for_those_weights_in_that_dtype(gemma, records, caplog, monkeypatch):
+def test_a_pass_is_remembered_for_those_weights_in_that_dtype(
+    gemma, records, caplog, monkeypatch, tmp_path
+):
     caplog.set_level(logging.INFO)
     assert served(gemma).backend.description == "the tuned decoder"
     assert COMPARING in caplog.text and "agrees with transformers in layers 2 and 3" in caplog.text
@@ -74,9 +77,11 @@ def test_a_pass_is_remembered_for_those_weights_in_that_dtype(gemma, records, ca
     assert COMPARING not in caplog.text and f"remembered in {records}" in caplog.text
 
     monkeypatch.setattr(resources, "available_memory_bytes", lambda: 2**28)
-    for _ in range(2):
+    retrained = shutil.copytree(gemma, tmp_path / "retrained")
+    edit_weights(retrained, lambda weights: weights["model.norm.weight"].add_(1))
+    for folder, dtype in ((gemma, "bfloat16"), (retrained, "auto"), (retrained, "auto")):
         caplog.clear()
-        assert served(gemma, dtype="bfloat16").backend.description == "the tuned decoder"
+        assert served(folder, dtype=dtype).backend.description == "the tuned decoder"
         assert COMPARING in caplog.text and "without a comparison" in caplog.text
         assert "0.25 GiB is available" in caplog.text
 
@@ -102,6 +107,13 @@ def test_a_damaged_record_is_no_record(records, damage):
     record.path.write_bytes(damage)
 
     assert Record("key").read() is None
+
+
+def test_records_are_beside_the_kernels_in_an_images_volume(monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
+
+    assert str(Record("key").path) == "/cache/tokenloom/layer-checks/key.json"
 
 
 def test_only_a_replica_that_was_waiting_takes_no_verdict_for_an_answer(records):
