@@ -15,9 +15,6 @@ def main(folder: str, dtype: str, threads: str) -> None:
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
     with suppress(OSError):  # if memory does run out, Linux is to end this process and no other
         Path("/proc/self/oom_score_adj").write_text("1000")
-    answer = os.dup(sys.stdout.fileno())
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries may print
-
     gc.disable()  # importing torch takes seconds, and the collector would add another
     from tokenloom_worker.checkpoint.faults import one_line
     from tokenloom_worker.loading.layer_check.compare import compare
@@ -29,7 +26,7 @@ def main(folder: str, dtype: str, threads: str) -> None:
     except Exception as error:  # transformers raises every kind, and none shows a mismatch
         traceback.print_exc()
         outcome = Outcome(Verdict.UNKNOWN, f"it failed: {one_line(error)}")
-    os.write(answer, outcome.to_json().encode())
+    print(f"\n{outcome.to_json()}", flush=True)  # as the last line, whatever libraries printed
     os._exit(0)  # an orderly exit takes a second
 
 

@@ -86,9 +86,10 @@ def _run(stored: StoredModel, threads: int) -> Outcome:
     except OSError as error:
         return Outcome(Verdict.UNKNOWN, f"its process did not start: {one_line(error)}")
     log.debug("the comparison's process wrote: %s", ended.stderr.decode(errors="replace"))
-    if ended.returncode or not ended.stdout:
+    try:
+        return Outcome.from_json(ended.stdout.decode(errors="replace").splitlines()[-1])
+    except (ValueError, LookupError, TypeError):
         return Outcome(Verdict.UNKNOWN, f"its process ended: {describe_exit(ended.returncode)}")
-    return Outcome.from_json(ended.stdout.decode())
 
 
 def lack_of_room(needed_bytes: int) -> Outcome | None:

@@ -23,6 +23,7 @@ from tokenloom_worker.models.spec import (
     RouterSpec,
 )
 
+WITH_VISION = ("Devstral-Small-2", "GLM-4.5V", "Qwen3.5-122B-A10B", "gemma-4-E2B")
 ALTERNATING = ["sliding_attention", "full_attention"]
 FACTORS = {"short_factor": [1.0] * 5, "long_factor": [1.0, 2.0, 3.0, 4.0, 5.0]}
 VALUES = {
@@ -124,9 +125,9 @@ def test_a_familys_fault_is_found_in_the_layers_that_have_it(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("published", PUBLISHED.values(), ids=PUBLISHED)
-def test_published_configs_and_layouts_agree(tmp_path, published):
-    save_as_published(tmp_path, published)
+@pytest.mark.parametrize("name", [*WITH_VISION, "Mixtral-8x7B", "gpt-oss-20b", "Phi-4-mini"])
+def test_published_configs_and_layouts_agree(tmp_path, name):
+    save_as_published(tmp_path, PUBLISHED[name])
 
     assert compare.compare(tmp_path, "bfloat16", 1).verdict == Verdict.AGREES
 

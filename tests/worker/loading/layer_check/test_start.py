@@ -93,6 +93,13 @@ def test_a_comparison_that_takes_too_long_is_given_up(gemma, records, caplog, mo
     assert "without a comparison with transformers: it took more than 0.01 s" in caplog.text
 
 
+def test_a_comparison_that_is_killed_stops_no_start(gemma, records, tmp_path, caplog, monkeypatch):
+    inject("import os; os.kill(os.getpid(), 9)", tmp_path, monkeypatch)
+
+    assert served(gemma).backend.description == "the tuned decoder"
+    assert "its process ended: it was killed (SIGKILL)" in caplog.text
+
+
 @pytest.mark.parametrize(
     "damage",
     [b"", b'{"verdict": "agr', b"\xff\xfe", b"[]", {"version": 2}, {"verdict": 1}, {"time": None}],
