@@ -1,5 +1,6 @@
 """The operations that only a CPU has: experts, recurrences, and the small ones between them."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -58,8 +59,13 @@ class FullCpuGraph(CpuGraph):
         def multiply(x: Rows, packed: Sequence[Packed], out: Rows, epilogue: Epilogue) -> None:
             assert (packed[0].depth, packed[0].width) == (x.width, out.width)
             x, matrices = self._as_input(x, packed[0], Tasks(repeats=chosen)), matrices_of(packed)
-            product = linear.Product(x, out, matrices, epilogue, count, choices.batches)
-            tasks = Tasks(count, size=1, parts=matrices.groups)
+            # A step has at least `chosen` batches, which the threads share out too.
+            threads = self._threads // math.gcd(self._threads, chosen)
+            task_groups = linear.groups_per_task(matrices.groups, threads)
+            product = linear.Product(
+                x, out, matrices, epilogue, task_groups, count, choices.batches
+            )
+            tasks = Tasks(count, size=1, parts=matrices.groups // task_groups)
             program.add(linear.multiply, product, tasks, linear.PRODUCT_SCRATCH_FLOATS)
 
         program.keep(experts)

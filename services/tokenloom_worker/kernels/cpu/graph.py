@@ -175,10 +175,11 @@ class CpuGraph:
         assert (matrix.depth, matrix.width) == (x.width, out.width)
         x = self._as_input(x, matrix, Tasks(count))
         self._program.keep(matrix)
+        task_groups = linear.groups_per_task(matrix.groups, self._threads)
         self._program.add(
             linear.multiply,
-            linear.Product(x, out, matrices_of([matrix]), epilogue, count),
-            Tasks(count, linear.TASK_ROWS, matrix.groups),
+            linear.Product(x, out, matrices_of([matrix]), epilogue, task_groups, count),
+            Tasks(count, linear.TASK_ROWS, matrix.groups // task_groups),
             linear.PRODUCT_SCRATCH_FLOATS,
         )
 

@@ -8,24 +8,23 @@ The shape of the register tile decides only how many chains run at once, never t
 import itertools
 from typing import Any
 
-from llvmlite import binding
 from numba import types
 from numba.core import cgutils
 
 from tokenloom_worker.kernels.cpu.formats import Tag, format_numbered
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
-from tokenloom_worker.kernels.cpu.vector import LANES, Pointer, advance, emit_store
+from tokenloom_worker.kernels.cpu.vector import HAS_AVX512, LANES, Pointer, advance, emit_store
 
 TILE_ROWS = 6
 # Vectors that stay in registers beside the operands.
-_ACCUMULATORS = 24 if binding.get_host_cpu_features().get("avx512f") else 6
+_ACCUMULATORS = 24 if HAS_AVX512 else 6
 
 
-def _tile_shapes(most_panels: int) -> list[tuple[int, int]]:
+def _tile_shapes() -> list[tuple[int, int]]:
     """(rows, panels). Few rows take more panels, to have enough independent chains in flight."""
     shapes = itertools.product(range(1, TILE_ROWS + 1), (1, 2, 4))
-    return [(r, p) for r, p in shapes if r * p <= _ACCUMULATORS and p <= most_panels]
+    return [(r, p) for r, p in shapes if r * p <= _ACCUMULATORS]
 
 
 @intrinsic
@@ -35,13 +34,19 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[3])
-        for shape in _tile_shapes(weight_format.widest_tile):
+        for shape in _tile_shapes():
             pairs = zip(args[1:3], shape, strict=True)
             same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
             with builder.if_then(builder.and_(*same)):
                 weight_format.emit_tile(Tile(builder, *shape, values))
 
     return types.void(tag, types.intp, types.intp, operands), emit
+
+
+@kernel
+def fits_one_tile(rows: int, panels: int) -> bool:
+    """Whether each pass over these rows reads all of these panels side by side."""
+    return min(rows, TILE_ROWS) * panels <= _ACCUMULATORS
 
 
 @kernel

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
@@ -17,6 +17,7 @@ from numba.extending import models, overload, register_model
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
 
 LANES = 16
+HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512bw"))
 
 # What kernels see at run time. Python never holds a value of these types.
 Vector = Any

@@ -13,7 +13,6 @@ class CpuFormat(ABC):
 
     storage: torch.dtype  # of a panel's elements
     element: Any  # a Numba type of the same size
-    widest_tile = 2  # in panels
     takes_int16_rows = False  # from int8.quantize_row, in place of floats
 
     @abstractmethod

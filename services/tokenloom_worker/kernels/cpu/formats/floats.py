@@ -11,6 +11,7 @@ from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
+    HAS_AVX512,
     INT32,
     INTS,
     LANES,
@@ -48,7 +49,6 @@ class _Floats(CpuFormat):
 
 class Float32(_Floats):
     storage, element = torch.float32, types.float32
-    widest_tile = 4  # for attention, whose values have that many panels side by side
 
     def emit_step(self, builder: Any, panel: Any, index: Any) -> Any:
         return _emit_vector(builder, panel, index, FLOATS)
@@ -77,6 +77,14 @@ class BFloat16(_Floats):
     def emit_step(self, builder: Any, panel: Any, index: Any) -> Any:
         words = ir.VectorType(INT32, LANES // 2)
         pairs = _emit_vector(builder, panel, index, words)
+        if HAS_AVX512:  # the words are loaded twice over, and then one byte shuffle does it all
+            twice = builder.shuffle_vector(pairs, pairs, ir.Constant(INTS, [*range(8)] * 2))
+            bytes_ = builder.bitcast(twice, ir.VectorType(ir.IntType(8), 4 * LANES))
+            starts, zero = [4 * lane + 2 * (lane // 8) for lane in range(LANES)], 4 * LANES
+            order = [index for start in starts for index in (zero, zero, start, start + 1)]
+            mask = ir.Constant(ir.VectorType(INT32, 4 * LANES), order)
+            spread = builder.shuffle_vector(bytes_, ir.Constant(bytes_.type, None), mask)
+            return builder.bitcast(spread, FLOATS)
         low = builder.shl(pairs, ir.Constant(words, [16] * words.count))
         high = builder.and_(pairs, ir.Constant(words, [-65536] * words.count))
         joined = builder.shuffle_vector(low, high, ir.Constant(INTS, list(range(LANES))))

@@ -11,7 +11,13 @@ from tokenloom_worker.kernels.cpu.jit import kernel
 from tokenloom_worker.kernels.cpu.ops.rows import gated, soft_capped
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Ints
-from tokenloom_worker.kernels.cpu.tiles import TILE_ROWS, multiply_add, store_widened, weights_at
+from tokenloom_worker.kernels.cpu.tiles import (
+    TILE_ROWS,
+    fits_one_tile,
+    multiply_add,
+    store_widened,
+    weights_at,
+)
 from tokenloom_worker.kernels.cpu.vector import (
     LANES,
     Pointer,
@@ -27,7 +33,7 @@ GROUP_COLUMNS = GROUP_PANELS * LANES
 # A task's rows stay in L2 while the groups stream past them.
 TASK_ROWS = 96
 _LOOKAHEAD = 512  # weights
-PRODUCT_SCRATCH_FLOATS = TASK_ROWS * GROUP_COLUMNS
+PRODUCT_SCRATCH_FLOATS = TASK_ROWS * 2 * GROUP_COLUMNS
 
 
 class Matrices(NamedTuple):
@@ -57,6 +63,7 @@ class Product(NamedTuple):
     target: Rows
     matrices: Matrices
     epilogue: Epilogue
+    task_groups: int
     counted: int  # the index of the count of rows or, with `batches`, of batches
     batches: Ints = None  # [batches, 3]: a matrix, a first row, and at most TASK_ROWS rows
 
@@ -74,10 +81,15 @@ class Lookup(NamedTuple):
     scale: float
 
 
+def groups_per_task(groups: int, threads: int) -> int:
+    """Two, unless a thread would idle. A core reads memory faster in four streams than in two."""
+    return 2 if groups % 2 == 0 and (groups % (2 * threads) == 0 or groups >= 32 * threads) else 1
+
+
 @kernel
 def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
-    """One group of columns for one batch of rows."""
-    batch, group = divmod(task, op.matrices.groups)
+    """Some groups of columns for one batch of rows."""
+    batch, group = divmod(task * op.task_groups, op.matrices.groups)
     if op.batches:
         fields = advance(op.batches, 3 * batch)
         matrix, first, count = fields[0], fields[1], fields[2]
@@ -86,21 +98,36 @@ def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
         batches = (rows + TASK_ROWS - 1) // TASK_ROWS
         matrix, first = 0, rows * batch // batches
         count = rows * (batch + 1) // batches - first
+    together = op.task_groups if fits_one_tile(count, op.task_groups * GROUP_PANELS) else 1
+    for start in range(group, group + op.task_groups, together):
+        _sum_groups(op, matrix, first, count, start, together, sums)
+        for row in range(count):
+            target = row_of(op.target, first + row)
+            for index in range(together):
+                own = advance(sums, (row * together + index) * GROUP_COLUMNS)
+                _write_group(op.epilogue, own, target, start + index)
+
+
+@kernel
+def _sum_groups(
+    op: Product, matrix: int, first: int, count: int, group: int, groups: int, sums: Pointer
+) -> None:
+    """`sums` becomes [count, the groups' columns]."""
     tag, addresses, _, stride = op.matrices
-    biases = floats_at(addresses[2 * matrix + 1])
-    for index in range(0, count * GROUP_COLUMNS, LANES):
-        column = group * GROUP_COLUMNS + index % GROUP_COLUMNS
-        store(sums, index, load(biases, column) if biases else splat(0.0))
-    panels = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
-    # One pass streams its own weights. Several leave the time to fetch the whole next group.
-    upcoming = advance(panels, GROUP_PANELS * stride if count > TILE_ROWS else _LOOKAHEAD)
-    x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
-    multiply_add(
-        tag, x, x_stride, count, panels, stride, GROUP_PANELS, depth, sums, GROUP_COLUMNS, upcoming
+    biases, panels, width = (
+        floats_at(addresses[2 * matrix + 1]),
+        groups * GROUP_PANELS,
+        groups * GROUP_COLUMNS,
     )
-    for row in range(count):
-        target = row_of(op.target, first + row)
-        _write_group(op.epilogue, advance(sums, row * GROUP_COLUMNS), target, group)
+    for index in range(0, width, LANES):
+        bias = load(biases, group * GROUP_COLUMNS + index) if biases else splat(0.0)
+        for row in range(count):
+            store(sums, row * width + index, bias)
+    weights = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
+    # One pass streams its own weights. Several leave the time to fetch all of the next panels.
+    upcoming = advance(weights, panels * stride if count > TILE_ROWS else _LOOKAHEAD)
+    x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
+    multiply_add(tag, x, x_stride, count, weights, stride, panels, depth, sums, width, upcoming)
 
 
 @kernel
