@@ -58,6 +58,8 @@ def test_an_option_that_transformers_cannot_honour_is_refused(tiny_checkpoint, o
         ("gemma2", {"hidden_activation": "silu"}),
         ("granite", {"logits_scaling": 8.0}),
         ("smollm3", {}),
+        ("phi3", {"partial_rotary_factor": 0.75}),
+        *((family, {}) for family in ("mixtral", "qwen3_5", "gemma4_text", "ministral3", "olmo2")),
     ],
 )
 def test_what_only_the_cpu_kernels_have_runs_in_transformers_on_a_gpu(family, options):

@@ -104,9 +104,10 @@ CASES = {
     "smollm3": partial(logits, "smollm3", no_rope_layer_interval=2, pad_token_id=0),
     **{
         family: partial(logits, family)
-        for family in ("qwen3_moe", "gpt_oss", "glm4_moe", "qwen3_5_moe", "qwen4")
+        for family in ("glm4_moe", "gpt_oss", "ministral", "mixtral", "phi3", "qwen3_moe")
     },
-    "olmo2": partial(logits, "olmo2"),
+    **{family: partial(logits, family) for family in ("qwen3_5", "qwen3_next", "qwen4")},
+    "olmo": partial(logits, "olmo2"),
     "ministral3": partial(
         logits,
         "ministral3",
