@@ -1,0 +1,31 @@
+"""Quantised matrices that the CPU's kernels multiply as they are.
+
+A row is a run of blocks, so rows are cut, joined and padded with zeros like those of any tensor.
+The encodings that GGUF has are laid out as in its files.
+"""
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+
+
+class Encoding(Enum):
+    """A value is the name, the weights in a block, and the block's bytes."""
+
+    Q8_0 = ("Q8_0", 32, 34)
+    Q4_0 = ("Q4_0", 32, 18)
+    Q4_K = ("Q4_K", 256, 144)
+    Q5_K = ("Q5_K", 256, 176)
+    Q6_K = ("Q6_K", 256, 210)
+    MXFP4 = ("MXFP4", 32, 17)
+
+    def __init__(self, label: str, block_weights: int, block_bytes: int) -> None:
+        self.label, self.block_weights, self.block_bytes = label, block_weights, block_bytes
+
+
+class Encoded(NamedTuple):
+    encoding: Encoding
+    blocks: torch.Tensor  # uint8, [outputs, a row's bytes]
+    # Column i of the blocks belongs to input order[i]. Columns cannot move between blocks.
+    order: torch.Tensor | None = None
