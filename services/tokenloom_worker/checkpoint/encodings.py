@@ -19,6 +19,9 @@ class Encoding(Enum):
     Q5_K = ("Q5_K", 256, 176)
     Q6_K = ("Q6_K", 256, 210)
     MXFP4 = ("MXFP4", 32, 17)
+    # For AWQ and GPTQ: a float32 scale, a byte for the zero point, and codes laid out as Q4_0's.
+    W4_G32 = ("W4_G32", 32, 21)
+    W4_G128 = ("W4_G128", 128, 69)
 
     def __init__(self, label: str, block_weights: int, block_bytes: int) -> None:
         self.label, self.block_weights, self.block_bytes = label, block_weights, block_bytes

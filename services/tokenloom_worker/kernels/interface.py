@@ -39,6 +39,9 @@ class Linear:
 
     weight: torch.Tensor  # [out, in]
     bias: torch.Tensor | None = None  # [out]
+    # With these two, `weight` is an Encoded's blocks. Only a CPU takes them.
+    stored_as: WeightFormat | None = None
+    order: torch.Tensor | None = None
 
 
 def biases_of(parts: Sequence[Linear]) -> list[torch.Tensor]:
@@ -126,7 +129,10 @@ class Graph(Network, Protocol[Matrix, Rows]):
     def rows(self, width: int) -> Rows: ...
 
     def pack(self, weight_format: WeightFormat, *parts: Linear) -> Matrix:
-        """One matrix whose outputs are those of `parts`, side by side."""
+        """One matrix whose outputs are those of `parts`, side by side.
+
+        A part that is stored in a format keeps it.
+        """
 
     def pack_gated(self, weight_format: WeightFormat, gate: Linear, up: Linear) -> Matrix: ...
 

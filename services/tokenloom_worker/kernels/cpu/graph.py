@@ -12,6 +12,8 @@ from tokenloom_worker.kernels.cpu import packing
 from tokenloom_worker.kernels.cpu.cache import CpuCache
 from tokenloom_worker.kernels.cpu.executor import Executor
 from tokenloom_worker.kernels.cpu.formats import FORMATS, int8
+from tokenloom_worker.kernels.cpu.formats.base import RowForm
+from tokenloom_worker.kernels.cpu.formats.coded.rows import RUN, RUN_FLOATS
 from tokenloom_worker.kernels.cpu.layout import Layout
 from tokenloom_worker.kernels.cpu.ops import attention, linear, rows
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Ending, Epilogue
@@ -23,6 +25,12 @@ from tokenloom_worker.kernels.interface import Activation, CacheShape, Linear, N
 from tokenloom_worker.kernels.quantize import BLOCK
 from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.ranks.group import Ranks
+
+# The kernel, the activations in a block, and the floats that hold them.
+_QUANTISERS = {
+    RowForm.INT16: (linear.rows_to_int16, BLOCK, int8.ROW_BLOCK_FLOATS),
+    RowForm.INT8: (linear.rows_to_int8, RUN, RUN_FLOATS),
+}
 
 
 class CpuGraph:
@@ -40,8 +48,9 @@ class CpuGraph:
         self._stages: list[tuple[NDArray[np.void], Rows, Rows]] = []  # operations, then a join
 
     def rows(self, width: int, per_token: int = 1) -> Rows:
-        # One vector more, so that the rows of a tile do not compete for a set of the cache.
-        stride = round_up(width, math.lcm(GROUP_COLUMNS, BLOCK)) + LANES
+        # An odd number of vectors, so that the rows of a tile do not compete for a set of the
+        # cache. A product that starts within a group may store almost a group past the width.
+        stride = round_up(width, math.lcm(GROUP_COLUMNS, BLOCK)) + GROUP_COLUMNS + LANES
         floats = aligned_zeros(per_token * self._step_tokens * stride)
         return Rows(floats.reshape(-1, stride), stride, width)
 
@@ -72,7 +81,11 @@ class CpuGraph:
         self._program.add(rows.add_normed_rows, normed, Tasks())
 
     def linear(self, x: Rows, matrix: Packed, out: Rows) -> None:
-        self._multiply(x, matrix, out, Epilogue())
+        first = 0  # from left to right, since a product also stores its padding
+        for part in (matrix, *matrix.following):
+            self._multiply(x, part, Rows(out.values[:, first:], out.stride, part.width), Epilogue())
+            first += part.width
+        assert first == out.width
 
     def add_linear(self, x: Rows, matrix: Packed, total: Rows, scale: float) -> None:
         self._multiply(x, matrix, total, Epilogue(Ending.ADD, scale))
@@ -185,12 +198,13 @@ class CpuGraph:
 
     def _as_input(self, x: Rows, matrix: Packed, tasks: Tasks) -> Rows:
         """`x` in the form that the matrix's format multiplies."""
-        if not FORMATS[matrix.format].takes_int16_rows:
+        if (form := FORMATS[matrix.format].row_form) is RowForm.FLOATS:
             return x
-        floats = round_up(x.width, BLOCK) // BLOCK * int8.ROW_BLOCK_FLOATS
+        quantize, block, block_floats = _QUANTISERS[form]
+        floats = round_up(x.width, block) // block * block_floats
         target = self._shared("quantised", floats, tasks.repeats)._replace(width=x.width)
-        quantised = linear.Quantised(x, target, tasks.counted, tasks.repeats)
-        self._program.add(linear.quantize_rows, quantised, tasks)
+        quantised = linear.Quantised(x, target, tasks.counted, tasks.repeats, matrix.order)
+        self._program.add(quantize, quantised, tasks, x.width)
         return target
 
     def _shared(self, purpose: str, width: int, per_token: int) -> Rows:

@@ -6,7 +6,8 @@ one of the up projection, so that one task has both factors of an output.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -30,6 +31,9 @@ class Packed:
     bias: torch.Tensor | None  # float32, padded and ordered like the columns
     width: int  # outputs, without padding
     depth: int
+    order: torch.Tensor | None = None  # see Encoded
+    # Further outputs, in other formats or orders. Each takes a product of its own.
+    following: tuple["Packed", ...] = ()
 
     @property
     def groups(self) -> int:
@@ -57,13 +61,19 @@ def aligned_zeros(floats: int) -> NDArray[np.float32]:
 
 
 def pack(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
+    runs = groupby(parts, lambda p: (p.stored_as, p.order is not None and p.order.tolist()))
+    first, *following = (_pack_alike(weight_format, list(run)) for _, run in runs)
+    return replace(first, following=tuple(following))
+
+
+def _pack_alike(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
     def join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
 
     weight = join([part.weight for part in parts])
     biases = biases_of(parts)
     bias = _pad(join(biases), GROUP_COLUMNS) if biases else None
-    return Packed(weight_format, _panels(weight, FORMATS[weight_format]), bias, *weight.shape)
+    return _packed(weight_format, parts[0], weight, bias, len(weight))
 
 
 def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
@@ -75,7 +85,23 @@ def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
     weight = interleave([gate.weight, up.weight])
     biases = biases_of([gate, up])
     bias = interleave(biases) if biases else None
-    return Packed(weight_format, _panels(weight, FORMATS[weight_format]), bias, *gate.weight.shape)
+    assert gate.stored_as == up.stored_as
+    return _packed(weight_format, gate, weight, bias, len(gate.weight))
+
+
+def _packed(
+    weight_format: WeightFormat,
+    like: Linear,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    width: int,
+) -> Packed:
+    depth = weight.shape[1]
+    if like.stored_as:
+        weight_format, depth = like.stored_as, round(depth / like.stored_as.weight_bytes)
+    order = None if like.order is None else like.order.long().contiguous()
+    panels = _panels(weight, depth, FORMATS[weight_format])
+    return Packed(weight_format, panels, bias, width, depth, order)
 
 
 def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
@@ -83,13 +109,12 @@ def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
 
 
-def _panels(weight: torch.Tensor, layout: CpuFormat) -> torch.Tensor:
-    count, depth = round_up(len(weight), GROUP_COLUMNS) // LANES, weight.shape[1]
-    size = layout.panel_elements(depth)
+def _panels(weight: torch.Tensor, depth: int, layout: CpuFormat) -> torch.Tensor:
+    count, size = round_up(len(weight), GROUP_COLUMNS) // LANES, layout.panel_elements(depth)
     memory = aligned_zeros(count * size * layout.storage.itemsize // 4)
     panels = torch.from_numpy(memory).view(layout.storage).view(count, size)
     # Piece by piece: a vocabulary is too large to copy.
     for index, piece in enumerate(weight.split(_PIECE_PANELS * LANES)):
-        columns = _pad(piece, LANES).reshape(-1, LANES, depth)
+        columns = _pad(piece, LANES).unflatten(0, (-1, LANES))
         layout.fill(panels[index * _PIECE_PANELS :][: len(columns)], columns)
     return panels

@@ -16,14 +16,13 @@ from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
 from tokenloom_worker.kernels.cpu.vector import HAS_AVX512, LANES, Pointer, advance, emit_store
 
-TILE_ROWS = 6
 # Vectors that stay in registers beside the operands.
 _ACCUMULATORS = 24 if HAS_AVX512 else 6
 
 
-def _tile_shapes() -> list[tuple[int, int]]:
+def _tile_shapes(most_rows: int) -> list[tuple[int, int]]:
     """(rows, panels). Few rows take more panels, to have enough independent chains in flight."""
-    shapes = itertools.product(range(1, TILE_ROWS + 1), (1, 2, 4))
+    shapes = itertools.product(range(1, most_rows + 1), (1, 2, 4))
     return [(r, p) for r, p in shapes if r * p <= _ACCUMULATORS]
 
 
@@ -34,7 +33,7 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[3])
-        for shape in _tile_shapes():
+        for shape in _tile_shapes(weight_format.tile_rows):
             pairs = zip(args[1:3], shape, strict=True)
             same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
             with builder.if_then(builder.and_(*same)):
@@ -43,10 +42,16 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
     return types.void(tag, types.intp, types.intp, operands), emit
 
 
+@intrinsic
+def most_tile_rows(_: Any, tag: Any) -> Any:
+    rows = format_numbered(len(tag)).tile_rows
+    return types.intp(tag), lambda context, *_: context.get_constant(types.intp, rows)
+
+
 @kernel
-def fits_one_tile(rows: int, panels: int) -> bool:
+def fits_one_tile(tag: Tag, rows: int, panels: int) -> bool:
     """Whether each pass over these rows reads all of these panels side by side."""
-    return min(rows, TILE_ROWS) * panels <= _ACCUMULATORS
+    return min(rows, most_tile_rows(tag)) * panels <= _ACCUMULATORS
 
 
 @kernel
@@ -68,13 +73,14 @@ def multiply_add(
     `upcoming` is the next call's weights. Each pass over these prefetches an equal part of those,
     so that memory is busy for as long as the arithmetic is.
     """
-    passes = (rows + TILE_ROWS - 1) // TILE_ROWS
+    passes = (rows + most_tile_rows(tag) - 1) // most_tile_rows(tag)
     pace = (LANES + passes - 1) // passes
+    steps = min(depth, panel_stride // LANES) if panel_stride else depth  # vectors in a panel
     row = 0
     for index in range(passes):
         # Tiles are of equal height, since a thin one would wait on latency.
         tile_rows = (rows - row) // (passes - index)
-        tile_x, ahead = advance(x, row * x_stride), advance(upcoming, index * pace * depth)
+        tile_x, ahead = advance(x, row * x_stride), advance(upcoming, index * pace * steps)
         panel = 0
         while panel < panels:
             fit = min(_ACCUMULATORS // tile_rows, panels - panel)

@@ -1,6 +1,7 @@
 """What a weight format must provide on the CPU."""
 
 from abc import ABC, abstractmethod
+from enum import Enum
 from typing import Any
 
 import torch
@@ -8,12 +9,21 @@ import torch
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 
 
+class RowForm(Enum):
+    """Of the activations that a format multiplies."""
+
+    FLOATS = "floats"
+    INT16 = "int16"  # see int8.py
+    INT8 = "int8"  # see coded/rows.py
+
+
 class CpuFormat(ABC):
     """A panel holds LANES outputs of a matrix, along the whole depth."""
 
     storage: torch.dtype  # of a panel's elements
     element: Any  # a Numba type of the same size
-    takes_int16_rows = False  # from int8.quantize_row, in place of floats
+    row_form = RowForm.FLOATS
+    tile_rows = 6  # the most that share a pass over the weights
 
     @abstractmethod
     def panel_elements(self, depth: int) -> int: ...

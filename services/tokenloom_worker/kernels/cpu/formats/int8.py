@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
+from tokenloom_worker.kernels.cpu.formats.base import CpuFormat, RowForm
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
 from tokenloom_worker.kernels.cpu.vector import (
@@ -50,7 +50,7 @@ _BYTE_PAIRS, _SHORT_PAIRS, _INT_PAIRS = (
 
 class Int8(CpuFormat):
     storage, element = torch.int8, types.int8
-    takes_int16_rows = True
+    row_form = RowForm.INT16
 
     def panel_elements(self, depth: int) -> int:
         return -(-depth // BLOCK) * PANEL_BLOCK_BYTES

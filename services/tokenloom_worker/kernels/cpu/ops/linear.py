@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom_worker.kernels.cpu.formats import Tag
-from tokenloom_worker.kernels.cpu.formats.int8 import quantize_row
+from tokenloom_worker.kernels.cpu.formats import Tag, int8
+from tokenloom_worker.kernels.cpu.formats.coded import rows as byte_rows
 from tokenloom_worker.kernels.cpu.jit import kernel
 from tokenloom_worker.kernels.cpu.ops.rows import gated, soft_capped
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Ints
 from tokenloom_worker.kernels.cpu.tiles import (
-    TILE_ROWS,
     fits_one_tile,
+    most_tile_rows,
     multiply_add,
     store_widened,
     weights_at,
@@ -73,6 +73,7 @@ class Quantised(NamedTuple):
     target: Rows
     counted: int
     repeats: int
+    order: Ints = None  # of the source's columns
 
 
 class Lookup(NamedTuple):
@@ -98,7 +99,8 @@ def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
         batches = (rows + TASK_ROWS - 1) // TASK_ROWS
         matrix, first = 0, rows * batch // batches
         count = rows * (batch + 1) // batches - first
-    together = op.task_groups if fits_one_tile(count, op.task_groups * GROUP_PANELS) else 1
+    fits = fits_one_tile(op.matrices.tag, count, op.task_groups * GROUP_PANELS)
+    together = op.task_groups if fits else 1
     for start in range(group, group + op.task_groups, together):
         _sum_groups(op, matrix, first, count, start, together, sums)
         for row in range(count):
@@ -125,7 +127,7 @@ def _sum_groups(
             store(sums, row * width + index, bias)
     weights = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
     # One pass streams its own weights. Several leave the time to fetch all of the next panels.
-    upcoming = advance(weights, panels * stride if count > TILE_ROWS else _LOOKAHEAD)
+    upcoming = advance(weights, panels * stride if count > most_tile_rows(tag) else _LOOKAHEAD)
     x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
     multiply_add(tag, x, x_stride, count, weights, stride, panels, depth, sums, width, upcoming)
 
@@ -146,9 +148,20 @@ def _write_group(epilogue: Epilogue, sums: Pointer, target: Pointer, group: int)
 
 
 @kernel
-def quantize_rows(op: Quantised, step: Step, task: int, _: Pointer) -> None:
+def rows_to_int16(op: Quantised, step: Step, task: int, _: Pointer) -> None:
     for row in task_rows(task, step.counts[op.counted] * op.repeats):
-        quantize_row(row_of(op.source, row), op.source.width, row_of(op.target, row))
+        int8.quantize_row(row_of(op.source, row), op.source.width, row_of(op.target, row))
+
+
+@kernel
+def rows_to_int8(op: Quantised, step: Step, task: int, scratch: Pointer) -> None:
+    for row in task_rows(task, step.counts[op.counted] * op.repeats):
+        x = row_of(op.source, row)
+        if op.order:
+            for index in range(op.source.width):
+                scratch[index] = x[op.order[index]]
+            x = scratch
+        byte_rows.quantize_row(x, op.source.width, row_of(op.target, row))
 
 
 @kernel
