@@ -88,9 +88,10 @@ class WorkerSettings(Traced, MeshServer):
         "The precision of the weights. auto keeps the one that they are stored in.",
         scope=_LOADING,
     )
-    quantize: Literal["none", "int8"] = option(
+    quantize: Literal["none", "int8", "int4"] = option(
         "none",
-        "int8 halves a 16-bit model's memory, and speeds it up, for a little accuracy.",
+        "int8 halves a 16-bit model's memory, and speeds it up, for a little accuracy. "
+        "On a CPU, int4 almost halves it again, and loses more.",
         scope=_LOADING,
     )
     speculate: int = option(

@@ -32,3 +32,15 @@ class Encoded(NamedTuple):
     blocks: torch.Tensor  # uint8, [outputs, a row's bytes]
     # Column i of the blocks belongs to input order[i]. Columns cannot move between blocks.
     order: torch.Tensor | None = None
+
+
+def in_pairs(packed: torch.Tensor) -> torch.Tensor:
+    """Each byte of the last axis gives its low nibble, and then its high one."""
+    wide = packed.short()
+    return ((wide | wide << 4) & 0x0F0F).view(torch.uint8)
+
+
+def in_halves(codes: torch.Tensor) -> torch.Tensor:
+    """Packs a block as GGUF does: its first half in the low nibbles, its second in the high."""
+    first, second = codes.chunk(2, dim=-1)
+    return first | second << 4

@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 tensors, each of which is stored with its scales and is widened as it is read."""
+"""FP8 and MXFP4 tensors, each of which is stored with its scales."""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+
+from tokenloom_worker.checkpoint.encodings import Encoded, Encoding, in_halves, in_pairs
 
 METHODS = ("fp8", "mxfp4")  # as config.json names them
 
@@ -19,6 +21,15 @@ class Scaled(NamedTuple):
     scales: str
     shape: tuple[int, ...]  # once it is widened
     unused: tuple[str, ...] = ()
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return Encoding.MXFP4 if self.values.endswith("_blocks") else None
+
+    def encode(self, values: torch.Tensor, scales: torch.Tensor) -> Encoded:
+        """One entry of an MXFP4 stack."""
+        blocks = torch.cat([scales.view(torch.uint8)[..., None], in_halves(in_pairs(values))], -1)
+        return Encoded(Encoding.MXFP4, blocks.flatten(1))
 
     def widen(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         """Takes the two tensors, or the same entry of each."""

@@ -10,8 +10,10 @@ from weakref import WeakValueDictionary
 import torch
 
 from tokenloom_service.findings import Fault
+from tokenloom_worker.checkpoint.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import DTYPES, WeightFiles, open_file
+from tokenloom_worker.checkpoint.four_bit import Packing, find_four_bit
 from tokenloom_worker.checkpoint.scaled import find_scaled
 
 _MAPPED_BYTES = 2**26  # read from a .bin file before it is mapped anew, which lets its pages go
@@ -25,6 +27,12 @@ class TensorSource(Protocol):
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         """The tensor, or only `tensor[index]`. It may be mapped from a file: keep only a copy."""
 
+    def encoding(self, name: str) -> Encoding | None:
+        """Of a matrix, or a stack of them, that can be had without widening it."""
+
+    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
+        """That matrix, as [outputs, inputs] whatever `shapes` says."""
+
     def release(self, name: str) -> None:
         """Says, once, that every part of it has been read."""
 
@@ -33,9 +41,9 @@ class TensorSource(Protocol):
 
 
 class FileTensors:
-    """Of safetensors or .bin files. FP8 and MXFP4 tensors appear as plain ones."""
+    """Of safetensors or .bin files. Quantised tensors appear as plain ones."""
 
-    def __init__(self, files: WeightFiles) -> None:
+    def __init__(self, files: WeightFiles, packing: Packing | None = None) -> None:
         self._files = files
         self.shapes = {name: tuple(tensor.shape) for name, tensor in files.tensors.items()}
         self._scaled = find_scaled(files.tensors)
@@ -43,16 +51,34 @@ class FileTensors:
             for part in (scaled.values, scaled.scales, *scaled.unused):
                 self.shapes.pop(part, None)
             self.shapes[name] = scaled.shape
+        self._four_bit = find_four_bit(files.tensors, packing) if packing else {}
+        for name, matrix in self._four_bit.items():
+            for part in matrix.parts:
+                del self.shapes[part]
+            self.shapes[name] = matrix.shape
         self._headers: dict[Path, tuple[int, dict[str, Any]]] = {}
         self._bin_path: Path | None = None
         self._bin: dict[str, torch.Tensor] = {}
         self._bin_read_bytes = 0
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
+        if matrix := self._four_bit.get(name):
+            widened = matrix.widened(self._read_stored)
+            return widened if index is None else widened[index]
         if not (scaled := self._scaled.get(name)):
             return self._read_stored(name, index)
         values = self._read_stored(scaled.values, index)
         return scaled.widen(values, self._read_stored(scaled.scales, index))
+
+    def encoding(self, name: str) -> Encoding | None:
+        quantised = self._four_bit.get(name) or self._scaled.get(name)
+        return quantised.encoding if quantised else None
+
+    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
+        if matrix := self._four_bit.get(name):
+            return matrix.encoded(self._read_stored)
+        scaled = self._scaled[name]
+        return scaled.encode(*(self._read_stored(n, index) for n in (scaled.values, scaled.scales)))
 
     def release(self, name: str) -> None:
         """Nothing is held."""
@@ -60,7 +86,7 @@ class FileTensors:
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self.read(first), self.read(second))
 
-    def _read_stored(self, name: str, index: int | None) -> torch.Tensor:
+    def _read_stored(self, name: str, index: int | None = None) -> torch.Tensor:
         with blaming("files", path := self._files.path_of[name]):
             if path.suffix == ".safetensors":
                 return self._read_range(path, name, index)
@@ -107,6 +133,12 @@ class ModelTensors:
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         tensor: torch.Tensor = self._tensors[name].detach()
         return tensor if index is None else tensor[index]
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
+
+    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
+        raise KeyError(name)
 
     def release(self, name: str) -> None:
         if len(self.shapes[name]) > 1:

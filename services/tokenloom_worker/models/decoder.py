@@ -5,10 +5,12 @@ In a split model each buffer has one rank's columns, and every product reads the
 
 import math
 
+from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import (
     CacheShape,
     Graph,
     HeadsShape,
+    Linear,
     Matrix,
     RecurrenceShape,
     Rows,
@@ -79,7 +81,13 @@ def record(weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Mat
 def _embedding_and_head(r: Recorder[Matrix, Rows]) -> tuple[Matrix, Matrix]:
     spec, weights, shard = r.spec, r.weights, r.shard
     whole = weights.linear(spec.embedding)
-    table = r.graph.pack(weights.format_of(spec.embedding), shard.inputs(whole))
+    if shard.count == 1:
+        table = r.graph.pack(weights.format_of(spec.embedding), whole)
+    elif whole.stored_as:  # its blocks cannot be cut between ranks
+        columns = shard.inputs(Linear(weights.widened(spec.embedding)))
+        table = r.graph.pack(WeightFormat.FLOAT32, columns)
+    else:
+        table = r.graph.pack(weights.format_of(spec.embedding), shard.inputs(whole))
     if not weights.tied:
         del whole
         return table, r.matrix(spec.head)

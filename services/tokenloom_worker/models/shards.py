@@ -4,7 +4,7 @@ A matrix is split by its outputs, never along a sum. So each number is computed 
 an unsplit model would compute it, and ranks only copy results to each other.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,7 +56,7 @@ class Shard:
 
     def _rows(self, linear: Linear, width: int) -> Linear:
         bias = None if linear.bias is None else self._cut(linear.bias, width)
-        return Linear(self._cut(linear.weight, width), bias)
+        return replace(linear, weight=self._cut(linear.weight, width), bias=bias)
 
     def _cut(self, whole: torch.Tensor, width: int) -> torch.Tensor:
         own = whole[self.index * width :][:width]

@@ -279,6 +279,11 @@ class DecoderSpec:
     def attentions(self) -> Iterator[AttentionSpec]:
         return (a for layer in self.layers if isinstance(a := layer.attention, AttentionSpec))
 
+    def mixtures(self) -> Iterator[MoeSpec]:
+        for layer in self.layers:
+            branches = layer.mlp.branches if isinstance(layer.mlp, BranchesSpec) else (layer.mlp,)
+            yield from (branch for branch in branches if isinstance(branch, MoeSpec))
+
     def leaves(self) -> Iterator[LinearSpec | NormSpec | TensorSpec]:
         return _parts(self)
 

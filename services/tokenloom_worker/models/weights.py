@@ -17,8 +17,8 @@ from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, Prec
 class DecoderWeights:
     """Holds no tensor. Each is read when it is asked for, and rounded to `dtype`.
 
-    Matrices that are multiplied together, as a layer's query, key and value are, get the first
-    one's format.
+    With `keeps_encodings`, a matrix that the source has quantised stays as it is. Any others that
+    are multiplied together, as a layer's query, key and value are, get the first one's format.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class DecoderWeights:
         source: TensorSource,
         dtype: torch.dtype,
         format_of: Callable[[LinearSpec], WeightFormat],
+        keeps_encodings: bool = False,
     ) -> None:
         self.spec, self.dtype = spec, dtype
         self._source, self._chosen_format = source, format_of
@@ -40,15 +41,28 @@ class DecoderWeights:
         self._reads_left: Counter[str] = Counter()
         for name, stored in self.stored_names.items():
             self._reads_left[stored] += layout.uses[name]
+        self._kept = self._encoded_matrices() if keeps_encodings else {}
 
     def format_of(self, spec: LinearSpec) -> WeightFormat:
+        return self._kept.get(spec) or self.format_from_floats(spec)
+
+    def format_from_floats(self, spec: LinearSpec) -> WeightFormat:
         if spec.precision == Precision.ANY:
             return self._chosen_format(spec)
         return WeightFormat.of(self._dtype_of(spec))
 
     def linear(self, spec: LinearSpec) -> Linear:
-        dtype = self._dtype_of(spec)
-        return Linear(*(self._read(place).to(dtype) for place in self._layout.places(spec)))
+        dtype, (matrix, *biases) = self._dtype_of(spec), self._layout.places(spec)
+        bias = self._read(*biases).to(dtype) if biases else None
+        if spec not in self._kept:
+            return Linear(self._read(matrix).to(dtype), bias)
+        encoded = self._source.read_encoded(self.stored_names[matrix.name], matrix.entry)
+        blocks = matrix._replace(transposed=False).cut(encoded.blocks)
+        return Linear(blocks, bias, self._kept[spec], encoded.order)
+
+    def widened(self, spec: LinearSpec) -> torch.Tensor:
+        """The weights that `linear` stands for, with nothing rounded."""
+        return self._read(self._layout.places(spec)[0])
 
     def norm(self, spec: NormSpec) -> Norm:
         weight = torch.ones(spec.width)
@@ -64,6 +78,12 @@ class DecoderWeights:
         matrices = (m for m in self.spec.matrices() if not (self.tied and m is self.spec.head))
         return int(sum(m.outputs * m.inputs * self.format_of(m).weight_bytes for m in matrices))
 
+    def commonest_format(self) -> WeightFormat:
+        counts: Counter[WeightFormat] = Counter()
+        for matrix in self._kept or self.spec.matrices():
+            counts[self.format_of(matrix)] += matrix.outputs * matrix.inputs
+        return counts.most_common(1)[0][0]
+
     def findings(self) -> list[Finding]:
         """What the names and shapes show."""
         shapes = {name: self._source.shapes[stored] for name, stored in self.stored_names.items()}
@@ -78,6 +98,19 @@ class DecoderWeights:
             left_over=[n for n in self._source.shapes if not (n in used or n.startswith(ignored))],
         )
         return findings or ([mismatches.TIE_CONFLICT] if self.spec.tied and not self.tied else [])
+
+    def _encoded_matrices(self) -> dict[LinearSpec, WeightFormat]:
+        kept = {}
+        for matrix in (m for m in self.spec.matrices() if m.precision == Precision.ANY):
+            name = self.stored_names.get(self._layout.places(matrix)[0].name)
+            if name and (encoding := self._source.encoding(name)):
+                kept[matrix] = WeightFormat.named(encoding.label)
+        for moe in self.spec.mixtures():  # one product serves all of a layer's experts
+            gated = [matrix for expert in moe.experts for matrix in (expert.gate, expert.up)]
+            for alike in (gated, [expert.down for expert in moe.experts]):
+                for matrix in alike if len(set(map(kept.get, alike))) > 1 else ():
+                    kept.pop(matrix, None)
+        return kept
 
     def _dtype_of(self, spec: LinearSpec) -> torch.dtype:
         return torch.float32 if spec.precision == Precision.FLOAT32 else self.dtype

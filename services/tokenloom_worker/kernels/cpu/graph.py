@@ -91,7 +91,12 @@ class CpuGraph:
         self._multiply(x, matrix, total, Epilogue(Ending.ADD, scale))
 
     def gated_linear(self, x: Rows, matrix: Packed, out: Rows, activation: Activation) -> None:
-        self._multiply(x, matrix, out, Epilogue(Ending.GATE, activation=activation))
+        if not matrix.following:
+            self._multiply(x, matrix, out, Epilogue(Ending.GATE, activation=activation))
+            return
+        self._multiply(x, matrix, gate := self._shared("gate", out.width, 1), Epilogue())
+        self._multiply(x, matrix.following[0], out, Epilogue())
+        self._program.add(rows.gate_rows, rows.Gated(gate, out, activation), Tasks())
 
     def rotate_and_cache(
         self, qkv: Rows, layer: int, norms: tuple[Norm, Norm] | None, rotations: Rotations | None

@@ -44,6 +44,7 @@ def matrices_of(packed: Sequence[Packed]) -> Matrices:
     """For matrices of one shape and format, which the caller keeps alive."""
     first = packed[0]
     assert len({(m.format, m.width, m.depth) for m in packed}) == 1
+    assert len(packed) == 1 or all(m.order is None and not m.following for m in packed)
     addresses = [(m.panels.data_ptr(), 0 if m.bias is None else m.bias.data_ptr()) for m in packed]
     table = np.array(addresses, np.int64)
     return Matrices(tag_of(first.format), table, first.groups, first.panels.shape[1])
@@ -61,8 +62,7 @@ def aligned_zeros(floats: int) -> NDArray[np.float32]:
 
 
 def pack(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
-    runs = groupby(parts, lambda p: (p.stored_as, p.order is not None and p.order.tolist()))
-    first, *following = (_pack_alike(weight_format, list(run)) for _, run in runs)
+    first, *following = (_pack_alike(weight_format, list(run)) for _, run in groupby(parts, _kind))
     return replace(first, following=tuple(following))
 
 
@@ -77,6 +77,9 @@ def _pack_alike(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
 
 
 def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
+    if _kind(gate) != _kind(up):
+        return pack(weight_format, [gate, up])
+
     def interleave(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         half = GROUP_COLUMNS // 2
         halves = [_pad(tensor, half).reshape(-1, half, *tensor.shape[1:]) for tensor in tensors]
@@ -85,8 +88,11 @@ def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
     weight = interleave([gate.weight, up.weight])
     biases = biases_of([gate, up])
     bias = interleave(biases) if biases else None
-    assert gate.stored_as == up.stored_as
     return _packed(weight_format, gate, weight, bias, len(gate.weight))
+
+
+def _kind(part: Linear) -> object:
+    return part.stored_as, part.order is not None and part.order.tolist()
 
 
 def _packed(

@@ -13,7 +13,7 @@ def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: R
     graph, weights, shard = r.graph, r.weights, r.shard
     projections = [p for p in (attention.query, attention.key, attention.value) if p]
     parts = (shard.heads(weights.linear(projection)) for projection in projections)
-    matrix = graph.pack(weights.format_of(attention.query), *parts)
+    matrix = graph.pack(weights.format_from_floats(attention.query), *parts)
     qkv = r.rows("qkv", sum(p.outputs for p in projections) // shard.count)
     attended = r.rows("attended", attention.query.outputs // shard.count)
 
@@ -37,7 +37,7 @@ def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: R
 def recur(r: Recorder[Matrix, Rows], index: int, net: DeltaNetSpec, x: Rows) -> Rows:
     graph, weights, width = r.graph, r.weights, net.gate.outputs
     projections = (net.qkv, net.beta, net.decay, net.gate)
-    matrix = graph.pack(weights.format_of(net.qkv), *map(weights.linear, projections))
+    matrix = graph.pack(weights.format_from_floats(net.qkv), *map(weights.linear, projections))
     gate_column = sum(projection.outputs for projection in projections[:-1])
     inputs, out = r.rows("qkv", gate_column + width), r.rows("attended", width)
     # In float64 and rounded, which hides the differences between processors.

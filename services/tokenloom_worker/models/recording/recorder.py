@@ -33,7 +33,7 @@ class Recorder(Generic[Matrix, Rows]):
 
     def gated_matrix(self, mlp: MlpSpec | ExpertSpec) -> Matrix:
         parts = (self.shard.outputs(self.weights.linear(part)) for part in (mlp.gate, mlp.up))
-        return self.graph.pack_gated(self.weights.format_of(mlp.gate), *parts)
+        return self.graph.pack_gated(self.weights.format_from_floats(mlp.gate), *parts)
 
     def product(self, purpose: str, x: Rows, linear: LinearSpec) -> Rows:
         """`x` is joined, and the result has this rank's columns."""

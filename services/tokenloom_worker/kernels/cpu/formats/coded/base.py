@@ -57,7 +57,9 @@ class Coded(CpuFormat):
     def panel_elements(self, depth: int) -> int:
         return -(-depth // self.block_weights) * self.block_bytes * LANES
 
-    def lay_out(self, panels: torch.Tensor, codes: torch.Tensor, fields: list[torch.Tensor]) -> None:
+    def lay_out(
+        self, panels: torch.Tensor, codes: torch.Tensor, fields: list[torch.Tensor]
+    ) -> None:
         """Each is [panels, LANES, blocks, count], and becomes [panels, blocks, count, LANES]."""
         parts = [part.permute(0, 2, 3, 1) for part in (codes.view(torch.int32), *fields)]
         parts[0] = planes.pack(parts[0].contiguous(), self.bits)
@@ -73,7 +75,9 @@ class Coded(CpuFormat):
             starts = [tile.at(panel, passed, LANES) for panel in tile.panels]
             scales = [self._emit_header_of(builder, start) for start in starts]
             with cgutils.for_range(builder, constant(runs)) as run:
-                due = builder.add(passed, builder.mul(run.index, constant(self.block_bytes // runs)))
+                due = builder.add(
+                    passed, builder.mul(run.index, constant(self.block_bytes // runs))
+                )
                 for step in range(0, -(-self.block_bytes // runs), VECTOR_BYTES // LANES):
                     tile.prefetch(builder.add(due, constant(step)))
                 number = builder.add(builder.mul(block.index, constant(runs)), run.index)

@@ -102,7 +102,9 @@ class Avx2(_Native):
 
     def total(self) -> Any:
         ones = ir.Constant(self._SHORTS, [1] * 2 * LANES)
-        sums = self._call(self.builder, self.of_shorts, INT32, (_INT16, self._pairs), (_INT16, ones))
+        sums = self._call(
+            self.builder, self.of_shorts, INT32, (_INT16, self._pairs), (_INT16, ones)
+        )
         self._total = self.builder.add(self._total, sums)
         self._pairs, self._added = ir.Constant(self._SHORTS, None), 0
         return self._total

@@ -51,7 +51,10 @@ class Q4_K(Repacked):  # noqa: N801
             multiple = builder.zext(emit_lanes(builder, multiples, index, _BYTE), INTS)
             return builder.fmul(builder.sitofp(multiple, FLOATS), unit)
 
-        return lambda span: (times(units[0], span), times(units[1], builder.add(span, span.type(8))))
+        return lambda span: (
+            times(units[0], span),
+            times(units[1], builder.add(span, span.type(8))),
+        )
 
 
 class Q5_K(Q4_K):  # noqa: N801
