@@ -57,14 +57,10 @@ class Coded(CpuFormat):
     def panel_elements(self, depth: int) -> int:
         return -(-depth // self.block_weights) * self.block_bytes * LANES
 
-    def lay_out(
-        self, panels: torch.Tensor, codes: torch.Tensor, fields: list[torch.Tensor]
-    ) -> None:
-        """Each is [panels, LANES, blocks, count], and becomes [panels, blocks, count, LANES]."""
-        parts = [part.permute(0, 2, 3, 1) for part in (codes.view(torch.int32), *fields)]
-        parts[0] = planes.pack(parts[0].contiguous(), self.bits)
-        as_bytes = [part.contiguous().view(torch.uint8).flatten(2) for part in parts]
-        torch.cat(as_bytes, dim=2, out=panels.view(len(panels), -1, self.block_bytes * LANES))
+    def lay_out(self, panels: torch.Tensor, codes: torch.Tensor, *header: torch.Tensor) -> None:
+        """Each is [panels, blocks, count, LANES]. The codes are in words of four."""
+        parts = [p.view(torch.uint8).flatten(2) for p in (planes.pack(codes, self.bits), *header)]
+        torch.cat(parts, dim=2, out=panels.view(len(panels), -1, self.block_bytes * LANES))
 
     def emit_tile(self, tile: Tile) -> None:
         builder, constant = tile.builder, tile.depth.type
@@ -140,8 +136,8 @@ class Repacked(Coded):
     """A format that is filled from a checkpoint's own blocks, and takes just as many bytes."""
 
     @abstractmethod
-    def split(self, blocks: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """[panels, LANES, blocks, bytes] gives a byte for each code, and the header's fields."""
+    def split(self, blocks: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """[panels, LANES, blocks, bytes] gives the codes and the header, for `lay_out`."""
 
     def fill(self, panels: torch.Tensor, columns: torch.Tensor) -> None:
         self.lay_out(panels, *self.split(columns.unflatten(2, (-1, self.block_bytes))))
@@ -186,12 +182,15 @@ def emit_times(builder: Any, vector: Any, factor: float) -> Any:
     return builder.fmul(vector, ir.Constant(FLOATS, [factor] * LANES))
 
 
-def nibbles(packed: torch.Tensor) -> torch.Tensor:
-    """All of the last axis's low nibbles, then all of its high ones."""
-    return torch.cat([packed & 15, packed >> 4], dim=-1)
-
-
 def field(blocks: torch.Tensor, start: int, dtype: torch.dtype, count: int = 1) -> torch.Tensor:
-    """A copy, since it may not be aligned."""
+    """From [panels, LANES, blocks, bytes], at any alignment, to [panels, blocks, count, LANES]."""
     own = blocks[..., start : start + count * dtype.itemsize]
-    return own.clone(memory_format=torch.contiguous_format).view(dtype)
+    aligned = own.clone(memory_format=torch.contiguous_format).view(dtype)
+    return aligned.permute(0, 2, 3, 1).contiguous()
+
+
+def bit_fields(packed: torch.Tensor, bits: int, run_words: int) -> torch.Tensor:
+    """Unpacks [..., words, LANES]. Each run gives the low bits of its bytes, then the next ones."""
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32)[:, None, None]
+    shifted = packed.unflatten(-2, (-1, 1, run_words)) >> shifts
+    return shifted.bitwise_and_(0x01010101 * (2**bits - 1)).flatten(-4, -2)

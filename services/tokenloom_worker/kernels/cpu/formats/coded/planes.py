@@ -43,12 +43,13 @@ def _mask(bits: int, shift: int) -> int:
 
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Words of four codes, [..., count, LANES], become [..., count * bits / 8, LANES]."""
-    *outer, count, _ = codes.shape
-    stored = codes.new_zeros(*outer, count * bits // 8, LANES)
-    for vector, pieces in zip(codes.unbind(-2), _pieces(bits, count), strict=True):
+    # The pattern repeats every eight vectors, so all runs are packed at once.
+    runs = codes.unflatten(-2, (-1, count := min(8, codes.shape[-2])))
+    stored = runs.new_zeros(*runs.shape[:-2], count * bits // 8, LANES)
+    for vector, pieces in zip(runs.unbind(-2), _pieces(bits, count), strict=True):
         for piece in pieces:
-            stored[..., piece.stored, :] |= (vector & piece.mask) << piece.shift
-    return stored
+            stored[..., piece.stored, :].bitwise_or_((vector & piece.mask) << piece.shift)
+    return stored.flatten(-3, -2)
 
 
 def emit_unpack(builder: Any, start: Any, bits: int, count: int) -> Iterator[Any]:
