@@ -61,7 +61,7 @@ class GgufTensors:
 
     def _is_as_stored(self, origin: Origin) -> bool:
         steps = origin.entry, origin.rows, origin.order, origin.undo
-        stored = tuple(self._file.tensors[origin.names[0]].shape)
+        stored = self._file.tensors[origin.names[0]].shape
         return stored == origin.shape and all(step is None for step in steps)
 
 

@@ -1,6 +1,5 @@
 """The architectures that are read from GGUF: each one's config, and where its tensors are."""
 
-import math
 import re
 import reprlib
 from collections.abc import Mapping
@@ -100,8 +99,8 @@ def _renamed(header: Header, names: Mapping[str, str]) -> tuple[Layer, dict[int,
     outside: Layer = {}
     layers: dict[int, Layer] = {}
     for stored, tensor in header.file.tensors.items():
-        group, own, shape = outside, stored, tuple(tensor.shape)
-        if stored in _IN_THE_CONFIG or not (shape and math.prod(shape)):
+        group, own, shape = outside, stored, tensor.shape
+        if stored in _IN_THE_CONFIG:
             continue
         if match := re.fullmatch(r"blk\.([0-9]{1,9})\.(.+)", stored):
             if header.layers <= (index := int(match[1])) < header.blocks:

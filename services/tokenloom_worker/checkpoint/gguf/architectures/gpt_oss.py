@@ -23,7 +23,9 @@ def _config(header: Header) -> Config:
     return common(header, "gpt_oss", intermediate_size=inner) | {
         "rope_parameters": rope,
         "sliding_window": header.count("attention.sliding_window"),
-        "layer_types": header.layer_types("sliding_attention", "attention.sliding_window_pattern", 2),
+        "layer_types": header.layer_types(
+            "sliding_attention", "attention.sliding_window_pattern", 2
+        ),
         "num_local_experts": count,
         "num_experts_per_tok": chosen,
         "swiglu_limit": 7.0,  # is not stored either

@@ -1,6 +1,5 @@
 """A file's metadata as checked values, and the part of a config that every architecture has."""
 
-import math
 import reprlib
 from typing import Any
 
@@ -80,9 +79,9 @@ class Header:
         return f"blk.0.{name}" in self.file.tensors
 
     def rows(self, name: str) -> int:
-        if name not in self.file.tensors or not math.prod(shape := self.file.tensors[name].shape):
+        if name not in self.file.tensors:
             raise Fault("weights", f"the GGUF file has no tensor {name}", CONVERT_AGAIN)
-        return shape[0]
+        return self.file.tensors[name].shape[0]
 
     def bad(self, key: str, wanted: str) -> Fault:
         value = self.get(key)

@@ -13,7 +13,9 @@ def _config(header: Header) -> Config:
     return common(header, "olmo3") | {
         "rope_parameters": {"full_attention": rope, "sliding_attention": sliding},
         "sliding_window": window,
-        "layer_types": header.layer_types("sliding_attention", "attention.sliding_window_pattern", 4),
+        "layer_types": header.layer_types(
+            "sliding_attention", "attention.sliding_window_pattern", 4
+        ),
     }
 
 

@@ -56,7 +56,9 @@ class Origin:
 
     def _misshapen(self, wanted: str) -> Fault:
         found = f"{' with '.join(self.names)} has the shape {list(self.shape)}"
-        return Fault("weights", f"{found}, but the GGUF file's metadata needs {wanted}", CONVERT_AGAIN)
+        return Fault(
+            "weights", f"{found}, but the GGUF file's metadata needs {wanted}", CONVERT_AGAIN
+        )
 
 
 def joined(parts: Sequence[Origin]) -> Origin:

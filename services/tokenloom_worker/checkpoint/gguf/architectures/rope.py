@@ -40,7 +40,7 @@ def factors(header: Header, name: str, rotated: int) -> list[float] | None:
     """What each frequency is divided by, if the file has that tensor."""
     if name not in header.file.tensors:
         return None
-    if tuple(header.file.tensors[name].shape) == (rotated // 2,):
+    if header.file.tensors[name].shape == (rotated // 2,):
         values: list[float] = header.file.read(name).tolist()
         if all(0 < value < math.inf for value in values):
             return values
