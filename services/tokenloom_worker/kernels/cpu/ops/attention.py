@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenloom_worker.kernels.cpu.formats import tag_of
 from tokenloom_worker.kernels.cpu.jit import kernel
-from tokenloom_worker.kernels.cpu.ops.rows import rms_norm, soft_capped
+from tokenloom_worker.kernels.cpu.ops.rows import rms_norm, soft_capped, store_within
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Floats, Ints
 from tokenloom_worker.kernels.cpu.tiles import multiply_add
@@ -121,14 +121,21 @@ def rotate_and_cache(op: Rotated, step: Step, task: int, _: Pointer) -> None:
             values = advance(keys, dim * LANES)
             for i in range(dim):
                 keys[i * LANES + slot] = key[i]
-                values[(i // LANES * LANES + slot) * LANES + i % LANES] = value[i]
+            for i in range(0, dim, LANES):
+                own = advance(values, (i + slot) * LANES)
+                store_within(own, 0, load(value, i), dim - i)
 
 
 @kernel
 def rotate(head: Pointer, cos: Pointer, pairs: int) -> None:
     """The sines follow the cosines."""
     sin = advance(cos, pairs)
-    for i in range(pairs):
+    whole = pairs - pairs % LANES
+    for i in range(0, whole, LANES):
+        lows, highs = load(head, i), load(head, pairs + i)
+        store(head, i, lows * load(cos, i) - highs * load(sin, i))
+        store(head, pairs + i, highs * load(cos, i) + lows * load(sin, i))
+    for i in range(whole, pairs):
         low, high = head[i], head[pairs + i]
         head[i] = low * cos[i] - high * sin[i]
         head[pairs + i] = high * cos[i] + low * sin[i]

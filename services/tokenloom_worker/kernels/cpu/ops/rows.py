@@ -77,7 +77,12 @@ def add_normed_rows(op: Normed, step: Step, task: int, _: Pointer) -> None:
     for row in task_rows(task, step.counts[Count.TOKENS.value]):
         x, total = row_of(op.source, row), row_of(op.target, row)
         inverse = _inverse_rms(x, op.source.width, op.epsilon)
-        for column in range(first, min(op.source.width, first + op.target.width)):
+        end = max(first, min(op.source.width, first + op.target.width))
+        whole = end - (end - first) % LANES
+        for column in range(first, whole, LANES):
+            normed = load(x, column) * splat(inverse) * load(op.weights, column)
+            store(total, column - first, load(total, column - first) + normed * splat(scale))
+        for column in range(whole, end):
             total[column - first] += x[column] * inverse * op.weights[column] * scale
 
 
