@@ -70,12 +70,12 @@ def _run_program(
             start, end = _share_start(share, shares, tasks), _share_start(share + 1, shares, tasks)
             finished = 0
             while start + _load_acquire(counters, claimed) < end:
-                task = start + _fetch_and_add(counters, claimed, 1)
+                task = start + fetch_and_add(counters, claimed, 1)
                 if task < end:
                     _call(op["kernel"], op["arguments"], step.ctypes.data, task, scratch)
                     finished += 1
             if finished:
-                _fetch_and_add(counters, done, finished)
+                fetch_and_add(counters, done, finished)
         spins = 0
         while _load_acquire(counters, done) < tasks:
             spins += 1
@@ -100,12 +100,14 @@ def _call(_: Any, function: Any, arguments: Any, step: Any, task: Any, scratch: 
 
 
 def _emit_element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    if isinstance(signature.args[0], types.CPointer):
+        return builder.gep(args[0], [args[1]])
     array = context.make_array(signature.args[0])(context, builder, args[0])
     return builder.gep(array.data, [args[1]])
 
 
 @intrinsic
-def _fetch_and_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
+def fetch_and_add(_: Any, counters: Any, index: Any, amount: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         counter = _emit_element(context, builder, signature, args)
         return builder.atomic_rmw("add", counter, args[2], "acq_rel")

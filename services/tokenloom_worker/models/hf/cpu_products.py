@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from tokenloom_worker.kernels.cpu import unpacked
+
 # Below this torch's own kernel wins. Above it, that kernel costs as much for each row as for one.
 _FEWEST_ROWS = 5
-_TILE_WEIGHTS = 2**17  # for each thread: widened, they still fit its cache
 _USUAL_ROWS = 32
 
 
@@ -47,7 +48,9 @@ def pack_weights(model: Any, still_works: Callable[[], bool]) -> None:
 def speed_up_16_bit_products(model: Any) -> None:
     """For processors that have no instructions for them."""
     for module in _plain_linears(model) if lacks_products_of(model.dtype) else ():
-        module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
+        if unpacked.can_multiply(module.weight):
+            unpacked.compiled(model.dtype)  # now, or the first prompt would wait for it
+            module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
 
 
 def _plain_linears(model: Any) -> list[torch.nn.Linear]:
@@ -68,18 +71,11 @@ def _packed_linear(module: torch.nn.Linear, x: torch.Tensor) -> Any:
 
 
 def _widened_linear(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    """The weights are the left factor, which BLAS reads in place when the right one is narrow."""
     weight, bias = module.weight, module.bias
-    outputs, inputs = weight.shape
-    if (rows := x.numel() // inputs) < _FEWEST_ROWS:
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) < _FEWEST_ROWS or x.dtype != weight.dtype or not weight.is_contiguous():
         return functional.linear(x, weight, bias)
-    columns = x.reshape(rows, inputs).float().T.contiguous()
-    sums = columns.new_empty(outputs, rows)
-    # Each tile reads all of `columns` again, so many rows call for larger tiles.
-    height = max(_TILE_WEIGHTS * torch.get_num_threads() // inputs, min(rows, 512))
-    height = -(-height // 32) * 32
-    for tile, own in zip(weight.split(height), sums.split(height), strict=True):
-        torch.mm(tile.float(), columns, out=own)
+    sums = unpacked.multiply(rows.contiguous(), weight)
     if bias is not None:
-        sums += bias[:, None]
-    return x.new_empty(*x.shape[:-1], outputs).copy_(sums.T.unflatten(0, x.shape[:-1]))
+        sums += bias
+    return sums.to(x.dtype).view(*x.shape[:-1], -1)
