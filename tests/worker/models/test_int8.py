@@ -41,11 +41,11 @@ def test_each_matrix_may_have_its_own_format():
     def format_of(matrix):
         return WeightFormat.named(formats.get(matrix.name.rpartition(".")[2], "float32"))
 
-    graph = tuned(model, format_of=format_of)
-    logits = graph.forward([Chunk(ids, 0, range(2), True, wants_all_logits=True)])
+    chunk = Chunk(ids, 0, range(2), True, wants_all_logits=True)
+    logits = tuned(model, format_of=format_of).forward([chunk])
 
-    assert len(graph._tags) == 4
     np.testing.assert_allclose(logits, model(torch.tensor([ids])).logits[0], atol=2e-3)
+    assert logits.tobytes() != tuned(model).forward([chunk]).tobytes()  # int8 rounds its inputs
 
 
 def test_a_nan_is_not_lost_in_integers():
