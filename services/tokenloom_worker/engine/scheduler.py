@@ -65,7 +65,8 @@ class Scheduler:
         # A resumed sequence has a reader in mid-answer, so it goes before new sequences.
         self._slots.roster.line_up(sequence, resumed=sequence.generated > 0)
         self._slots.queue(sequence)
-        return self.cache.find(sequence).blocks * BLOCK_TOKENS
+        sequence.last_cached = self.cache.find(sequence).blocks * BLOCK_TOKENS
+        return sequence.last_cached
 
     def remove(self, sequence: Sequence) -> bool:
         """Returns whether the sequence was still here."""

@@ -84,6 +84,7 @@ class Sequence:
         self.setbacks = 0  # preemptions in a row at which `furthest` did not rise
         self.overtook = False  # it entered the batch past a sequence that lacked blocks
         self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.last_cached = 0  # what the cache had of it when it arrived, or last left the batch
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []  # as in a Chunk
         self.rolling_save: bytes | None = None  # the digest of a state that its next save replaces

@@ -138,6 +138,23 @@ def test_a_state_is_saved_where_two_prompts_have_parted():
     assert cached == [0, 0, 320]
 
 
+@REUSING
+@pytest.mark.parametrize("is_paused", [False, True], ids=["next turn", "paused"])
+def test_nobody_waits_for_a_reader_of_what_is_cached_for_it(spec, is_paused):
+    """The reader parts from the chat where no window or state is left, and starts from nothing."""
+    rig = Rig(spec, windows=20)
+    chat = rig.add(text(0, 320) + text(1, 500), max_tokens=9, credit=1 if is_paused else 9)
+    rig.finish()
+    reader = rig.add(text(0, 320) + text(2, 50), owner=Owner("other", ""))
+    rig.step()
+    if is_paused:
+        rig.grant(chat, 1)
+    else:
+        chat = rig.add([*chat.token_ids, 7])
+
+    assert reader.cached == 0 and chat in dict(rig.step())
+
+
 def test_states_are_saved_along_a_long_prompt():
     rig = Rig(HYBRID, step=500)
     rig.add(text(0, 3000))

@@ -191,6 +191,7 @@ class CacheManager:
             self.windows.release(sequence)
         if self.states:
             self.states.release(sequence)
+        sequence.last_cached = sequence.computed
         sequence.blocks, sequence.computed, sequence.state = [], 0, None
 
     def _scaled(self, blocks: int, pool: BlockPool) -> int:

@@ -14,7 +14,7 @@ class Readers:
     """A sequence that waits for a reader can then reuse the blocks that the reader computed."""
 
     def __init__(self, running: Iterable[Sequence], step_tokens: int, cache: CacheManager) -> None:
-        self._states = cache.states
+        self._cache = cache
         self._step_tokens = step_tokens
         self._by_request: dict[Owner, list[Sequence]] = defaultdict(list)
         self._backlogs: Counter[str] = Counter()  # by caller
@@ -30,8 +30,8 @@ class Readers:
     def hold_up(self, sequence: Sequence) -> bool:
         """Also has the awaited reader save its recurrent state where the two prompts part."""
         if reader := self._awaited_by(sequence):
-            if self._states:
-                self._states.mark(reader, _common_blocks(sequence, reader))
+            if states := self._cache.states:
+                states.mark(reader, _common_blocks(sequence, reader))
             return True
         siblings = self._by_request.get(sequence.owner, ())
         unread = sum(s.uncomputed for s in siblings if s.priority <= sequence.priority)
@@ -44,9 +44,15 @@ class Readers:
             for reader in by_digest.get(sequence.digest(index), ()) if index < blocks else ():
                 # Never wait for another caller's prompt while that prompt queues behind others.
                 is_next = reader.owner.caller == caller or self._backlogs[reader.owner.caller] == 1
-                if is_next and reader.priority <= priority:
+                if is_next and reader.priority <= priority and self._gains(sequence, reader):
                     return reader
         return None
+
+    def _gains(self, waiting: Sequence, reader: Sequence) -> bool:
+        """A reader that found no window or state computes again what `waiting` may have cached."""
+        if waiting.last_cached <= reader.computed:  # `find` is too slow for a whole queue
+            return True
+        return self._cache.find(waiting).blocks < _common_blocks(waiting, reader)
 
 
 def _common_blocks(waiting: Sequence, reader: Sequence) -> int:
