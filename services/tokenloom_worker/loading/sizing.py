@@ -106,7 +106,14 @@ def size_cache(
     )
     if not (may_shorten and fitting):
         raise Fault("memory", shortfall, "Lower --max-model-len, or raise --kv-cache-gb.", SETUP)
-    log.warning("%s, so that is the context length", shortfall)
+    if overflows(0, needed):
+        log.warning("%s, so that is the context length", shortfall)
+    else:
+        log.warning(
+            "beside the windows or states of many generations, the KV cache has room for %d "
+            "tokens, so that is the context length; --max-model-len raises it",
+            fitting * BLOCK_TOKENS,
+        )
     return _divide(room, budget, spec, fitting), fitting * BLOCK_TOKENS
 
 
@@ -129,7 +136,8 @@ def _divide(room: int, budget: CacheBudget, spec: CacheSpec, context_blocks: int
         # Sequences of the typical length then fill both pools at once.
         affordable = room * held // (typical * full_bytes + held * window_bytes)
         least = min(context_blocks, held + blocks_for(budget.step_tokens))
-        window_blocks = count(affordable, least, typical)
+        # A prompt passes through the pool, and in a small one evicts every other chat's window.
+        window_blocks = count(affordable, least, context_blocks)
         room -= window_blocks * window_bytes
     if not full_bytes:  # blocks are then only counted, and must never be what is short
         return CacheSize(4 * context_blocks * budget.max_running, window_blocks, slots)

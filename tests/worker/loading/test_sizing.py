@@ -1,5 +1,7 @@
 import pytest
 
+from harness.checked_cache import cache_spec
+from tests.support.cache_rig import Rig, text
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.kv_cache import CacheSpec, LayerGroup, Pool
@@ -50,10 +52,19 @@ def test_windows_give_a_longer_context_and_more_sequences_from_the_same_memory()
     assert size(16, wanted_gib=0.25) == (256, 4096)
     assert pools(gemma, 16, wanted_gib=0.25) == ((746, 186, 0), 11936)
     assert pools(gemma, 16)[0] == (11922, 2978, 0)
-    assert pools(gemma, 1000, max_running=2)[0] == (2048, 8 * 33, 0)
     sizes, context = pools(mistral, 16, wanted_gib=0.25)
     assert (sizes.window_blocks, context) == (256, 16384)
     assert sizes.blocks >= 64 * 1024
+
+
+def test_with_memory_to_spare_another_prompt_leaves_a_chats_window_cached():
+    (blocks, windows, _), _ = pools(spec_of(full=1, sliding=7), 1000, max_running=1)
+    rig = Rig(cache_spec(window=512), blocks, windows, running=1, step=256)
+    for seed in (0, 1):
+        rig.add(text(seed, 3000))
+        rig.finish()
+
+    assert rig.add(text(0, 3000) + text(2, 9)).cached == 2992
 
 
 def test_states_get_up_to_half_of_the_cache():
@@ -67,8 +78,9 @@ def test_states_get_up_to_half_of_the_cache():
 
 
 @pytest.mark.parametrize("spec", [spec_of(full=1, sliding=7), spec_of(full=1, slot_mib=32)])
-def test_a_context_that_was_asked_for_goes_before_room_for_many_sequences(spec):
+def test_a_context_that_was_asked_for_goes_before_room_for_many_sequences(spec, caplog):
     assert pools(spec, 16, wanted_gib=0.2)[1] < 16384
+    assert "--max-model-len raises it" in caplog.text and "needs a KV cache" not in caplog.text
     assert pools(spec, 16, wanted_gib=0.2, may_shorten=False)[1] == 16384
 
 
