@@ -39,6 +39,8 @@ class Record:
 
     def write(self, outcome: Outcome) -> None:
         """A reader that finds half of it waits for the lock, and reads again."""
+        if outcome.verdict == Verdict.UNKNOWN and self.read():  # the doctor compares regardless
+            return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_text(outcome.to_json(version=VERSION, time=time.time()))

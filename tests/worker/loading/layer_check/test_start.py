@@ -130,6 +130,13 @@ def test_only_a_replica_that_was_waiting_takes_no_verdict_for_an_answer(records)
     assert waiting.read() == unknown and Record("key").read() is None
 
 
+def test_a_comparison_that_comes_to_nothing_replaces_no_verdict(records):
+    Record("key").write(mismatch := Outcome(Verdict.DIFFERS, "layer 1"))
+    Record("key").write(Outcome(Verdict.UNKNOWN, "the doctor was short of memory"))
+
+    assert Record("key").read() == mismatch
+
+
 def test_a_cache_that_cannot_be_written_stops_no_start(gemma, records, caplog, monkeypatch):
     records.write_text("a file, where the folder should be")
     monkeypatch.setattr(check, "_LIMIT_SECONDS", 0.01)
