@@ -150,7 +150,8 @@ def _engine_config(
 ) -> EngineConfig:
     max_running, step_tokens = settings.batch_limits(on_gpu)
     if 0 < (room := size.state_slots // SLOTS_PER_SEQUENCE) < max_running:
-        log.info("the cache has states for %d generations at once; --kv-cache-gb raises it", room)
+        say = log.warning if settings.max_running else log.info
+        say("the cache has states for %d generations at once; --kv-cache-gb raises it", room)
         max_running = room
     return EngineConfig(
         cache_blocks=size.blocks,

@@ -330,3 +330,12 @@ def test_a_gguf_file_is_sent_to_an_outside_engine(tmp_path):
 
     with pytest.raises(ServiceError, match=r"is a GGUF file.*--upstream"):
         served(file)
+
+
+def test_a_max_running_for_which_there_are_too_few_states_is_warned_of(tmp_path, caplog):
+    save_checkpoint(tmp_path, tiny_model("qwen3_5"))
+
+    model = served(tmp_path, kv_cache_gb=0.00022, max_running=6)
+
+    assert model.engine.max_running == 2
+    assert [r.levelname for r in caplog.records if "states for 2 " in r.message] == ["WARNING"]
