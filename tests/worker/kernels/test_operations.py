@@ -6,6 +6,7 @@ import torch
 
 from harness.checkpoints import tiny_model, tuned
 from tokenloom_worker.batch import Chunk, StateSlots
+from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
 IDS = np.random.default_rng(0).integers(10, 250, 240).tolist()
@@ -103,3 +104,14 @@ def test_a_row_of_nans_is_routed_and_spoils_no_other(family, options):
         logits(graph, IDS[:40], blocks=bad.blocks, slots=bad.slots)[-1].tobytes()
         == expected.tobytes()
     )
+
+
+def test_a_row_of_nans_leaves_none_in_the_padding_that_int8_reads():
+    model = tiny_model("qwen3_moe")
+    model.model.embed_tokens.weight[9] = torch.nan
+    graph = tuned(model, format_of=WeightFormat.INT8)
+    expected = logits(graph, IDS[:8])
+
+    logits(graph, [9] * 8)
+
+    assert logits(graph, IDS[:8]).tobytes() == expected.tobytes()

@@ -71,6 +71,7 @@ class FullCpuGraph(CpuGraph):
         program.keep(experts)
         by_expert = self._shared("by expert", x.width, chosen)
         inner = self._shared("within experts", experts.down[0].depth, chosen)
+        assert x.stride == by_expert.stride
         gate = Epilogue(Ending.GATE, limit=experts.limit, activation=experts.activation)
         program.add(moe.scatter_rows, moe.Moved(x, by_expert, choices), Tasks())
         multiply(by_expert, experts.gated, inner, gate)

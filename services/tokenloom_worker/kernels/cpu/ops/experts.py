@@ -162,11 +162,12 @@ def sort_by_expert(op: Sorted, step: Step, _task: int, _: Pointer) -> None:
 
 @kernel
 def scatter_rows(op: Moved, step: Step, task: int, _: Pointer) -> None:
+    """Copies the padding too. int8 reads it, and an earlier step may have left a NaN there."""
     chosen = op.choices.chosen
     for row in task_rows(task, step.counts[Count.TOKENS.value]):
         for pair in range(row * chosen, (row + 1) * chosen):
             target = row_of(op.target, op.choices.places[pair])
-            copy_floats(row_of(op.source, row), target, op.source.width)
+            copy_floats(row_of(op.source, row), target, op.source.stride)
 
 
 @kernel
