@@ -117,7 +117,9 @@ def recur(op: Recurrence, step: Step, task: int, scratch: Pointer) -> None:
     reached = int(own[0]) * _POSITION_BASE + int(own[1])
     inputs = advance(own, LANES)
     matrices = advance(inputs, state.ring * state.input_floats)
-    if not 0 <= start - reached <= MOST_STATE_DRAFT:  # a scheduler's bug must not pass for text
+    # Not MOST_STATE_DRAFT itself: cached machine code would outlive a change to that file.
+    remembered = state.ring - (state.taps - 1)
+    if not 0 <= start - reached <= remembered:  # a scheduler's bug must not pass for text
         reached, matrices[0] = start, np.nan
 
     for position in range(reached, end):
