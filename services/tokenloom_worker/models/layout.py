@@ -15,6 +15,8 @@ from tokenloom_worker.models.spec import (
     TensorSpec,
 )
 
+_STRIP_COLUMNS = 128
+
 
 class Place(NamedTuple):
     name: str  # of the whole tensor, as the spec spells it
@@ -27,9 +29,20 @@ class Place(NamedTuple):
         """Takes the whole tensor, or its entry of a stack."""
         tensor = stored.T if self.transposed else stored
         if self.rows is None:
-            return tensor.contiguous() if self.transposed else tensor
+            return _row_major(tensor) if self.transposed else tensor
         groups = tensor.unflatten(0, (self.rows.groups, -1))
-        return torch.cat([groups[:, start:end].flatten(0, 1) for start, end in self.rows.spans])
+        parts = [groups[:, start:end].flatten(0, 1) for start, end in self.rows.spans]
+        return _row_major(parts[0]) if self.transposed and len(parts) == 1 else torch.cat(parts)
+
+
+def _row_major(matrix: torch.Tensor) -> torch.Tensor:
+    """May be `matrix` itself. Copied whole, a transposed matrix would miss the cache each time."""
+    if matrix.stride(1) == 1:
+        return matrix
+    copy = matrix.new_empty(matrix.shape)
+    for start in range(0, matrix.shape[1], _STRIP_COLUMNS):
+        copy[:, start : start + _STRIP_COLUMNS] = matrix[:, start : start + _STRIP_COLUMNS]
+    return copy
 
 
 class Layout:

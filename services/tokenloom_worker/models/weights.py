@@ -15,7 +15,7 @@ from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, Prec
 
 
 class DecoderWeights:
-    """Holds no tensor. Each is read when it is asked for, and rounded to `dtype`.
+    """Each tensor is read when it is asked for, and rounded to `dtype`.
 
     Matrices that are multiplied together, as a layer's query, key and value are, get the first
     one's format.
@@ -37,6 +37,8 @@ class DecoderWeights:
             found[table], found[head] = found[table] or found[head], found[head] or found[table]
         self.stored_names = {name: stored for name, stored in found.items() if stored}
         self.tied = spec.tied and source.same(found[table], found[head])
+        # An expert's gate and up projections are one entry of a stack, which is read only once.
+        self._half_read: dict[tuple[str, int | None], torch.Tensor] = {}
         self._reads_left: Counter[str] = Counter()
         for name, stored in self.stored_names.items():
             self._reads_left[stored] += layout.uses[name]
@@ -84,7 +86,11 @@ class DecoderWeights:
 
     def _read(self, place: Place) -> torch.Tensor:
         name = self.stored_names[place.name]
-        stored = self._source.read(name, place.entry)
+        stored = self._half_read.pop((name, place.entry), None)
+        if stored is None:
+            stored = self._source.read(name, place.entry)
+            if place.entry is not None and place.rows and stored.dim() == 2:
+                self._half_read = {(name, place.entry): stored}
         self._reads_left[name] -= 1
         if not self._reads_left[name]:
             self._source.release(name)
