@@ -35,7 +35,13 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
         message = f"transformers {transformers.__version__} does not know the architecture {name!r}"
         raise Fault("config", message, "Run `pip install --upgrade transformers`.", SETUP)
     with blaming("config", path, "Mend it, or copy it from the base model."):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=trust_remote_code
+        )
+    # Mistral Small 3 is untied and does not say so, and transformers 5 assumes that it is tied.
+    if name == "mistral3" and "tie_word_embeddings" not in raw:
+        config.tie_word_embeddings = getattr(config.text_config, "tie_word_embeddings", True)
+    return config
 
 
 def ignore_untrusted_code(config: Any, trust_remote_code: bool) -> list[Finding]:

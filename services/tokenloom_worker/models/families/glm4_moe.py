@@ -42,7 +42,8 @@ def spec(config: Any) -> DecoderSpec:
         return BranchesSpec((routed, shared))
 
     # The layers that predict further tokens are stored as if they followed the last one.
-    last, further = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 1)
+    # A fine-tune may keep that layer's tensors and set the count to 0.
+    last, further = config.num_hidden_layers, getattr(config, "num_nextn_predict_layers", 0) or 1
     ignored = [f"model.layers.{last + n}." for n in range(further)]
     if not config.n_shared_experts:  # transformers saves empty tensors for them
         ignored += [f"model.layers.{n}.mlp.shared_experts." for n in range(last)]

@@ -1,5 +1,6 @@
 """Finding and reading the tensors of checkpoints that fuse or stack them."""
 
+import json
 import weakref
 
 import numpy as np
@@ -17,6 +18,7 @@ from harness.checkpoints import (
     weights_of,
 )
 from tokenloom_service.findings import Fault
+from tokenloom_worker.checkpoint.config import read_config
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.tensors import FileTensors
 from tokenloom_worker.kernels.formats import WeightFormat
@@ -149,3 +151,37 @@ def test_the_fingerprint_does_not_depend_on_the_backend(tmp_path, family):
     tuned, plain = (served(tmp_path, engine=engine).info for engine in ("tuned", "transformers"))
 
     assert tuned.model_fingerprint == plain.model_fingerprint
+
+
+def test_glms_further_layer_is_passed_over_though_its_config_turns_it_off(tmp_path):
+    save(tmp_path, model := tiny_model("glm4_moe", num_nextn_predict_layers=0), "hub")
+    further = {"model.layers.3.eh_proj.weight": torch.ones(2, 2)}
+    edit_weights(tmp_path, lambda weights: weights.update(further))
+
+    assert not opened(tmp_path, model).findings()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_where_mistral_3_names_no_tying_its_text_half_decides(tmp_path, tied):
+    (model := tiny_model("mistral", tie_word_embeddings=tied)).save_pretrained(tmp_path)
+    config = {"model_type": "mistral3", "text_config": model.config.to_dict()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model.config = read_config(tmp_path, trust_remote_code=False)
+
+    weights = opened(tmp_path, model)
+
+    assert not weights.findings()
+    assert weights.tied == tied
+
+
+def test_an_experts_gate_and_up_projections_are_read_once(tmp_path):
+    save(tmp_path, model := tiny_model("gpt_oss", hidden_size=300), "stacked")
+    weights, counters = opened(tmp_path, model), psutil.Process().io_counters
+    expert = weights.spec.layers[1].mlp.experts[4]
+    gate, before = weights.linear(expert.gate).weight, counters().read_chars
+
+    up = weights.linear(expert.up).weight
+
+    assert counters().read_chars - before < up.nbytes
+    stored = model.model.layers[1].mlp.experts.gate_up_proj[4]
+    assert torch.equal(gate, stored[:, ::2].T) and torch.equal(up, stored[:, 1::2].T)
