@@ -1,12 +1,14 @@
 """The corners of experts, recurrences, windows and indexers that a whole model seldom reaches."""
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from harness.checkpoints import tiny_model, tuned
 from tokenloom_worker.batch import Chunk, StateSlots
 from tokenloom_worker.kernels.formats import WeightFormat
+from tokenloom_worker.kernels.interface import Linear
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
 IDS = np.random.default_rng(0).integers(10, 250, 240).tolist()
@@ -115,3 +117,14 @@ def test_a_row_of_nans_leaves_none_in_the_padding_that_int8_reads():
     logits(graph, [9] * 8)
 
     assert logits(graph, IDS[:8]).tobytes() == expected.tobytes()
+
+
+def test_many_experts_take_few_memory_mappings():
+    graph, process = tuned(tiny_model()), psutil.Process()
+    experts = [Linear(torch.full((1, 1), float(n)).expand(1024, 1024)) for n in range(70)]
+    before = len(process.memory_maps(grouped=False))
+
+    packed = [graph.pack(WeightFormat.FLOAT32, expert) for expert in experts]
+
+    assert len(process.memory_maps(grouped=False)) - before < len(experts) / 2
+    assert all((matrix.panels == n).all() for n, matrix in enumerate(packed))

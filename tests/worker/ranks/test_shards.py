@@ -108,9 +108,9 @@ def test_tied_weights_however_they_are_stored(tmp_path, stored, caplog):
 
 
 def test_a_rank_holds_its_share_of_the_weights(monkeypatch):
-    def counted(weight, layout):
+    def counted(weight, *others):
         packed.append(weight.numel())
-        return pack(weight, layout)
+        return pack(weight, *others)
 
     sizes = {"vocab_size": 768, "hidden_size": 192, "intermediate_size": 384}
     whole, packed, pack = tiny_model(num_key_value_heads=3, **sizes), [], packing._panels

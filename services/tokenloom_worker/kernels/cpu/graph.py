@@ -34,6 +34,7 @@ class CpuGraph:
         self._threads = threads
         self._vocab_size = 2**31
         self._program = Program()
+        self._slabs = packing.Slabs()
         self._shared_rows: dict[tuple[str, int, int], Rows] = {}
         self._selections: dict[int, attention.Selection] = {}  # by layer
         self._wholes: dict[int, Rows] = {}  # by the id of their part
@@ -46,10 +47,10 @@ class CpuGraph:
         return Rows(floats.reshape(-1, stride), stride, width)
 
     def pack(self, weight_format: WeightFormat, *parts: Linear) -> Packed:
-        return packing.pack(weight_format, parts)
+        return packing.pack(weight_format, parts, self._slabs)
 
     def pack_gated(self, weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
-        return packing.pack_gated(weight_format, gate, up)
+        return packing.pack_gated(weight_format, gate, up, self._slabs)
 
     def embed(self, table: Packed, out: Rows, scale: float) -> None:
         self._vocab_size = min(self._vocab_size, table.width)

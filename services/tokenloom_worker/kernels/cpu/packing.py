@@ -13,7 +13,6 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom_worker.kernels.cpu.formats import FORMATS, tag_of
-from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Matrices
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.formats import WeightFormat
@@ -21,6 +20,8 @@ from tokenloom_worker.kernels.interface import Linear, biases_of
 
 _CACHE_LINE_BYTES = 64
 _PIECE_PANELS = 32
+_SLAB_FLOATS = 2**26
+_FLOATS_IN_SLABS = range(2**20 - _CACHE_LINE_BYTES // 4, _SLAB_FLOATS // 8)
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,37 @@ def aligned_zeros(floats: int) -> NDArray[np.float32]:
     return spare[skip : skip + floats]
 
 
-def pack(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
+class Slabs:
+    """Memory for matrices, in few allocations.
+
+    NumPy asks for huge pages for each array of 4 MiB or more, which costs the process two memory
+    mappings. Linux allows 65,530 by default, and a model can have as many matrices in its experts.
+    """
+
+    def __init__(self) -> None:
+        self._unused = aligned_zeros(0)
+
+    def zeros(self, floats: int) -> NDArray[np.float32]:
+        if floats not in _FLOATS_IN_SLABS:
+            return aligned_zeros(floats)
+        if len(self._unused) < floats:
+            self._unused = aligned_zeros(_SLAB_FLOATS)
+        taken = self._unused[:floats]
+        self._unused = self._unused[round_up(floats, _CACHE_LINE_BYTES // 4) :]
+        return taken
+
+
+def pack(weight_format: WeightFormat, parts: Sequence[Linear], slabs: Slabs) -> Packed:
     def join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
 
     weight = join([part.weight for part in parts])
     biases = biases_of(parts)
     bias = _pad(join(biases), GROUP_COLUMNS) if biases else None
-    return Packed(weight_format, _panels(weight, FORMATS[weight_format]), bias, *weight.shape)
+    return Packed(weight_format, _panels(weight, weight_format, slabs), bias, *weight.shape)
 
 
-def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
+def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear, slabs: Slabs) -> Packed:
     def interleave(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         half = GROUP_COLUMNS // 2
         halves = [_pad(tensor, half).reshape(-1, half, *tensor.shape[1:]) for tensor in tensors]
@@ -75,7 +96,7 @@ def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
     weight = interleave([gate.weight, up.weight])
     biases = biases_of([gate, up])
     bias = interleave(biases) if biases else None
-    return Packed(weight_format, _panels(weight, FORMATS[weight_format]), bias, *gate.weight.shape)
+    return Packed(weight_format, _panels(weight, weight_format, slabs), bias, *gate.weight.shape)
 
 
 def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
@@ -83,10 +104,11 @@ def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
 
 
-def _panels(weight: torch.Tensor, layout: CpuFormat) -> torch.Tensor:
+def _panels(weight: torch.Tensor, weight_format: WeightFormat, slabs: Slabs) -> torch.Tensor:
+    layout = FORMATS[weight_format]
     count, depth = round_up(len(weight), GROUP_COLUMNS) // LANES, weight.shape[1]
     size = layout.panel_elements(depth)
-    memory = aligned_zeros(count * size * layout.storage.itemsize // 4)
+    memory = slabs.zeros(count * size * layout.storage.itemsize // 4)
     panels = torch.from_numpy(memory).view(layout.storage).view(count, size)
     # Piece by piece: a vocabulary is too large to copy.
     for index, piece in enumerate(weight.split(_PIECE_PANELS * LANES)):
