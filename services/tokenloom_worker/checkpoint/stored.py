@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 
 from tokenloom_service.findings import Finding
 from tokenloom_worker.checkpoint import mismatches, pretrained, quantised
@@ -40,13 +41,12 @@ class StoredModel:
         if not self.widened_to:
             return self.files[0].bytes_in(None if quantised.method_of(self.config) else self.dtype)
         with blaming("config", f"this {self.config.model_type} config"):
-            auto = auto_class(self.config, self.kind)
-            count = quantised.count_weights(auto, self.config, self.trust_remote_code)
+            count = quantised.count_weights(self._auto_class(), self.config, self.trust_remote_code)
         return count * self.widened_to.itemsize
 
     def read_whole(self, device: torch.device) -> tuple[Any, list[Finding]]:
         """As a transformers model, with its adapter. Only a quantiser puts it on `device`."""
-        auto, files = auto_class(self.config, self.kind), self.files[0]
+        auto, files = self._auto_class(), self.files[0]
         config = quantised.widening(self.config) if self.widened_to else self.config
         model, findings = pretrained.read_model(
             auto, self.source.folder, config, files, self.dtype, self.trust_remote_code, device
@@ -57,3 +57,13 @@ class StoredModel:
         weights = (pair for pair in model.named_parameters() if not pair[1].is_meta)
         spoilt = [name for name, w in weights if not mismatches.extremes(w).isfinite().all()]
         return model, findings + mismatches.non_finite(spoilt, model.dtype, files.dtype)
+
+    def _auto_class(self) -> Any:
+        """Qwen3.5's causal class is its text half, but most adapters are trained on the whole."""
+        whole = transformers.AutoModelForImageTextToText
+        in_adapter = (name for files in self.files[1:] for name in files.tensors)
+        if type(self.config) in whole._model_mapping and any(
+            ".language_model." in name for name in in_adapter
+        ):
+            return whole
+        return auto_class(self.config, self.kind)

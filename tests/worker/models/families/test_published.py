@@ -6,13 +6,14 @@ import json
 import re
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 from harness import vocabulary
-from harness.checkpoints import edit_weights, logits_in_steps, randomise, served
+from harness.checkpoints import edit_weights, logits_after, logits_in_steps, randomise, served
 from tests.worker.models.families.published import PUBLISHED
 from tokenloom_worker.checkpoint.config import Kind, auto_class
 from tokenloom_worker.models.families import decoder_spec
@@ -112,6 +113,20 @@ def test_logits_match_transformers(tmp_path, published):
 
     expected = model(torch.tensor([ids]), use_cache=False).logits[0]
     np.testing.assert_allclose(logits_in_steps(loaded.backend.network, ids), expected, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_was_trained_beside_the_vision_tower_is_merged(tmp_path):
+    base, ids = save_as_published(tmp_path / "base", PUBLISHED["Qwen3.6-27B"]), list(range(15, 45))
+    base.name_or_path = str(tmp_path / "base")
+    lora = peft.LoraConfig(r=4, target_modules=["in_proj_qkv", "qkv"], init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).requires_grad_(False).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    expected = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1]
+
+    for engine in ("tuned", "transformers"):
+        loaded = served(tmp_path / "adapter", engine=engine, dtype="float32", max_model_len=256)
+        np.testing.assert_allclose(logits_after(loaded, ids), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize(
