@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 
 from tokenloom_worker.kernels.cpu.formats import FORMATS, tag_of
-from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Matrices
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.formats import WeightFormat
@@ -22,6 +21,8 @@ from tokenloom_worker.kernels.interface import Linear, biases_of
 
 _CACHE_LINE_BYTES = 64
 _PIECE_PANELS = 32
+_SLAB_FLOATS = 2**26
+_FLOATS_IN_SLABS = range(2**20 - _CACHE_LINE_BYTES // 4, _SLAB_FLOATS // 8)
 
 
 @dataclass(frozen=True)
@@ -61,66 +62,73 @@ def aligned_zeros(floats: int) -> NDArray[np.float32]:
     return spare[skip : skip + floats]
 
 
-def pack(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
-    first, *following = (_pack_alike(weight_format, list(run)) for _, run in groupby(parts, _kind))
+class Slabs:
+    """Memory for matrices, in few allocations.
+
+    NumPy asks for huge pages for each array of 4 MiB or more, which costs the process two memory
+    mappings. Linux allows 65,530 by default, and a model can have as many matrices in its experts.
+    """
+
+    def __init__(self) -> None:
+        self._unused = aligned_zeros(0)
+
+    def zeros(self, floats: int) -> NDArray[np.float32]:
+        if floats not in _FLOATS_IN_SLABS:
+            return aligned_zeros(floats)
+        if len(self._unused) < floats:
+            self._unused = aligned_zeros(_SLAB_FLOATS)
+        taken = self._unused[:floats]
+        self._unused = self._unused[round_up(floats, _CACHE_LINE_BYTES // 4) :]
+        return taken
+
+
+def pack(weight_format: WeightFormat, parts: Sequence[Linear], slabs: Slabs) -> Packed:
+    runs = (_joined(list(run)) for _, run in groupby(parts, _kind))
+    first, *following = (_packed(weight_format, run, len(run.weight), slabs) for run in runs)
     return replace(first, following=tuple(following))
 
 
-def _pack_alike(weight_format: WeightFormat, parts: Sequence[Linear]) -> Packed:
-    def join(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.cat(list(tensors)) if len(tensors) > 1 else tensors[0]
-
-    weight = join([part.weight for part in parts])
-    biases = biases_of(parts)
-    bias = _pad(join(biases), GROUP_COLUMNS) if biases else None
-    return _packed(weight_format, parts[0], weight, bias, len(weight))
-
-
-def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear) -> Packed:
-    if _kind(gate) != _kind(up):
-        return pack(weight_format, [gate, up])
-
+def pack_gated(weight_format: WeightFormat, gate: Linear, up: Linear, slabs: Slabs) -> Packed:
     def interleave(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         half = GROUP_COLUMNS // 2
         halves = [_pad(tensor, half).reshape(-1, half, *tensor.shape[1:]) for tensor in tensors]
         return torch.stack(halves, dim=1).flatten(0, 2)
 
-    weight = interleave([gate.weight, up.weight])
+    if _kind(gate) != _kind(up):
+        return pack(weight_format, [gate, up], slabs)
     biases = biases_of([gate, up])
     bias = interleave(biases) if biases else None
-    return _packed(weight_format, gate, weight, bias, len(gate.weight))
+    both = replace(gate, weight=interleave([gate.weight, up.weight]), bias=bias)
+    return _packed(weight_format, both, len(gate.weight), slabs)
 
 
 def _kind(part: Linear) -> object:
     return part.stored_as, part.order is not None and part.order.tolist()
 
 
-def _packed(
-    weight_format: WeightFormat,
-    like: Linear,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    width: int,
-) -> Packed:
-    depth = weight.shape[1]
-    if like.stored_as:
-        weight_format, depth = like.stored_as, round(depth / like.stored_as.weight_bytes)
-    order = None if like.order is None else like.order.long().contiguous()
-    panels = _panels(weight, depth, FORMATS[weight_format])
+def _joined(parts: Sequence[Linear]) -> Linear:
+    weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
+    biases = biases_of(parts)
+    return replace(parts[0], weight=weight, bias=torch.cat(biases) if biases else None)
+
+
+def _packed(weight_format: WeightFormat, linear: Linear, width: int, slabs: Slabs) -> Packed:
+    weight, depth = linear.weight, linear.weight.shape[1]
+    if linear.stored_as:
+        weight_format, depth = linear.stored_as, round(depth / linear.stored_as.weight_bytes)
+    layout = FORMATS[weight_format]
+    count, size = round_up(len(weight), GROUP_COLUMNS) // LANES, layout.panel_elements(depth)
+    memory = slabs.zeros(count * size * layout.storage.itemsize // 4)
+    panels = torch.from_numpy(memory).view(layout.storage).view(count, size)
+    # Piece by piece: a vocabulary is too large to copy.
+    for index, piece in enumerate(weight.split(_PIECE_PANELS * LANES)):
+        columns = _pad(piece, LANES).unflatten(0, (-1, LANES))
+        layout.fill(panels[index * _PIECE_PANELS :][: len(columns)], columns)
+    bias = None if linear.bias is None else _pad(linear.bias, GROUP_COLUMNS)
+    order = None if linear.order is None else linear.order.long().contiguous()
     return Packed(weight_format, panels, bias, width, depth, order)
 
 
 def _pad(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
     missing = -len(tensor) % multiple
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor
-
-
-def _panels(weight: torch.Tensor, depth: int, layout: CpuFormat) -> torch.Tensor:
-    count, size = round_up(len(weight), GROUP_COLUMNS) // LANES, layout.panel_elements(depth)
-    memory = aligned_zeros(count * size * layout.storage.itemsize // 4)
-    panels = torch.from_numpy(memory).view(layout.storage).view(count, size)
-    # Piece by piece: a vocabulary is too large to copy.
-    for index, piece in enumerate(weight.split(_PIECE_PANELS * LANES)):
-        columns = _pad(piece, LANES).unflatten(0, (-1, LANES))
-        layout.fill(panels[index * _PIECE_PANELS :][: len(columns)], columns)
-    return panels
