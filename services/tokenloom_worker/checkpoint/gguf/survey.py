@@ -1,0 +1,57 @@
+"""Reads every tensor of a GGUF model once, to hash it and to find values that are not finite."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from tokenloom_service.findings import Fault
+from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
+from tokenloom_worker.checkpoint.files import Summary
+from tokenloom_worker.checkpoint.gguf.file import FLOATS, GgufFile, GgufTensor
+from tokenloom_worker.checkpoint.mismatches import extremes
+
+_PIECE_BYTES = 2**22
+# Where a block keeps its float16 scales. Its weights are finite if those are.
+_SCALES = {
+    GGMLQuantizationType[name]: place
+    for names, place in (
+        ("Q4_0 Q5_0 Q8_0 IQ1_S IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS", slice(0, 2)),
+        ("Q4_1 Q5_1 Q4_K Q5_K", slice(0, 4)),
+        ("Q3_K Q6_K TQ1_0 TQ2_0", slice(-2, None)),
+        ("Q2_K", slice(-4, None)),
+    )
+    for name in names.split()
+}
+
+
+def survey(file: GgufFile, threads: int) -> dict[str, Summary]:
+    """By GGUF name. How the model is split into files does not matter."""
+    with ThreadPoolExecutor(threads) as pool:
+        return dict(zip(file.tensors, pool.map(_summary, file.tensors.values()), strict=True))
+
+
+def _summary(tensor: GgufTensor) -> Summary:
+    digest, found = hashlib.sha256(f"{tensor.type.name} {tensor.shape}".encode()), []
+    block_bytes = GGML_QUANT_SIZES[tensor.type][1]
+    step = _PIECE_BYTES // block_bytes * block_bytes
+    buffer = torch.empty(min(step, tensor.nbytes), dtype=torch.uint8)
+    with blaming("files", tensor.path), tensor.path.open("rb") as file:
+        file.seek(tensor.offset)
+        for start in range(0, tensor.nbytes, step):
+            piece = buffer[: tensor.nbytes - start]
+            if file.readinto(data := piece.numpy().data) != len(piece):
+                message = f"{tensor.path} was cut short while it was being read"
+                raise Fault("files", message, COPY_AGAIN)
+            digest.update(data)
+            found.append(extremes(_floats(piece.view(-1, block_bytes), tensor.type)))
+    return Summary(digest.hexdigest(), extremes(torch.cat(found)))
+
+
+def _floats(blocks: torch.Tensor, kind: GGMLQuantizationType) -> torch.Tensor:
+    if kind in FLOATS:
+        return blocks.view(FLOATS[kind])
+    if kind in _SCALES:
+        return blocks[:, _SCALES[kind]].contiguous().view(torch.float16)
+    return torch.empty(0)
