@@ -57,7 +57,8 @@ def main(
 @with_options(GatewaySettings, WorkerSettings, without=Scope.SET_BY_SERVE)
 def serve(
     models: Annotated[
-        list[str] | None, typer.Argument(help=f"Hub ids or folders. Default: {DEFAULT_MODEL}")
+        list[str] | None,
+        typer.Argument(help=f"Hub ids, folders or GGUF files. Default: {DEFAULT_MODEL}"),
     ] = None,
     workers: Annotated[int, flag("workers", help="Replicas of each model.", min=1)] = 1,
     lora_adapters: Annotated[str, flag("lora_adapters", hidden=True)] = "",
@@ -87,7 +88,9 @@ def registry(**values: Any) -> None:
 @app.command()
 @with_options(WorkerSettings)
 def worker(
-    model: Annotated[str, _model_argument("A hub id, a folder, or an upstream's name for it.")],
+    model: Annotated[
+        str, _model_argument("A hub id, a folder, a GGUF file, or an upstream's name.")
+    ],
     **values: Any,
 ) -> None:
     """Run a worker, which serves one model."""
@@ -140,7 +143,9 @@ def drain(
 @with_options(WorkerSettings, only=Scope.MODEL)
 @with_options(ConnectionSettings)
 def chat(
-    model: Annotated[str | None, _model_argument("A served name, a hub id or a folder.")] = None,
+    model: Annotated[
+        str | None, _model_argument("A served name, a hub id, a folder or a GGUF file.")
+    ] = None,
     system: Annotated[str | None, flag("system", help="A system message.")] = None,
     temperature: Annotated[float | None, flag("temperature", help="0 is greedy.")] = None,
     repetition_penalty: Annotated[
@@ -176,7 +181,7 @@ def chat(
 @with_options(WorkerSettings, only=Scope.MODEL)
 @with_options(ConnectionSettings)
 def doctor(
-    model: Annotated[str | None, _model_argument("A hub id or a folder.")] = None,
+    model: Annotated[str | None, _model_argument("A hub id, a folder or a GGUF file.")] = None,
     json: Annotated[bool, flag("json", help="Print the report as JSON.")] = False,
     **values: Any,
 ) -> None:

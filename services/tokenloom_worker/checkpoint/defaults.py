@@ -1,12 +1,15 @@
 """What a checkpoint's configs say about sampling and about ending an answer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenloom import TokenloomError
 from tokenloom.internal.parameters import TABLE, check_bounds, neutral_parameters
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_service.findings import Fault, Finding
+from tokenloom_worker.checkpoint.config import Kind
+from tokenloom_worker.checkpoint.faults import read_json
+from tokenloom_worker.checkpoint.resolve import Source
 
 _PARAMETER_BY_KEY = {row.config_key: name for name, row in TABLE.items() if row.config_key}
 # Keys that would change an answer in transformers, with the value that does not.
@@ -17,6 +20,20 @@ _NOT_APPLIED = {
     "stop_strings": [],
     "suppress_tokens": [],
 }
+
+
+def read(
+    source: Source, kind: Kind, from_gguf: Callable[[], dict[str, Any]] | None
+) -> dict[str, Any]:
+    """The generation config. An adapter's comes before its base's."""
+    path = source.first_with("generation_config.json") / "generation_config.json"
+    if path.exists() or kind == Kind.ENCODER:
+        return dict(read_json(path))
+    if from_gguf:
+        return from_gguf()
+    # Before that file existed, the settings stood in config.json, often with all their defaults.
+    stored = read_json(source.folder / "config.json")
+    return {k: v for k, v in stored.items() if (k, v) not in (("do_sample", False), ("top_k", 50))}
 
 
 def default_parameters(generation_config: dict[str, Any], vocab_size: int) -> Parameters:

@@ -1,5 +1,6 @@
 """Fetches a checkpoint from the hub into the cache, and leaves no partial file behind."""
 
+import glob
 import os
 import re
 import signal
@@ -14,12 +15,13 @@ from urllib.parse import unquote
 
 import psutil
 from filelock import FileLock
-from huggingface_hub import constants, errors, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
 
 from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint import faults
 from tokenloom_worker.checkpoint.faults import one_line, read_json
+from tokenloom_worker.checkpoint.gguf import names as gguf_names
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -38,23 +40,41 @@ _REMEDY_BY_STATUS = {
 
 
 class Snapshot(NamedTuple):
-    folder: Path
+    folder: Path  # or a GGUF model's first file
     failure: Finding | None = None  # why the cache was not brought up to date: it may lack files
 
 
 def download(repo_id: str, revision: str | None, with_code: bool) -> Snapshot:
     """A cached snapshot stands in for a failed download if it has its weights."""
-    return _download(repo_id, revision, partial(_fetch, repo_id, revision, with_code), _has_weights)
+
+    def cached(folder: Path) -> Path | None:
+        return folder if _has_weights(folder) else _cached_gguf(repo_id, "", folder)
+
+    return _download(repo_id, revision, partial(_fetch, repo_id, revision, with_code), cached)
+
+
+def download_gguf(repo_id: str, tag: str, revision: str | None) -> Snapshot:
+    """Only the files of the model that `tag` names."""
+
+    def fetch() -> Path:
+        if path := _fetch_gguf(repo_id, tag, revision):
+            return path
+        raise _failed(f"{repo_id} has no GGUF files", f"Leave :{tag} out.")
+
+    return _download(repo_id, revision, fetch, partial(_cached_gguf, repo_id, tag))
 
 
 def download_text_files(repo_id: str, revision: str | None, with_code: bool) -> Path:
-    """All but the weights. Any cached snapshot stands in for a failed download."""
+    """All but the weights. A cached snapshot stands in for a failed download."""
     fetch = partial(_fetch_small_files, repo_id, revision, with_code)
-    return _download(repo_id, revision, fetch, Path.is_dir).folder
+    return _download(repo_id, revision, fetch, _if_it_has_a_config).folder
 
 
 def _download(
-    repo_id: str, revision: str | None, fetch: Callable[[], Path], suffices: Callable[[Path], bool]
+    repo_id: str,
+    revision: str | None,
+    fetch: Callable[[], Path],
+    find_cached: Callable[[Path], Path | None],
 ) -> Snapshot:
     try:
         _remove_abandoned_files(repo_id)
@@ -73,7 +93,9 @@ def _download(
         raise _failed(f"{repo_id} is neither a folder nor a hub model", remedy) from error
     except Exception as error:  # the network, HF_HUB_OFFLINE, or the cache's disk
         (cause, remedy), folder = _explain(error), _cached(repo_id, revision)
-        if folder and suffices(folder):
+        if found := folder and find_cached(folder):
+            if found.is_file():  # a GGUF model needs no other file
+                return Snapshot(found)
             message = f"{repo_id} is taken from the cache, which may lack files: {cause}"
             return Snapshot(folder, Finding("files", message, remedy))
         state = "is only partly cached" if folder else "is neither a folder nor cached"
@@ -111,16 +133,43 @@ def _fetch(repo_id: str, revision: str | None, with_code: bool) -> Path:
             break
     if not _has_weights(folder):
         # Cut off from the hub, its client may return a partial snapshot. This raises the cause.
-        model_info(repo_id, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
+        return _fetch_gguf(repo_id, "", revision) or folder
     return folder
 
 
+def _fetch_gguf(repo_id: str, tag: str, revision: str | None) -> Path | None:
+    """None if the repository has no GGUF files."""
+    info = model_info(repo_id, revision=revision, timeout=constants.DEFAULT_REQUEST_TIMEOUT)
+    if not (first := gguf_names.choose([f.rfilename for f in info.siblings or ()], tag, repo_id)):
+        return None
+    parts = [glob.escape(name) for name in gguf_names.parts_of(first)]
+    return Path(snapshot_download(repo_id, revision=revision, allow_patterns=parts)) / first
+
+
 def _cached(repo_id: str, revision: str | None) -> Path | None:
-    for name in ("config.json", "adapter_config.json"):
-        with suppress(OSError):
-            if isinstance(path := try_to_load_from_cache(repo_id, name, revision=revision), str):
-                return Path(path).parent
+    """The hub's client finds a snapshot only by a file's name, and a GGUF file's is not known."""
+    cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo_id, repo_type="model")
+    commit = revision or constants.DEFAULT_REVISION
+    with suppress(OSError):
+        if (ref := cache / "refs" / commit).is_file():
+            commit = ref.read_text()
+        if (folder := cache / "snapshots" / commit).is_dir():
+            return folder
     return None
+
+
+def _cached_gguf(repo_id: str, tag: str, folder: Path) -> Path | None:
+    names = set(gguf_names.names_in(folder))
+    whole = [name for name in names if names.issuperset(gguf_names.parts_of(name))]
+    with suppress(Fault):  # the download's failure is the better explanation
+        if first := gguf_names.choose(whole, tag, repo_id):
+            return folder / first
+    return None
+
+
+def _if_it_has_a_config(folder: Path) -> Path | None:
+    configs = (folder / name for name in ("config.json", "adapter_config.json"))
+    return folder if any(map(Path.is_file, configs)) else None
 
 
 def _has_weights(folder: Path) -> bool:

@@ -20,11 +20,12 @@ from tokenloom_worker.checkpoint.faults import (
     blaming,
     one_line,
     raise_if_not_the_checkpoints,
+    read_json,
     refuse_pointers,
 )
 from tokenloom_worker.checkpoint.mismatches import extremes
 
-_SURVEY_THREADS = 8  # each holds a tensor
+SURVEY_THREADS = 8  # each holds a tensor
 _SAVE_AGAIN = "Save the model again with save_pretrained."
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # As safetensors names them.
@@ -47,7 +48,7 @@ class WeightFiles:
     """Reading the headers is enough to find a file that is missing, cut or a pointer."""
 
     def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES) -> None:
-        self.paths = _find(folder, names)
+        self._folder, self.paths = folder, _find(folder, names)
         refuse_pointers(*self.paths)
         self.tensors: dict[str, torch.Tensor] = {}  # shapes and types only
         self.path_of: dict[str, Path] = {}
@@ -67,6 +68,15 @@ class WeightFiles:
             return commonest
         return torch.float32
 
+    @property
+    def reading_bytes(self) -> int:
+        """The most that one tensor takes while the tuned decoder packs it."""
+        return max(tensor.nbytes for tensor in self.tensors.values())
+
+    def stored_config(self) -> dict[str, Any]:
+        """Not transformers' view of it, which differs between its releases."""
+        return dict(read_json(self._folder / "config.json"))
+
     def bytes_in(self, dtype: torch.dtype | None) -> int:
         """The memory that the weights take once loaded. None keeps them as they are stored."""
         if dtype is None:
@@ -76,7 +86,7 @@ class WeightFiles:
     def survey(self, threads: int) -> dict[str, Summary]:
         """Reads every tensor once. Neither the sharding nor the format of the files matters."""
         summaries: dict[str, Summary] = {}
-        with ThreadPoolExecutor(min(threads, _SURVEY_THREADS)) as pool:
+        with ThreadPoolExecutor(min(threads, SURVEY_THREADS)) as pool:
             for path in self.paths:
                 with blaming("files", path), open_file(path, mapped=True) as tensors:
                     summaries |= zip(tensors, pool.map(_summary, tensors.values()), strict=True)

@@ -4,19 +4,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint.download import ADAPTER_FILES, WEIGHT_FILES, Snapshot, download
+from tokenloom_worker.checkpoint.download import (
+    ADAPTER_FILES,
+    WEIGHT_FILES,
+    Snapshot,
+    download,
+    download_gguf,
+)
 from tokenloom_worker.checkpoint.faults import read_json
+from tokenloom_worker.checkpoint.gguf import names as gguf_names
 
-_FOR_GGUF = "Give the model that the GGUF was made from, or run llama-server and use --upstream."
+_GIVE_A_MODEL = (
+    "Give a checkpoint's folder, a GGUF file, or a hub id with an optional :QUANTISATION."
+)
 
 
 @dataclass(frozen=True)
 class Source:
-    folder: Path  # the full weights
+    # The full weights. For a GGUF model it is the file, so that no file beside it is ever read.
+    folder: Path
     adapter: Path | None = None
     base_name: str = ""  # the adapter's base, as it was named
     findings: tuple[Finding, ...] = ()
     failed_download: Finding | None = None  # the cache stands in, so a file may be absent
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.folder.is_file()
 
     def first_with(self, *names: str) -> Path:
         """The adapter's folder if it has one of these files, or else that of the weights."""
@@ -29,8 +43,9 @@ def resolve(
     model: str, revision: str | None = None, base_model: str | None = None, with_code: bool = False
 ) -> Source:
     """`with_code` downloads the checkpoint's Python files too."""
-    if revision and Path(model).expanduser().is_dir():
-        raise _not_found(f"--revision is for hub models, and {model} is a folder", "Leave it out.")
+    if revision and (local := _split_tag(model)[0]).exists():
+        kind = "folder" if local.is_dir() else "file"
+        raise _not_found(f"--revision is for hub models, and {model} is a {kind}", "Leave it out.")
     folder, failure = _locate(model, revision or None, with_code)
     is_adapter = (folder / "adapter_config.json").is_file()
     if base_model and not is_adapter:
@@ -54,7 +69,7 @@ def _with_base(adapter: Path, name: str, base_model: str | None, with_code: bool
         raise _not_found(f"{name} is an adapter that names no base model", remedy)
     try:
         revision = None if base_model else config.get("revision")
-        if "@" in base and not Path(base).expanduser().is_dir():
+        if "@" in base and not _split_tag(base)[0].exists():
             base, revision = base.rsplit("@", 1)
         folder, failure = _locate(base, revision, with_code)
         return Source(_with_config(folder, base), adapter, base, failed_download=failure)
@@ -63,25 +78,55 @@ def _with_base(adapter: Path, name: str, base_model: str | None, with_code: bool
 
 
 def _with_config(folder: Path, name: str) -> Path:
-    if (folder / "config.json").is_file():
+    if folder.is_file() or (folder / "config.json").is_file():
         return folder
     remedy = "Give the folder that save_pretrained wrote."
     if inner := sorted(str(path.parent) for path in folder.glob("*/*config.json")):
         remedy = f"Perhaps you meant {inner[-1]}."
-    elif _has(folder, ("*.gguf",)):
-        remedy = _FOR_GGUF
     raise Fault("files", f"{name} has no config.json, so it is not a checkpoint", remedy)
 
 
 def _locate(model: str, revision: str | None, with_code: bool) -> Snapshot:
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return Snapshot(folder)
-    if folder.suffix == ".gguf":
-        raise _not_found(f"{model} is a GGUF file, not a checkpoint's folder", _FOR_GGUF)
-    if folder.exists() or model.startswith((".", "/", "~")):
-        raise _not_found(f"{model} is not a folder", "Give a checkpoint's folder or a hub id.")
-    return download(model, revision, with_code)
+    path, tag = _split_tag(model)
+    name = model.removesuffix(f":{tag}")
+    if path.is_dir():
+        return Snapshot(_within(path, tag, name))
+    if not tag and _is_gguf(path):
+        return Snapshot(path)
+    if not (tag or path.exists()) and path.suffix == ".gguf":
+        raise _not_found(
+            f"there is no file {model}", "For one on the hub, give ORG/REPO:FILE.gguf."
+        )
+    if path.exists() or model.startswith((".", "/", "~")):
+        raise _not_found(f"{name} is not a folder", _GIVE_A_MODEL)
+    return download_gguf(name, tag, revision) if tag else download(name, revision, with_code)
+
+
+def _split_tag(model: str) -> tuple[Path, str]:
+    """What follows a colon chooses among GGUF files, unless it belongs to a path."""
+    name, _, tag = model.rpartition(":")
+    if not name or Path(model).expanduser().exists():
+        name, tag = model, ""
+    return Path(name).expanduser(), tag
+
+
+def _within(folder: Path, tag: str, name: str) -> Path:
+    """The folder, or the GGUF file in it that is meant."""
+    if not tag and _has(folder, (*WEIGHT_FILES, "adapter_config.json")):
+        return folder
+    if first := gguf_names.choose(gguf_names.names_in(folder), tag, name):
+        return folder / first
+    if tag:
+        raise _not_found(f"{name} has no GGUF files", f"Leave :{tag} out.")
+    return folder
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama keeps its files under their hashes, with no suffix."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix == ".gguf" or file.read(4) == b"GGUF"
 
 
 def _has(folder: Path, patterns: tuple[str, ...]) -> bool:

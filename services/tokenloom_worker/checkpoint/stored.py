@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -15,6 +15,9 @@ from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.resolve import Source
 
+if TYPE_CHECKING:
+    from tokenloom_worker.checkpoint.gguf.model import GgufModel
+
 
 @dataclass(frozen=True)
 class StoredModel:
@@ -26,6 +29,8 @@ class StoredModel:
     files: list[WeightFiles]  # the model's, then an adapter's
     dtype: torch.dtype | None  # to load it in. None keeps a quantised checkpoint's own
     trust_remote_code: bool
+    gguf: "GgufModel | None" = None  # the first of `files`, if the model is one
+    as_stored: bool = False  # its matrices keep their types, where kernels take those
 
     @cached_property
     def widened_to(self) -> torch.dtype | None:

@@ -26,7 +26,7 @@ class Reference:
     answer: list[int]  # greedy; empty for an embedding model
     outputs: Floats  # the logits before each token of the answer, or the one embedding
     dtype: torch.dtype
-    lossless_dtype: str  # empty after a merge, which rounds to the weights' precision
+    lossless_dtype: str  # empty after a merge, and for a quantised GGUF model: serving those rounds
     activations: Activations
 
 
@@ -41,7 +41,9 @@ def run_reference(checkpoint: Checkpoint, max_model_len: int | None) -> Referenc
         else:
             prompt, answer = text.tokenizer.encode_prompt(EXAMPLE[0].content), []
             outputs = pooling.encoder_of(checkpoint).embed([prompt])
-    stored = "" if checkpoint.source.adapter else dtype_name(checkpoint.stored.files[0].dtype)
+    gguf = checkpoint.stored.gguf
+    rounded = checkpoint.source.adapter or (gguf and gguf.is_quantised)
+    stored = "" if rounded else dtype_name(checkpoint.stored.files[0].dtype)
     return Reference(prompt, answer, outputs, model.dtype, stored, activations)
 
 

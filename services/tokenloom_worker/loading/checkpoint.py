@@ -16,11 +16,12 @@ from tokenloom_worker.checkpoint.config import (
     read_config,
 )
 from tokenloom_worker.checkpoint.download import ADAPTER_FILES
-from tokenloom_worker.checkpoint.faults import explaining, read_json, refuse_pointers
+from tokenloom_worker.checkpoint.faults import explaining, refuse_pointers
 from tokenloom_worker.checkpoint.files import Summary, WeightFiles
+from tokenloom_worker.checkpoint.gguf.opening import open_gguf
 from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
-from tokenloom_worker.loading import sizing
+from tokenloom_worker.loading import gguf, sizing
 from tokenloom_worker.loading.backends import choice, tuned
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
@@ -99,20 +100,24 @@ def open_checkpoint(
     """
     (source, placement), trust = location, settings.trust_remote_code
     placement.configure_libraries()
-    config, kind, unused_code = _open_config(source, trust)
+    in_gguf = open_gguf(source.folder) if source.is_gguf else None
+    config, kind, unused_code = _open_config(source, in_gguf and in_gguf.read_config(), trust)
     quantised.check_loadable(config)
     why_not_tuned = choice.why_not_tuned(
         config, kind, placement, settings.engine, settings.quantize
     )
-    files = [WeightFiles(source.folder)]
+    files = [in_gguf or WeightFiles(source.folder)]
     files += [WeightFiles(source.adapter, ADAPTER_FILES)] if source.adapter else []
-    generation_config = _generation_config(source, kind)
-    text = load_text(source, config, kind, settings.model, settings.chat_template, trust)
+    generation_config = defaults.read(source, kind, in_gguf.generation_config if in_gguf else None)
+    from_gguf = in_gguf.read_tokenizer if in_gguf else None
+    text = load_text(source, config, kind, settings.model, settings.chat_template, trust, from_gguf)
 
     dtype = _choose_dtype(settings.dtype, files[0], config, widen_if_room=as_reference)
     if not (as_reference or why_not_tuned):  # it widens quantised weights to the dtype of the rest
         dtype = dtype or files[0].dtype
-    stored = StoredModel(source, config, kind, files, dtype, trust)
+    converts = (settings.dtype, settings.quantize) != ("auto", "none") or source.adapter
+    as_stored = source.is_gguf and not (converts or why_not_tuned or placement.on_gpu)
+    stored = StoredModel(source, config, kind, files, dtype, trust, in_gguf, as_stored)
     if as_reference or why_not_tuned:
         model, findings, surveys = _read_whole(stored, placement, hashed=not as_reference)
     else:
@@ -138,7 +143,7 @@ def open_checkpoint(
         vocab_size=vocab_size,
         end_ids=end_ids,
         defaults=defaults.default_parameters(generation_config, vocab_size),
-        findings=findings,
+        findings=gguf.review(in_gguf, findings) if in_gguf else findings,
     )
     del model  # after a mismatch, an adapter's merge must not be held twice
     if isinstance(checkpoint.model, DecoderWeights) and not any(f.blame for f in findings):
@@ -168,7 +173,9 @@ def _check_layers(checkpoint: Checkpoint, settings: WorkerSettings, afresh: bool
     checkpoint.findings += [new for new in findings if new not in checkpoint.findings]
 
 
-def _open_config(source: Source, trust: bool) -> tuple[Any, Kind, list[Finding]]:
+def _open_config(source: Source, from_gguf: Any, trust: bool) -> tuple[Any, Kind, list[Finding]]:
+    if from_gguf is not None:
+        return from_gguf, Kind.CAUSAL, []
     refuse_pointers(source.folder / "config.json")
     config = read_config(source.folder, trust)
     kind = kind_of(config, source.first_with("modules.json"))
@@ -182,6 +189,8 @@ def _read_whole(
     method, widening = quantised.method_of(stored.config), ""
     if stored.widened_to:
         widening = f"transformers widens {method} weights to {dtype_name(stored.widened_to)} here"
+    elif stored.gguf and stored.dtype:
+        widening = gguf.widening(stored.gguf, "transformers", dtype_name(stored.dtype))
     if method and placement.on_gpu:  # a quantiser puts each tensor straight on the card
         remedy = "Free some, or serve it in another engine and use --upstream."
         placement.check_room(stored.whole_bytes, remedy, widening)
@@ -202,21 +211,25 @@ def _open_for_decoder(
         sizing.check_memory(placement.ranks * stored.whole_bytes, _narrower(stored))
     weights, findings = tuned.open_weights(stored, quantize)
     method, widening = quantised.method_of(stored.config), ""
+    form = dtype_name(stored.dtype or weights.dtype) if quantize == "none" else quantize
     if method:
-        form = dtype_name(weights.dtype) if quantize == "none" else quantize
         widening = f"the tuned decoder widens {method} weights to {form}"
-        size = f"{weights.packed_bytes() / GIB:.3g} GiB"
-        findings.append(Finding("weights", f"{widening}, so they take {size}"))
+    elif stored.gguf:
+        widening = gguf.widening(stored.gguf, "the tuned decoder", form, stored.as_stored)
+    if widening:
+        size, what = f"{weights.packed_bytes() / GIB:.3g} GiB", "they" if method else "the weights"
+        findings.append(Finding("weights", f"{widening}, so {what} take {size}"))
     if not (merges or placement.on_gpu):
         smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
-        largest = max(tensor.nbytes for tensor in stored.files[0].tensors.values())
+        smaller = "" if stored.gguf and stored.gguf.is_quantised else smaller
+        largest = stored.files[0].reading_bytes
         sizing.check_memory(
             weights.packed_bytes(), smaller, placement.ranks * largest, why=widening
         )
     surveys = [files.survey(placement.threads) for files in stored.files]
     if not merges:
         names = set(weights.stored_names.values())
-        used = [n for n in surveys[0] if n.removesuffix("_scale_inv") in names]
+        used = [n for n in surveys[0] if stored.gguf or n.removesuffix("_scale_inv") in names]
         spoilt = [n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()]
         findings += mismatches.non_finite(spoilt, weights.dtype, stored.files[0].dtype)
     return weights, findings, surveys
@@ -236,15 +249,6 @@ def _review_pooling(source: Source) -> list[Finding]:
     message = "there is no modules.json, so an embedding is the mean of the tokens' states"
     remedy = "If the model has pooling of its own, fetch all of its files, with the hub in reach."
     return [Finding("pooling", message, remedy)]
-
-
-def _generation_config(source: Source, kind: Kind) -> dict[str, Any]:
-    path = source.first_with("generation_config.json") / "generation_config.json"
-    if path.exists() or kind == Kind.ENCODER:
-        return dict(read_json(path))
-    # Before that file existed, the settings stood in config.json, often with all their defaults.
-    stored = read_json(source.folder / "config.json")
-    return {k: v for k, v in stored.items() if (k, v) not in (("do_sample", False), ("top_k", 50))}
 
 
 def _choose_dtype(

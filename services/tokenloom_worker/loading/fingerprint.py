@@ -20,11 +20,11 @@ _INCIDENTAL_KEYS = frozenset(
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     source, text = checkpoint.source, checkpoint.text
-    configs = [source.folder / "config.json"]
-    configs += [source.adapter / "adapter_config.json"] if source.adapter else []
+    configs = [checkpoint.stored.files[0].stored_config()]
+    configs += [read_json(source.adapter / "adapter_config.json")] if source.adapter else []
     parts: list[Any] = [
-        {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
-        for path in configs
+        {key: value for key, value in config.items() if key not in _INCIDENTAL_KEYS}
+        for config in configs
     ]
     parts += [_pooling_files(source.first_with("modules.json"))]
     template = text.chat_format and text.chat_format.template.source

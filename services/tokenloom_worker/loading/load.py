@@ -88,15 +88,20 @@ def _describe(checkpoint: Checkpoint, settings: WorkerSettings) -> pb.Model:
         names=settings.names(),
         vocab_size=checkpoint.vocab_size,
         architecture=checkpoint.config.model_type,
-        dtype=dtype_name(checkpoint.model.dtype)
-        if settings.quantize == "none"
-        else settings.quantize,
+        dtype=_form_of_weights(checkpoint) if settings.quantize == "none" else settings.quantize,
         model_fingerprint=fingerprint(checkpoint),
         capabilities=[pb.CAPABILITY_TOKENIZE],
         defaults=checkpoint.defaults,
         end_token_ids=checkpoint.end_ids,
         context_length=sizing.context_length(_positions(checkpoint), settings.max_model_len),
     )
+
+
+def _form_of_weights(checkpoint: Checkpoint) -> str:
+    stored = checkpoint.stored
+    if stored.gguf and stored.as_stored and not checkpoint.why_not_tuned:
+        return stored.gguf.label
+    return dtype_name(checkpoint.model.dtype)
 
 
 def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> Backend:

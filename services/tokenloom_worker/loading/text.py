@@ -1,6 +1,8 @@
 """Loads a checkpoint's tokenizer, and chooses its chat template."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,8 @@ from tokenloom_worker.text.tokenizer import Tokenizer
 
 _CHOOSE = f"give --chat-template a Jinja file or one of {', '.join(built_in_templates.BUILT_IN)}."
 
+TokenizerReader = Callable[[], tuple[Any, list[Finding]]]
+
 
 @dataclass(frozen=True)
 class Text:
@@ -37,11 +41,23 @@ class Text:
 
 
 def load_text(
-    source: Source, config: Any, kind: Kind, model: str, chat_template: str | None, trust: bool
+    source: Source,
+    config: Any,
+    kind: Kind,
+    model: str,
+    chat_template: str | None,
+    trust: bool,
+    from_gguf: TokenizerReader | None = None,
 ) -> Text:
     """`model` is the name that the user gave, which may suggest a template."""
+
+    def reader(place: Path) -> TokenizerReader:
+        if from_gguf and place == source.folder:
+            return from_gguf
+        return partial(read_tokenizer, place, config, trust)
+
     folder = source.first_with(*TOKENIZER_FILES)
-    pretrained, findings = _whole_tokenizer(folder, source, config, trust)
+    pretrained, findings = _whole_tokenizer(reader(folder), folder, source, config)
     if kind == Kind.ENCODER:
         if chat_template:
             message = "an embedding model takes no --chat-template"
@@ -50,8 +66,11 @@ def load_text(
     blame: Blame = SETUP if chat_template else CHECKPOINT
     try:
         if not chat_template:
-            pretrained.chat_template = _stored_template(pretrained, folder, source, config, trust)
+            pretrained.chat_template = _stored_template(pretrained, folder, source, reader)
         template, why = _choose_template(pretrained, source, model, chat_template)
+        if from_gguf and not (chat_template or source.adapter):
+            # llama.cpp adds the BOS itself, so some who convert a model cut it from the template.
+            template.adds_special_tokens = False
         markers = turn_markers(template, pretrained)
         tokenizer = Tokenizer(pretrained, markers, closes=kind == Kind.ENCODER_DECODER)
         chat_format = ChatFormat(template, tokenizer)
@@ -81,10 +100,10 @@ def check_sizes(text: Text, rows: int) -> Finding:
 
 
 def _whole_tokenizer(
-    folder: Path, source: Source, config: Any, trust: bool
+    read: TokenizerReader, folder: Path, source: Source, config: Any
 ) -> tuple[Any, list[Finding]]:
     try:
-        pretrained, findings = read_tokenizer(folder, config, trust)
+        pretrained, findings = read()
         rows = getattr(config.get_text_config(decoder=True), "vocab_size", 0)
         if (tokens := len(pretrained)) < rows // 2:  # without its files, transformers makes a stub
             message = f"the tokenizer in {folder} has {tokens} tokens, and the model {rows}"
@@ -98,14 +117,14 @@ def _whole_tokenizer(
 
 
 def _stored_template(
-    pretrained: Any, folder: Path, source: Source, config: Any, trust: bool
+    pretrained: Any, folder: Path, source: Source, reader: Callable[[Path], TokenizerReader]
 ) -> Any:
     """An adapter's before its base's. `pretrained` was read from `folder`."""
     for place in filter(None, (source.adapter, source.folder)):
         if place == folder:
             template = pretrained.chat_template
         elif place == source.folder:
-            template = read_tokenizer(place, config, trust)[0].chat_template
+            template = reader(place)()[0].chat_template
         elif (place / "chat_template.jinja").exists():
             template = _read_template(place / "chat_template.jinja")
         else:

@@ -325,13 +325,6 @@ def test_a_broken_checkpoint_is_refused_in_one_line(folder, cause):
     assert "\n" not in str(refusal.value)
 
 
-def test_a_gguf_file_is_sent_to_an_outside_engine(tmp_path):
-    (file := tmp_path / "model.gguf").write_bytes(b"GGUF")
-
-    with pytest.raises(ServiceError, match=r"is a GGUF file.*--upstream"):
-        served(file)
-
-
 def test_a_max_running_for_which_there_are_too_few_states_is_warned_of(tmp_path, caplog):
     save_checkpoint(tmp_path, tiny_model("qwen3_5"))
 

@@ -5,20 +5,11 @@ from typing import Any
 
 import gguf
 import torch
-from gguf import GGMLQuantizationType
 
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.gguf.header import GgufTensor, read_header
 from tokenloom_worker.checkpoint.gguf.names import parts_of
-
-__all__ = ["FLOATS", "GgufFile", "GgufTensor"]
-
-FLOATS = {
-    GGMLQuantizationType.F32: torch.float32,
-    GGMLQuantizationType.F16: torch.float16,
-    GGMLQuantizationType.BF16: torch.bfloat16,
-}
 
 
 class GgufFile:
@@ -53,8 +44,8 @@ class GgufFile:
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         """Floats are as they are stored. Any other type is widened to float32."""
         data, kind = self.read_bytes(name, index), self.tensors[name].type
-        if kind in FLOATS:
-            return data.view(FLOATS[kind])
+        if dtype := self.tensors[name].dtype:
+            return data.view(dtype)
         try:
             return torch.from_numpy(gguf.dequantize(data.numpy(), kind))
         except NotImplementedError as error:

@@ -9,11 +9,17 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import torch
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming, refuse_pointers
 
+_FLOATS = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
+}
 _VERSIONS = (2, 3)
 _FORMATS_BEFORE_GGUF = (b"lmgg", b"fmgg", b"tjgg")
 _MAX_DIMENSIONS = 4
@@ -41,6 +47,11 @@ class GgufTensor(NamedTuple):
     type: GGMLQuantizationType
     path: Path
     offset: int  # from the start of the file
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None if it is quantised."""
+        return _FLOATS.get(self.type)
 
     @property
     def row_bytes(self) -> int:

@@ -13,11 +13,13 @@ import transformers
 from gguf import LlamaFileType
 
 from tokenloom_service.findings import SETUP, Fault, Finding
+from tokenloom_worker.checkpoint.defaults import default_parameters
 from tokenloom_worker.checkpoint.encodings import Encoding
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import SURVEY_THREADS, Summary, WeightFiles
 from tokenloom_worker.checkpoint.gguf.architectures import config_of, origins_of
-from tokenloom_worker.checkpoint.gguf.file import FLOATS, GgufFile, GgufTensor
+from tokenloom_worker.checkpoint.gguf.file import GgufFile
+from tokenloom_worker.checkpoint.gguf.header import GgufTensor
 from tokenloom_worker.checkpoint.gguf.survey import survey
 from tokenloom_worker.checkpoint.gguf.tensors import GgufTensors
 from tokenloom_worker.checkpoint.gguf.tokenizer import build_tokenizer
@@ -60,16 +62,20 @@ class GgufModel(WeightFiles):
     @property
     def dtype(self) -> torch.dtype:
         """That of the matrices, or for quantised ones bfloat16, in which nothing overflows."""
-        return FLOATS.get(self._commonest().type, torch.bfloat16)
+        return self._commonest().dtype or torch.bfloat16
+
+    @property
+    def is_quantised(self) -> bool:
+        return not all(tensor.dtype for tensor in self._file.tensors.values())
 
     @property
     def label(self) -> str:
         """The quantisation, as it usually stands in the file's name."""
-        commonest = self._commonest().type
-        if commonest in FLOATS:
-            return str(FLOATS[commonest]).removeprefix("torch.")
+        commonest = self._commonest()
+        if commonest.dtype:
+            return str(commonest.dtype).removeprefix("torch.")
         named = (t for t in LlamaFileType if t == self._file.metadata.get("general.file_type"))
-        name = next((t.name for t in named if t.name.startswith("MOSTLY_")), commonest.name)
+        name = next((t.name for t in named if t.name.startswith("MOSTLY_")), commonest.type.name)
         return name.removeprefix("MOSTLY_")
 
     @property
@@ -100,6 +106,12 @@ class GgufModel(WeightFiles):
             if (value := self._file.metadata.get(f"general.sampling.{key}")) is not None:
                 # 0.7 is stored as the nearest float32.
                 config[name] = float(f"{value:.6g}") if isinstance(value, float) else value
+        try:
+            default_parameters(config, len(vocabulary.tokens))
+        except Fault as fault:
+            message = fault.finding.message.replace("generation_config.json", "general.sampling")
+            remedy = "Remove that value, with gguf-new-metadata."
+            raise Fault("config", f"in {self.path}, {message}", remedy) from fault
         return config
 
     def read_tokenizer(self) -> tuple[Any, list[Finding]]:

@@ -9,7 +9,8 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import Summary
-from tokenloom_worker.checkpoint.gguf.file import FLOATS, GgufFile, GgufTensor
+from tokenloom_worker.checkpoint.gguf.file import GgufFile
+from tokenloom_worker.checkpoint.gguf.header import GgufTensor
 from tokenloom_worker.checkpoint.mismatches import extremes
 
 _PIECE_BYTES = 2**22
@@ -45,13 +46,13 @@ def _summary(tensor: GgufTensor) -> Summary:
                 message = f"{tensor.path} was cut short while it was being read"
                 raise Fault("files", message, COPY_AGAIN)
             digest.update(data)
-            found.append(extremes(_floats(piece.view(-1, block_bytes), tensor.type)))
+            found.append(extremes(_floats(piece.view(-1, block_bytes), tensor)))
     return Summary(digest.hexdigest(), extremes(torch.cat(found)))
 
 
-def _floats(blocks: torch.Tensor, kind: GGMLQuantizationType) -> torch.Tensor:
-    if kind in FLOATS:
-        return blocks.view(FLOATS[kind])
-    if kind in _SCALES:
-        return blocks[:, _SCALES[kind]].contiguous().view(torch.float16)
+def _floats(blocks: torch.Tensor, tensor: GgufTensor) -> torch.Tensor:
+    if tensor.dtype:
+        return blocks.view(tensor.dtype)
+    if tensor.type in _SCALES:
+        return blocks[:, _SCALES[tensor.type]].contiguous().view(torch.float16)
     return torch.empty(0)

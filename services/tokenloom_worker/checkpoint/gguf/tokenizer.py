@@ -24,7 +24,17 @@ _CONVERT_AGAIN = "Answers may be worse. Use a file that a current llama.cpp has 
 Merges = list[tuple[str, str]]
 
 
-def build_tokenizer(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> tuple[Any, list[Finding]]:
+class _Pretrained(transformers.TokenizersBackend):  # type: ignore[misc]
+    """As `tokenizer_object`, the core would be copied, which takes longer than building it."""
+
+    def __init__(self, core: Any, **options: Any) -> None:
+        self._tokenizer = core
+        super().__init__(**options)
+
+
+def build_tokenizer(
+    vocabulary: Vocabulary, metadata: Mapping[str, Any]
+) -> tuple[Any, list[Finding]]:
     """As a transformers tokenizer."""
     findings: list[Finding] = []
     is_phi3 = vocabulary.kind == "llama" and metadata.get("general.architecture") == "phi3"
@@ -44,8 +54,8 @@ def build_tokenizer(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> tupl
         raise Fault("tokenizer", message, _ELSEWHERE, SETUP)
     _add_whole_tokens(core, vocabulary, is_phi3)
     roles = {name: vocabulary.with_role(role) for name, role in _ROLES.items()}
-    pretrained = transformers.TokenizersBackend(
-        tokenizer_object=core,
+    pretrained = _Pretrained(
+        core,
         chat_template=_templates(metadata),
         add_bos_token=adds_bos and bool(roles["bos_token"]),
         **roles,
@@ -81,11 +91,13 @@ def _sentencepiece(vocabulary: Vocabulary, merges: Merges, spaced: bool, is_phi3
     options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
     core = Tokenizer(models.BPE(vocabulary.ids, merges, byte_fallback=True, **options))
     if spaced and not is_phi3:
-        # It adds none to a space that is there. Mistral's templates write that space themselves.
-        core.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always", split=False)
-    else:
-        prefix = [normalizers.Prepend(_SPACE)] if spaced else []
-        core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+        # A step adds its character only to a text that does not start with it. So the start always
+        # gets a space, and a special token only if none follows: Mistral's templates write theirs.
+        at_the_start = pre_tokenizers.Metaspace(" ", "first", split=False)
+        after_special = pre_tokenizers.Metaspace(_SPACE, "always", split=False)
+        core.pre_tokenizer = pre_tokenizers.Sequence([at_the_start, after_special])
+    prefix = [normalizers.Prepend(_SPACE)] if spaced and is_phi3 else []
+    core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)] if spaced else steps)
     return core

@@ -15,7 +15,7 @@ _ENDS_IF_SPECIAL = ("</s>", "<eos>")  # to some vocabularies these are ordinary 
 # Gemma 4's converter calls these plain, so that llama.cpp prints them. A user must not type them.
 _GEMMA4_SPECIAL = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>"),
-    *('<|"|>', "<|turn>"),
+    *('<|"|>',),
 )
 _LONGEST_TOKEN_CHARS = 2**12  # finding a token's merges takes the square of its length
 

@@ -17,6 +17,7 @@ from tokenloom_worker.kernels.cpu.full_graph import FullCpuGraph
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.backends.backend import Backend
+from tokenloom_worker.loading.gguf import weights_as_stored
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.models import decoder
 from tokenloom_worker.models.families import decoder_spec
@@ -41,9 +42,12 @@ class Limits:
 def open_weights(stored: StoredModel, quantize: str) -> tuple[DecoderWeights, list[Finding]]:
     """Reads no weights, unless there is an adapter: peft merges only into a whole model."""
     assert stored.dtype
+    if (gguf := stored.gguf) and stored.as_stored:
+        weights = weights_as_stored(gguf, decoder_spec(stored.config))
+        return weights, weights.findings()
     chosen = WeightFormat.of(stored.dtype) if quantize == "none" else WeightFormat.named(quantize)
     config, findings = stored.config, None
-    source: TensorSource = FileTensors(stored.files[0])
+    source: TensorSource = gguf.source(encoded=False) if gguf else FileTensors(stored.files[0])
     if stored.source.adapter:
         model, findings = stored.read_whole(torch.device("cpu"))
         config, source = model.config, ModelTensors(model)

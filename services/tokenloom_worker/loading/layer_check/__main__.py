@@ -1,4 +1,4 @@
-"""The comparison's process: takes a folder, a dtype and a thread count, and prints the outcome."""
+"""The comparison's process: takes a model's path, a dtype and threads, and prints the outcome."""
 
 import gc
 import os

@@ -14,7 +14,7 @@ import tokenloom
 from tokenloom_service.findings import Finding
 from tokenloom_service.process import describe_exit
 from tokenloom_worker import numerics, resources
-from tokenloom_worker.checkpoint.faults import one_line, read_json
+from tokenloom_worker.checkpoint.faults import one_line
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 from tokenloom_worker.loading.layer_check.record import Record
@@ -61,7 +61,7 @@ def check_layers(
 def _key(stored: StoredModel, spec: DecoderSpec, digests: dict[str, str]) -> str:
     """Unlike the fingerprint, it leaves the tokenizer, the template and any adapter out."""
     parts = [
-        read_json(stored.source.folder / "config.json"),
+        stored.files[0].stored_config(),
         digests,
         str(stored.dtype),
         repr(spec),

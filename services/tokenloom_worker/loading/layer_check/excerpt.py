@@ -11,7 +11,8 @@ import torch
 
 from tokenloom_worker.checkpoint.config import ignore_untrusted_code, read_config
 from tokenloom_worker.checkpoint.files import WeightFiles
-from tokenloom_worker.checkpoint.tensors import FileTensors
+from tokenloom_worker.checkpoint.gguf.opening import open_gguf
+from tokenloom_worker.checkpoint.tensors import FileTensors, TensorSource
 
 _VOCABULARY = 2048
 _WINDOW = 24  # which a few dozen tokens pass
@@ -19,7 +20,14 @@ _VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input")
 
 
 def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors"]:
-    config = read_config(folder, trust_remote_code=False)
+    """`folder` may be a GGUF file, whose weights reach both sides widened."""
+    source: TensorSource
+    if folder.is_file():
+        model = open_gguf(folder)
+        config, source = model.read_config(), model.source(encoded=False)
+    else:
+        config = read_config(folder, trust_remote_code=False)
+        source = FileTensors(WeightFiles(folder))
     ignore_untrusted_code(config, trust_remote_code=False)
     text = config.get_text_config(decoder=True)
     for part in (config, text):  # FP8 and MXFP4 tensors reach both sides widened
@@ -32,15 +40,15 @@ def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors
             setattr(text, key, most)
     if (getattr(text, "pad_token_id", None) or 0) >= text.vocab_size:
         text.pad_token_id = 0
-    return config, ExcerptTensors(WeightFiles(folder), dtype, sizes)
+    return config, ExcerptTensors(source, dtype, sizes)
 
 
-class ExcerptTensors(FileTensors):
+class ExcerptTensors:
     """Every tensor is rounded to `dtype`, so that the two sides start from the same numbers."""
 
-    def __init__(self, files: WeightFiles, dtype: torch.dtype, vocabularies: set[int]) -> None:
-        super().__init__(files)
-        self.dtype = dtype
+    def __init__(self, source: TensorSource, dtype: torch.dtype, vocabularies: set[int]) -> None:
+        self._source, self.dtype = source, dtype
+        self.shapes = dict(source.shapes)
         # Tables are known by their shape. Their names are among the things under test.
         self._tables = {
             name
@@ -50,9 +58,15 @@ class ExcerptTensors(FileTensors):
         self.shapes |= {name: (_VOCABULARY, *self.shapes[name][1:]) for name in self._tables}
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
-        read = super().read
+        read = self._source.read
         if name in self._tables:  # a whole one can take gigabytes
             tensor = torch.stack([read(name, row) for row in range(_VOCABULARY)])
         else:
             tensor = read(name, index)
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def release(self, name: str) -> None:
+        """Nothing is held."""
+
+    def same(self, first: str, second: str) -> bool:
+        return first == second or torch.equal(self.read(first), self.read(second))
