@@ -1,4 +1,4 @@
-"""What --quantize int8 costs in perplexity, on Python's manual or on a text file.
+"""What --quantize costs in perplexity, on Python's manual or on a text file.
 
 python -m benchmarks.perplexity [MODEL] [--text FILE]
 """
@@ -19,10 +19,8 @@ def main() -> None:
     parser.add_argument("--text", type=Path)
     options = parser.parse_args()
     text = options.text.read_text() if options.text else PYTHON_MANUAL
-    plain, int8 = (
-        perplexity(served(options.model, quantize=how), text, TOKENS) for how in ("none", "int8")
-    )
-    print(f"as stored {plain:.3f}, int8 {int8:.3f} ({int8 / plain - 1:+.2%})")
+    for how in ("none", "int8", "int4"):
+        print(f"{how}: {perplexity(served(options.model, quantize=how), text, TOKENS):.3f}")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,11 @@ def blocky_model(family="llama", **overrides):
     return tiny_model(family, **sizes | overrides)
 
 
+def mixed_types(name):
+    """Neither attention's three matrices nor the MLP's two are of one type."""
+    return "F16" if "attn_k" in name else "Q8_0" if "attn_v" in name or "up" in name else "Q4_0"
+
+
 def save_gguf(path, model=None, types="F32", metadata=None, **options):
     """Of a Llama or a Qwen3, whose weights are left rounded as the file has them.
 

@@ -1,9 +1,10 @@
-"""Real workers with windows, experts or recurrences go on with the tokens of a lost one."""
+"""Real workers with windows, experts, recurrences or 4-bit weights go on with the tokens of a lost one."""
 
 import pytest
 
 from harness.checkpoints import save_checkpoint, tiny_model
 from harness.cluster import TOKENLOOM, eventually
+from harness.gguf_files import mixed_types, save_gguf
 
 FAMILIES = {
     "gemma3_text": {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]},
@@ -15,9 +16,12 @@ OPTIONS = {"seed": 5, "temperature": 1, "max_tokens": 200, "ignore_eos": True, "
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gguf"])
 def test_the_tokens_and_logprobs_are_those_of_an_undisturbed_stream(cluster, tmp_path, family):
-    folder = save_checkpoint(tmp_path, tiny_model(family, **FAMILIES[family]))
+    if family == "gguf":
+        folder = save_gguf(tmp_path / "m.gguf", types=mixed_types)
+    else:
+        folder = save_checkpoint(tmp_path, tiny_model(family, **FAMILIES[family]))
     command = [*TOKENLOOM, "worker", str(folder), "--engine", "tuned", "--threads", "1"]
     workers = {worker.address: worker for worker in cluster.workers(2, command=command)}
     client = cluster.client()

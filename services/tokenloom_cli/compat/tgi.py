@@ -24,11 +24,11 @@ def _limit_payload(translation: Translation, flag: str, value: str) -> None:
 
 
 def _quantize(translation: Translation, flag: str, value: str) -> None:
-    rule = refused("use int8, or quantise the checkpoint first")
+    rule = refused("use int8 or int4, or quantise the checkpoint first")
     if value in ("awq", "compressed-tensors", "gptq", "marlin"):
         rule = pointless("the checkpoint says so")
-    elif value in ("none", "int8", "bitsandbytes", "eetq"):  # ours, and TGI's two of 8 bits
-        rule = becomes("quantize", lambda name: name if name == "none" else "int8")
+    elif value in ("none", "int8", "int4", "bitsandbytes", "eetq"):  # ours, and TGI's of 8 bits
+        rule = becomes("quantize", lambda name: name if name in ("none", "int4") else "int8")
     rule.apply(translation, flag, value)
 
 

@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from tokenloom_service.findings import Finding
-from tokenloom_worker.checkpoint import mismatches, quantised
+from tokenloom_worker.checkpoint import mismatches
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.files import WeightFiles
+from tokenloom_worker.checkpoint.quant import quantised
 
 
 def read_model(

@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from tokenloom_service.findings import Finding
-from tokenloom_worker.checkpoint import mismatches, pretrained, quantised
+from tokenloom_worker.checkpoint import mismatches, pretrained
 from tokenloom_worker.checkpoint.adapter import apply_adapter
 from tokenloom_worker.checkpoint.config import Kind, auto_class
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.files import WeightFiles
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.resolve import Source
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from weakref import WeakValueDictionary
 import torch
 
 from tokenloom_service.findings import Fault
-from tokenloom_worker.checkpoint.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import DTYPES, WeightFiles, open_file
-from tokenloom_worker.checkpoint.four_bit import Packing, find_four_bit
-from tokenloom_worker.checkpoint.scaled import find_scaled
+from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
+from tokenloom_worker.checkpoint.quant.four_bit import Packing, find_four_bit
+from tokenloom_worker.checkpoint.quant.scaled import find_scaled
 
 _MAPPED_BYTES = 2**26  # read from a .bin file before it is mapped anew, which lets its pages go
 
@@ -146,3 +146,10 @@ class ModelTensors:
 
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self._tensors[first], self._tensors[second])
+
+
+def zero_biases(source: TensorSource) -> list[str]:
+    """AutoGPTQ saves a bias for every matrix, even where the model has none."""
+    return [
+        name for name in source.shapes if name.endswith(".bias") and not source.read(name).any()
+    ]

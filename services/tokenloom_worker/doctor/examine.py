@@ -5,9 +5,10 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint import quantised
-from tokenloom_worker.checkpoint.faults import blaming, explaining
+from tokenloom_worker.checkpoint.config import read_config
+from tokenloom_worker.checkpoint.faults import blaming, explaining, refuse_pointers
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.doctor import serving
 from tokenloom_worker.doctor.prompt import check_prompt
 from tokenloom_worker.doctor.reference import Reference, judge, run_reference
@@ -28,7 +29,7 @@ from tokenloom_worker.settings import WorkerSettings
 def examine(settings: WorkerSettings) -> Iterator[Finding]:
     try:
         location = locate(unsplit := replace(settings, tensor_parallel=1))
-        if warning := _too_large_to_widen(location):
+        if warning := _too_large_to_widen(location) or _needs_packages(location, settings):
             yield warning
             with explaining("serving path", "serving it"):
                 yield from _as_served(settings, None)
@@ -52,6 +53,19 @@ def _too_large_to_widen(location: Location) -> Finding | None:
         return None
     message = f"it is not compared with plain transformers, in which it takes {size / GIB:.3g} GiB"
     return Finding("activations", message, "For that comparison, use a machine with more memory.")
+
+
+@explaining("files", "opening the checkpoint")
+def _needs_packages(location: Location, settings: WorkerSettings) -> Finding | None:
+    """The tuned decoder reads 4-bit checkpoints that transformers alone cannot."""
+    if location.source.is_gguf:
+        return None
+    refuse_pointers(location.source.folder / "config.json")
+    config = read_config(location.source.folder, settings.trust_remote_code)
+    if not (quantised.packing_of(config) and (absent := quantised.lacked_packages(config))):
+        return None
+    message = f"it is not compared with plain transformers, which needs {' and '.join(absent)}"
+    return Finding("activations", message, f"For that, run `pip install {' '.join(absent)}`.")
 
 
 def _in_transformers(

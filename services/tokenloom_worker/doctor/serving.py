@@ -16,6 +16,7 @@ from tokenloom_worker.text.decode.transcript import Transcript
 _PATIENCE_TOKENS = 200
 # Of the outputs' spread: where both sides compute in float32, and where one of them rounds.
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 0.01, 0.15
+_INT4_TOLERANCE = 0.6  # unrelated logits would differ by 1.4
 
 
 def compare(model: LoadedModel, reference: Reference) -> Finding:
@@ -28,9 +29,12 @@ def compare(model: LoadedModel, reference: Reference) -> Finding:
     )
     what = "logits" if model.backend.network else "embeddings"
     figure = f"its {what} differ by {error:.1e} of their spread"
-    if error < (_EXACT_TOLERANCE if full_precision else _ROUNDED_TOLERANCE):
+    rounded = _INT4_TOLERANCE if model.info.dtype == "int4" else _ROUNDED_TOLERANCE
+    if error < (_EXACT_TOLERANCE if full_precision else rounded):
         return Finding("agreement", f"the serving path agrees with plain transformers: {figure}")
-    widen = "Leave --quantize out." if model.info.dtype == "int8" else "Pass --dtype float32."
+    widen = (
+        "Leave --quantize out." if model.info.dtype in ("int8", "int4") else "Pass --dtype float32."
+    )
     remedy = "Report this as a bug." if full_precision else widen
     message = f"the serving path disagrees with plain transformers: {figure}"
     return Finding("agreement", message, remedy, SETUP)

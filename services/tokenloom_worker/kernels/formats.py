@@ -4,7 +4,7 @@ from enum import Enum
 
 import torch
 
-from tokenloom_worker.checkpoint.encodings import Encoding
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.kernels.quantize import BLOCK, INT4_BLOCK
 
 

@@ -1,5 +1,6 @@
 """Opens a checkpoint for the backend that will run it, and notes all that is wrong with it."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint import defaults, mismatches, quantised
+from tokenloom_worker.checkpoint import defaults, mismatches
 from tokenloom_worker.checkpoint.config import (
     Kind,
     auto_class,
@@ -19,6 +20,7 @@ from tokenloom_worker.checkpoint.download import ADAPTER_FILES
 from tokenloom_worker.checkpoint.faults import explaining, refuse_pointers
 from tokenloom_worker.checkpoint.files import Summary, WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import gguf, sizing
@@ -29,6 +31,8 @@ from tokenloom_worker.loading.text import Text, check_sizes, load_text
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
+
+_SCALES = re.compile(r"(weight_scale|scales)$")  # of 4-bit matrices
 
 
 class Location(NamedTuple):
@@ -102,10 +106,20 @@ def open_checkpoint(
     placement.configure_libraries()
     in_gguf = open_gguf(source.folder) if source.is_gguf else None
     config, kind, unused_code = _open_config(source, in_gguf and in_gguf.read_config(), trust)
-    quantised.check_loadable(config)
+    if not (packing := quantised.packing_of(config)):
+        quantised.check_loadable(config)
+    lack = ""
+    if (
+        source.adapter
+        and quantised.has_kernels(config)
+        and (packing or not quantised.is_widened(config))
+    ):
+        lack = "a way to merge an adapter into 4-bit weights"
     why_not_tuned = choice.why_not_tuned(
-        config, kind, placement, settings.engine, settings.quantize
+        config, kind, placement, settings.engine, settings.quantize, lack
     )
+    if as_reference or why_not_tuned:
+        quantised.check_loadable(config)
     files = [in_gguf or WeightFiles(source.folder)]
     files += [WeightFiles(source.adapter, ADAPTER_FILES)] if source.adapter else []
     generation_config = defaults.read(source, kind, in_gguf.generation_config if in_gguf else None)
@@ -116,7 +130,8 @@ def open_checkpoint(
     if not (as_reference or why_not_tuned):  # it widens quantised weights to the dtype of the rest
         dtype = dtype or files[0].dtype
     converts = (settings.dtype, settings.quantize) != ("auto", "none") or source.adapter
-    as_stored = source.is_gguf and not (converts or why_not_tuned or placement.on_gpu)
+    is_encoded = source.is_gguf or quantised.has_kernels(config)
+    as_stored = is_encoded and not (converts or why_not_tuned or placement.on_gpu)
     stored = StoredModel(source, config, kind, files, dtype, trust, in_gguf, as_stored)
     if as_reference or why_not_tuned:
         model, findings, surveys = _read_whole(stored, placement, hashed=not as_reference)
@@ -168,6 +183,7 @@ def _check_layers(checkpoint: Checkpoint, settings: WorkerSettings, afresh: bool
     except Fault as refusal:
         remedy = f"{refusal.finding.remedy} {finding.remedy}"
         raise Fault(finding.check, refusal.finding.message, remedy, SETUP) from refusal
+    quantised.check_loadable(stored.config)
     checkpoint.model = None
     checkpoint.model, findings, _ = _read_whole(stored, placement, hashed=False)
     checkpoint.findings += [new for new in findings if new not in checkpoint.findings]
@@ -212,7 +228,7 @@ def _open_for_decoder(
     weights, findings = tuned.open_weights(stored, quantize)
     method, widening = quantised.method_of(stored.config), ""
     form = dtype_name(stored.dtype or weights.dtype) if quantize == "none" else quantize
-    if method:
+    if method and not stored.as_stored:
         widening = f"the tuned decoder widens {method} weights to {form}"
     elif stored.gguf:
         widening = gguf.widening(stored.gguf, "the tuned decoder", form, stored.as_stored)
@@ -221,7 +237,9 @@ def _open_for_decoder(
         findings.append(Finding("weights", f"{widening}, so {what} take {size}"))
     if not (merges or placement.on_gpu):
         smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
-        smaller = "" if stored.gguf and stored.gguf.is_quantised else smaller
+        smaller = (
+            "" if weights.keeps_encodings or (stored.gguf and stored.gguf.is_quantised) else smaller
+        )
         largest = stored.files[0].reading_bytes
         sizing.check_memory(
             weights.packed_bytes(), smaller, placement.ranks * largest, why=widening
@@ -229,7 +247,11 @@ def _open_for_decoder(
     surveys = [files.survey(placement.threads) for files in stored.files]
     if not merges:
         names = set(weights.stored_names.values())
-        used = [n for n in surveys[0] if stored.gguf or n.removesuffix("_scale_inv") in names]
+        used = [
+            n
+            for n in surveys[0]
+            if stored.gguf or {n.removesuffix("_scale_inv"), _SCALES.sub("weight", n)} & names
+        ]
         spoilt = [n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()]
         findings += mismatches.non_finite(spoilt, weights.dtype, stored.files[0].dtype)
     return weights, findings, surveys

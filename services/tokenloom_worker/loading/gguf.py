@@ -26,7 +26,7 @@ def weights_as_stored(model: "GgufModel", spec: DecoderSpec) -> DecoderWeights:
         dtypes = {part.dtype or widened for part in parts}
         return WeightFormat.of(dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
-    return DecoderWeights(spec, source, torch.float32, in_floats)
+    return DecoderWeights(spec, source, torch.float32, in_floats, keeps_encodings=True)
 
 
 def widening(model: "GgufModel", backend: str, form: str, as_stored: bool = False) -> str:

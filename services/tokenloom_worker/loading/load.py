@@ -11,6 +11,7 @@ from tokenloom_service.process import ServiceError
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.checkpoint.faults import REPORT_IT, explaining
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
 from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
@@ -99,8 +100,8 @@ def _describe(checkpoint: Checkpoint, settings: WorkerSettings) -> pb.Model:
 
 def _form_of_weights(checkpoint: Checkpoint) -> str:
     stored = checkpoint.stored
-    if stored.gguf and stored.as_stored and not checkpoint.why_not_tuned:
-        return stored.gguf.label
+    if stored.as_stored and not checkpoint.why_not_tuned:
+        return stored.gguf.label if stored.gguf else str(quantised.method_of(stored.config))
     return dtype_name(checkpoint.model.dtype)
 
 

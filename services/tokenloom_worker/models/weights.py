@@ -45,6 +45,10 @@ class DecoderWeights:
             self._reads_left[stored] += layout.uses[name]
         self._kept = self._encoded_matrices() if keeps_encodings else {}
 
+    @property
+    def keeps_encodings(self) -> bool:
+        return bool(self._kept)
+
     def format_of(self, spec: LinearSpec) -> WeightFormat:
         return self._kept.get(spec) or self.format_from_floats(spec)
 
@@ -79,12 +83,6 @@ class DecoderWeights:
         """The memory that the matrices take once they are packed."""
         matrices = (m for m in self.spec.matrices() if not (self.tied and m is self.spec.head))
         return int(sum(m.outputs * m.inputs * self.format_of(m).weight_bytes for m in matrices))
-
-    def commonest_format(self) -> WeightFormat:
-        counts: Counter[WeightFormat] = Counter()
-        for matrix in self._kept or self.spec.matrices():
-            counts[self.format_of(matrix)] += matrix.outputs * matrix.inputs
-        return counts.most_common(1)[0][0]
 
     def findings(self) -> list[Finding]:
         """What the names and shapes show."""

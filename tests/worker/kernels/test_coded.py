@@ -7,16 +7,12 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from harness.encoded import random_blocks, widened
-from tokenloom_worker.checkpoint.encodings import Encoding
-from tokenloom_worker.kernels.cpu.executor import Executor
+from harness.encoded import product, random_blocks, run, widened
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.kernels.cpu.formats.coded import dots
-from tokenloom_worker.kernels.cpu.graph import CpuGraph
-from tokenloom_worker.kernels.cpu.program import Step
 from tokenloom_worker.kernels.cpu.vector import INTS
 from tokenloom_worker.kernels.formats import WeightFormat
-from tokenloom_worker.kernels.interface import Activation, CacheShape, Linear
-from tokenloom_worker.ranks.group import Ranks
+from tokenloom_worker.kernels.interface import Activation, Linear
 
 DEPTH = 512
 QUICK = (Encoding.Q4_K, Encoding.Q6_K)
@@ -34,23 +30,6 @@ def inputs(rows):
     x = torch.randint(-127, 128, (rows, DEPTH // 32, 32), generator=torch.manual_seed(0)).float()
     x[..., 0], x[0], x[1] = 127, 127, -127
     return (x * 2.0 ** torch.randint(-9, -5, (rows, DEPTH // 32, 1))).flatten(1)
-
-
-def run(record, x, width, threads=2):
-    graph = CpuGraph(CacheShape((), 16), len(x), threads, Ranks())
-    source, out = graph.rows(DEPTH), graph.rows(width)
-    source.values[:, :DEPTH] = x
-    record(graph, source, out)
-    step = Step(np.array([1, len(x), 0, 0, 0, 0]), np.arange(len(x)), *[None] * 9)
-    Executor(threads, graph._program.scratch_floats).run(graph._program.cut(), step)
-    return torch.from_numpy(out.values[:, :width].copy())
-
-
-def product(parts, x, threads=2):
-    def record(graph, source, out):
-        graph.linear(source, graph.pack(WeightFormat.FLOAT32, *parts), out)
-
-    return run(record, x, sum(len(part.weight) for part in parts), threads)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

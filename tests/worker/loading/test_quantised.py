@@ -19,8 +19,8 @@ from harness.checkpoints import (
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
-from tokenloom_worker.checkpoint import quantised
 from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.loading.checkpoint import locate, open_checkpoint
 from tokenloom_worker.loading.layer_check.compare import compare
 from tokenloom_worker.loading.layer_check.outcome import Verdict
@@ -96,6 +96,8 @@ def test_weights_that_are_widened_are_checked_at_that_size(tmp_path, monkeypatch
     assert checkpoint.stored.whole_bytes == pytest.approx(loaded, rel=0.01)
     monkeypatch.setattr(resources, "available_memory_bytes", lambda: 1.5 * on_disk)
     for engine, widens in (("transformers", "transformers"), ("auto", "the tuned decoder")):
+        if (save, dtype, engine) == (save_mxfp4, "auto", "auto"):
+            continue  # it keeps them
         with pytest.raises(Fault, match=rf"too little memory.*{widens} widens (fp8|mxfp4) weights"):
             served(tmp_path, dtype=dtype, engine=engine)
 
@@ -122,7 +124,7 @@ def test_the_tuned_decoder_widens_weights_as_transformers_does(tmp_path, save):
 
     np.testing.assert_allclose(logits_after(loaded, ids), logits_after(plain, ids), atol=1e-3)
     assert loaded.info.model_fingerprint == plain.info.model_fingerprint
-    assert served(tmp_path).info.dtype == "bfloat16"
+    assert save is save_mxfp4 or served(tmp_path).info.dtype == "bfloat16"
     assert served(tmp_path, quantize="int8").info.dtype == "int8"
 
 
@@ -134,11 +136,25 @@ def test_widened_layers_can_be_compared_at_a_first_start(tmp_path, save):
     assert compare(tmp_path, "torch.bfloat16", 2).verdict == Verdict.AGREES
 
 
-def test_weights_that_transformers_keeps_packed_are_left_to_it(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_mxfp4_experts_stay_in_four_bits(tmp_path):
     edit_json(tmp_path / "config.json", quantization_config=save_mxfp4(tmp_path))
+    settings = WorkerSettings(model=str(tmp_path))
+    ids, plain = list(range(5, 15)), served(tmp_path, dtype="float32", engine="transformers")
+
+    weights, loaded = open_checkpoint(settings, locate(settings)).model, served(tmp_path)
+
+    assert weights.packed_bytes() <= (tmp_path / "model.safetensors").stat().st_size
+    assert loaded.info.dtype == "mxfp4"
+    expected = logits_after(plain, ids)
+    assert np.std(logits_after(loaded, ids) - expected) < 0.05 * np.std(expected)
+
+
+def test_weights_that_transformers_keeps_packed_are_left_to_it(tmp_path, monkeypatch):
+    edit_json(tmp_path / "config.json", quantization_config=save_fp8(tmp_path))
     monkeypatch.setattr(quantised, "is_widened", lambda config: False)
 
-    with pytest.raises(Fault, match="lacks kernels for mxfp4 weights"):
+    with pytest.raises(Fault, match="lacks kernels for fp8 weights"):
         served(tmp_path, engine="tuned")
 
 

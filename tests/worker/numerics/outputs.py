@@ -16,13 +16,17 @@ import numpy as np
 import torch
 
 from harness.checkpoints import tiny_model, tuned
+from harness.encoded import product, random_blocks
 from tokenloom_worker import numerics
 from tokenloom_worker.batch import Chunk
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kernels.formats import WeightFormat
+from tokenloom_worker.kernels.interface import Linear
 
 RECORDED = Path(__file__).with_name("recorded.json")
+ENCODED = Encoding.__members__
 GPU_CODE = "the GPU kernels' code"
 
 
@@ -44,6 +48,12 @@ def logits(family, weight_format="float32", **options):
     rows = graph.forward([chunk])
     assert np.isfinite(rows).all()
     return rows.tobytes()
+
+
+def encoded_product(encoding):
+    linear = Linear(random_blocks(encoding, 40, 512), None, WeightFormat.named(encoding.label))
+    x = np.random.RandomState(0).randint(-999, 1000, (7, 512)) / 1024
+    return product([linear], x).numpy().tobytes()
 
 
 def draws(**params):
@@ -81,7 +91,8 @@ def _essence(node):
 SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
 CASES = {
-    **{form.label: partial(logits, "llama", form.label) for form in WeightFormat},
+    **{f.label: partial(logits, "llama", f.label) for f in WeightFormat if f.name not in ENCODED},
+    **{encoding.label: partial(encoded_product, encoding) for encoding in Encoding},
     "llama3 rope": partial(
         logits,
         "llama",

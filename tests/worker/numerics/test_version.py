@@ -10,9 +10,12 @@ from tokenloom_worker.models.families import FAMILIES
 from tokenloom_worker.models.recording import attention
 
 RECORD = "run `python -m tests.worker.numerics.outputs`"
+SLOW = {*outputs.ENCODED, "int4"} - {"Q4_K", "Q6_K"}  # each has kernels of its own to compile
 
 
-@pytest.mark.parametrize("case", outputs.CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (c in SLOW)) for c in outputs.CASES]
+)
 def test_the_outputs_are_those_recorded_for_this_version(case):
     recorded, remedy = outputs.recorded(), f"Raise numerics.VERSION, and {RECORD}."
     if case == outputs.GPU_CODE:

@@ -14,6 +14,7 @@ from harness.checkpoints import (
     tiny_model,
     weights_of,
 )
+from harness.gguf_files import blocky_model, mixed_types, save_gguf
 from tests.support.thread_ranks import use_threads
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.batch import Chunk
@@ -75,6 +76,14 @@ def test_what_cannot_be_split_is_refused_by_name(tmp_path, family, named):
 
     with pytest.raises(ServiceError, match=f"--tensor-parallel 2 .* a way to split {named}"):
         served(tmp_path, tensor_parallel=2)
+
+
+@pytest.mark.slow
+def test_a_quantised_gguf_file(tmp_path):
+    model = blocky_model(hidden_size=96, tie_word_embeddings=True)
+    path = save_gguf(tmp_path / "m.gguf", model, mixed_types)
+
+    assert outcome(path, tensor_parallel=2) == outcome(path)
 
 
 def test_bin_shards(tmp_path):

@@ -14,7 +14,6 @@ from gguf import LlamaFileType
 
 from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.defaults import default_parameters
-from tokenloom_worker.checkpoint.encodings import Encoding
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import SURVEY_THREADS, Summary, WeightFiles
 from tokenloom_worker.checkpoint.gguf.architectures import config_of, origins_of
@@ -24,6 +23,7 @@ from tokenloom_worker.checkpoint.gguf.survey import survey
 from tokenloom_worker.checkpoint.gguf.tensors import GgufTensors
 from tokenloom_worker.checkpoint.gguf.tokenizer import build_tokenizer
 from tokenloom_worker.checkpoint.gguf.vocabulary import Vocabulary
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 
 # From the keys under general.sampling to those of generation_config.json.
 _SAMPLING = {

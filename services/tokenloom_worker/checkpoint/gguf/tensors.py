@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 
-from tokenloom_worker.checkpoint.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.gguf.architectures import origins_of
 from tokenloom_worker.checkpoint.gguf.architectures.origin import Origin
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
+from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
 
 
 class GgufTensors:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from tokenloom_service.findings import SETUP, Fault
-from tokenloom_worker.checkpoint import quantised
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.models import shards
 from tokenloom_worker.models.families import decoder_spec
@@ -31,7 +31,7 @@ def why_not_tuned(
             message = f"{option} needs the tuned decoder, and --engine transformers rules that out"
             raise Fault("serving path", message, "Leave one of them out.", SETUP)
         return "--engine says"
-    if not (lack := known_lack or _lack(config, kind, placement)):
+    if not (lack := known_lack or _lack(config, kind, placement, quantize)):
         return ""
     if option := next(iter(needs), None):
         message = f"{option} needs the tuned decoder, which lacks {lack}"
@@ -39,7 +39,7 @@ def why_not_tuned(
     return f"the tuned decoder lacks {lack}"
 
 
-def _lack(config: Any, kind: Kind, placement: Placement) -> str:
+def _lack(config: Any, kind: Kind, placement: Placement, quantize: str) -> str:
     if kind != Kind.CAUSAL:
         return "an encoder"
     remedy = "Copy it from the base model."
@@ -48,7 +48,12 @@ def _lack(config: Any, kind: Kind, placement: Placement) -> str:
             spec = decoder_spec(config)
         except UnsupportedError as lack:
             return str(lack)
-    if method := quantised.method_of(config):
+    if quantize == "int4" and placement.on_gpu:
+        return "GPU kernels for int4"
+    if quantised.reorders_inputs(config) and any(spec.mixtures()):
+        return "experts whose inputs are reordered"
+    method = quantised.method_of(config)
+    if method and (placement.on_gpu or not quantised.has_kernels(config)):
         # Widening them would cost memory where transformers has kernels that keep them packed.
         with blaming("weights", "the quantization_config in config.json"):
             if placement.on_gpu or not quantised.is_widened(config):

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -11,8 +11,9 @@ import torch
 from tokenloom_service.findings import Finding
 from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.faults import explaining
+from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.stored import StoredModel
-from tokenloom_worker.checkpoint.tensors import FileTensors, ModelTensors, TensorSource
+from tokenloom_worker.checkpoint.tensors import FileTensors, ModelTensors, TensorSource, zero_biases
 from tokenloom_worker.kernels.cpu.full_graph import FullCpuGraph
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.kernels.formats import WeightFormat
@@ -23,6 +24,7 @@ from tokenloom_worker.models import decoder
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.rope import rotations
 from tokenloom_worker.models.shards import Shard
+from tokenloom_worker.models.spec import LinearSpec
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.ranks.group import Ranks
 from tokenloom_worker.ranks.start import start_ranks
@@ -47,11 +49,23 @@ def open_weights(stored: StoredModel, quantize: str) -> tuple[DecoderWeights, li
         return weights, weights.findings()
     chosen = WeightFormat.of(stored.dtype) if quantize == "none" else WeightFormat.named(quantize)
     config, findings = stored.config, None
-    source: TensorSource = gguf.source(encoded=False) if gguf else FileTensors(stored.files[0])
+    packing = quantised.packing_of(config)
+    source: TensorSource = (
+        gguf.source(encoded=False) if gguf else FileTensors(stored.files[0], packing)
+    )
     if stored.source.adapter:
         model, findings = stored.read_whole(torch.device("cpu"))
         config, source = model.config, ModelTensors(model)
-    weights = DecoderWeights(decoder_spec(config), source, stored.dtype, lambda matrix: chosen)
+    spec = decoder_spec(config)
+    if packing:
+        spec = replace(spec, ignored=(*spec.ignored, *zero_biases(source)))
+    tables = {spec.embedding, spec.head}
+
+    def format_of(matrix: LinearSpec) -> WeightFormat:
+        """Four bits would cost the embedding and the head much more accuracy than the rest."""
+        return WeightFormat.INT8 if chosen is WeightFormat.INT4 and matrix in tables else chosen
+
+    weights = DecoderWeights(spec, source, stored.dtype, format_of, stored.as_stored)
     return weights, weights.findings() if findings is None else findings
 
 

@@ -12,6 +12,8 @@ import torch
 from tokenloom_worker.checkpoint.config import ignore_untrusted_code, read_config
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
+from tokenloom_worker.checkpoint.quant import quantised
+from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.tensors import FileTensors, TensorSource
 
 _VOCABULARY = 2048
@@ -27,10 +29,10 @@ def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors
         config, source = model.read_config(), model.source(encoded=False)
     else:
         config = read_config(folder, trust_remote_code=False)
-        source = FileTensors(WeightFiles(folder))
+        source = FileTensors(WeightFiles(folder), quantised.packing_of(config))
     ignore_untrusted_code(config, trust_remote_code=False)
     text = config.get_text_config(decoder=True)
-    for part in (config, text):  # FP8 and MXFP4 tensors reach both sides widened
+    for part in (config, text):  # quantised tensors reach both sides widened
         vars(part).pop("quantization_config", None)
     sizes = {getattr(text, key, None) or 0 for key in _VOCABULARY_KEYS}
     for key, most in (
@@ -64,6 +66,12 @@ class ExcerptTensors:
         else:
             tensor = read(name, index)
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
+
+    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
+        raise KeyError(name)
 
     def release(self, name: str) -> None:
         """Nothing is held."""

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from tokenloom_worker.checkpoint import quantised, scaled
+from tokenloom_worker.checkpoint.quant import quantised, scaled
 from tokenloom_worker.models.families.parts import vision
 from tokenloom_worker.models.spec import DecoderSpec, UnsupportedError
 
@@ -62,7 +62,9 @@ def decoder_spec(config: Any) -> DecoderSpec:
         raise UnsupportedError(f"the {config.model_type} architecture")
     if hasattr(config, "auto_map"):
         raise UnsupportedError("the checkpoint's own code")
-    if quantised.method_of(config) not in (None, *scaled.METHODS):
+    if quantised.method_of(config) not in (None, *scaled.METHODS) and not quantised.packing_of(
+        config
+    ):
         raise UnsupportedError("quantised weights")
     if config.model_type in MULTIMODAL:
         return vision.text_half(config, decoder_spec(config.text_config))

@@ -10,7 +10,7 @@ import torch
 from harness import vocabulary
 from harness.checkpoints import logits_after, served
 from harness.cluster import TOKENLOOM, Gateway
-from harness.gguf_files import blocky_model, save_gguf
+from harness.gguf_files import blocky_model, mixed_types, save_gguf
 from tests.support.gguf_model import smollm_gguf
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
@@ -43,6 +43,17 @@ def test_floats_stay_as_the_file_mixes_them(path, tied):
 
     assert error(ours, model) < 1e-4
     assert ours.info.dtype == "float16" and ours.backend.description == "the tuned decoder"
+
+
+@pytest.mark.slow
+def test_quantised_matrices_stay_as_the_file_mixes_them(path, caplog):
+    save_gguf(path, model := blocky_model(tie_word_embeddings=True), mixed_types)
+
+    with caplog.at_level(logging.INFO):
+        ours = served(path)
+
+    assert 1e-4 < error(ours, model) < 0.1  # its activations are rounded
+    assert "widens" not in caplog.text
 
 
 def test_other_types_are_widened_with_a_note(path, caplog):

@@ -10,10 +10,10 @@ import transformers
 
 from harness.checkpoints import logits_in_steps
 from tests.worker.models.gguf.converted import CASES, VOCABULARY, original
-from tokenloom_worker.checkpoint.encodings import Encoding
 from tokenloom_worker.checkpoint.gguf.architectures import ARCHITECTURES, config_of
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
 from tokenloom_worker.checkpoint.gguf.tensors import GgufTensors
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.backends.tuned import Limits, record
 from tokenloom_worker.loading.layer_check.reference import Reference

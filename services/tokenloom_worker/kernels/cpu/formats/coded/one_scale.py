@@ -1,4 +1,4 @@
-"""Formats whose blocks have one scale. checkpoint/encodings.py has the stored layouts."""
+"""Formats whose blocks have one scale. checkpoint/quant/encodings.py has the stored layouts."""
 
 from typing import Any
 

@@ -9,7 +9,8 @@ import torch
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from tokenloom_service.findings import SETUP, Fault
-from tokenloom_worker.checkpoint.faults import one_line
+from tokenloom_worker.checkpoint.faults import blaming, one_line
+from tokenloom_worker.checkpoint.quant import four_bit
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +39,35 @@ def method_of(config: Any) -> str | None:
     return _UNNAMED if fields else None
 
 
+def packing_of(config: Any) -> four_bit.Packing | None:
+    with blaming("weights", "the quantization_config in config.json"):
+        return four_bit.packing_of(method_of(config), _fields(config))
+
+
+def reorders_inputs(config: Any) -> bool:
+    return four_bit.reorders_inputs(_fields(config))
+
+
+def has_kernels(config: Any) -> bool:
+    """Whether the CPU's own kernels take its quantised weights as they are."""
+    return method_of(config) == "mxfp4" or bool(packing_of(config))
+
+
+def lacked_packages(config: Any) -> list[str]:
+    """Those that transformers needs for it, and that are not installed."""
+    needed = _PACKAGES.get(method_of(config) or "", ())
+    return [name for name in needed if not importlib.util.find_spec(name.replace("-", "_"))]
+
+
 def check_loadable(config: Any) -> None:
+    """In transformers."""
     method = method_of(config)
     if method and method not in {*AUTO_QUANTIZER_MAPPING, "bitsandbytes"}:
         # transformers would only warn, and read the packed weights as plain ones.
         message = f"the checkpoint is quantised with {method}, which transformers cannot load"
         other = ", or run mlx_lm.server on a Mac and use --upstream" if method == _MLX else ""
         raise Fault("weights", message, f"Serve the model that it was made from{other}.", SETUP)
-    needed = _PACKAGES.get(method or "", ())
-    if absent := [name for name in needed if not importlib.util.find_spec(name.replace("-", "_"))]:
+    if absent := lacked_packages(config):
         message = f"the checkpoint is quantised with {method}, which needs {' and '.join(absent)}"
         raise Fault("weights", message, f"Run `pip install {' '.join(absent)}`.", SETUP)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenloom_service.findings import Fault
-from tokenloom_worker.checkpoint.encodings import Encoded, Encoding, in_halves, in_pairs
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN
+from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding, in_halves, in_pairs
 
 Read = Callable[[str], torch.Tensor]
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tokenloom_worker.checkpoint.encodings import Encoded, Encoding, in_halves, in_pairs
+from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding, in_halves, in_pairs
 
 METHODS = ("fp8", "mxfp4")  # as config.json names them
 

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: their methods, and how each stores its matrices."""
