@@ -1,4 +1,4 @@
-"""Real workers with windows, experts, recurrences or 4-bit weights go on with the tokens of a lost one."""
+"""Real workers with windows, experts, recurrences or 4-bit weights take over from a lost one."""
 
 import pytest
 

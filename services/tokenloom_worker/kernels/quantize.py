@@ -32,4 +32,4 @@ def quantize_int4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, tor
 
 def _in_blocks(weight: torch.Tensor, size: int) -> torch.Tensor:
     padded = torch.nn.functional.pad(weight.float(), (0, -weight.shape[-1] % size))
-    return padded.unflatten(-1, (-1, size))
+    return torch.unflatten(padded, -1, (-1, size))

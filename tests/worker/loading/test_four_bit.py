@@ -1,4 +1,4 @@
-"""AWQ, GPTQ and compressed-tensors checkpoints, against transformers on the same rounded weights."""
+"""AWQ, GPTQ and compressed-tensors checkpoints, against transformers on the rounded weights."""
 
 import numpy as np
 import pytest

@@ -192,5 +192,5 @@ def field(blocks: torch.Tensor, start: int, dtype: torch.dtype, count: int = 1) 
 def bit_fields(packed: torch.Tensor, bits: int, run_words: int) -> torch.Tensor:
     """Unpacks [..., words, LANES]. Each run gives the low bits of its bytes, then the next ones."""
     shifts = torch.arange(0, 8, bits, dtype=torch.int32)[:, None, None]
-    shifted = packed.unflatten(-2, (-1, 1, run_words)) >> shifts
+    shifted = torch.unflatten(packed, -2, (-1, 1, run_words)) >> shifts
     return shifted.bitwise_and_(0x01010101 * (2**bits - 1)).flatten(-4, -2)

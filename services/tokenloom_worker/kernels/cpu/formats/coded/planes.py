@@ -44,7 +44,7 @@ def _mask(bits: int, shift: int) -> int:
 def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Words of four codes, [..., count, LANES], become [..., count * bits / 8, LANES]."""
     # The pattern repeats every eight vectors, so all runs are packed at once.
-    runs = codes.unflatten(-2, (-1, count := min(8, codes.shape[-2])))
+    runs = torch.unflatten(codes, -2, (-1, count := min(8, codes.shape[-2])))
     stored = runs.new_zeros(*runs.shape[:-2], count * bits // 8, LANES)
     for vector, pieces in zip(runs.unbind(-2), _pieces(bits, count), strict=True):
         for piece in pieces:
