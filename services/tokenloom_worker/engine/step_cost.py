@@ -75,6 +75,9 @@ class StepCostModel:
             self._work_seconds = max(work_seconds, (work_seconds + self._work_seconds) / 2)
             self._best_work_seconds *= 1.02  # so that a machine that has slowed is noticed
             self._steps_since_decoding += 1
+            # Where a step has a high fixed cost, a smaller batch's time would starve the prompts.
+            if sampled > 2 * self._decoded_tokens > 0:
+                self._steps_since_decoding = _STALE_AFTER_STEPS
         else:
             share = 0.2 if self._decoded_tokens and not self.needs_a_decode_step else 1
             self._steps_since_decoding = 0

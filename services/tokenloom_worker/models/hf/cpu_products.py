@@ -12,7 +12,7 @@ from torch.nn import functional
 from tokenloom_worker.kernels.cpu import unpacked
 
 # Below this torch's own kernel wins. Above it, that kernel costs as much for each row as for one.
-_FEWEST_ROWS = 5
+_FEWEST_ROWS = 4
 _USUAL_ROWS = 32
 
 
