@@ -17,8 +17,7 @@ from tokenloom_worker.models.spec import DecoderSpec, LinearSpec, NormSpec, Prec
 class DecoderWeights:
     """Each tensor is read when it is asked for, and rounded to `dtype`.
 
-    With `keeps_encodings`, a matrix that the source has quantised stays as it is. Any others that
-    are multiplied together, as a layer's query, key and value are, get the first one's format.
+    With `keeps_encodings`, a matrix that the source has quantised stays as it is.
     """
 
     def __init__(
@@ -50,12 +49,16 @@ class DecoderWeights:
         return bool(self._kept)
 
     def format_of(self, spec: LinearSpec) -> WeightFormat:
-        return self._kept.get(spec) or self.format_from_floats(spec)
-
-    def format_from_floats(self, spec: LinearSpec) -> WeightFormat:
+        if spec in self._kept:
+            return self._kept[spec]
         if spec.precision == Precision.ANY:
             return self._chosen_format(spec)
         return WeightFormat.of(self._dtype_of(spec))
+
+    def shared_format(self, *specs: LinearSpec) -> WeightFormat:
+        """For those of the matrices that are not kept, when one product multiplies them all."""
+        formats = {self.format_of(spec) for spec in specs if spec not in self._kept}
+        return formats.pop() if len(formats) == 1 else WeightFormat.FLOAT32
 
     def linear(self, spec: LinearSpec) -> Linear:
         dtype, (matrix, *biases) = self._dtype_of(spec), self._layout.places(spec)

@@ -136,3 +136,17 @@ def test_a_slow_model_that_starts_into_a_backlog_still_reads_prompts_in_long_chu
         sizes += [count for count in step.values() if count > 1]
 
     assert sum(sizes) / len(sizes) > 25
+
+
+def test_decoding_is_timed_again_once_the_batch_has_doubled():
+    costs, token, prompt = (
+        StepCostModel(640),
+        Chunk([1], 9, [0], True),
+        Chunk([1] * 9, 0, [1], False),
+    )
+    costs.observe([token] * 3, 3, 0.07)
+
+    costs.observe([*[token] * 6, prompt], 6, 0.15)
+    assert not costs.needs_a_decode_step
+    costs.observe([*[token] * 7, prompt], 7, 0.15)
+    assert costs.needs_a_decode_step

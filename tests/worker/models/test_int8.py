@@ -36,7 +36,7 @@ def test_weights_that_it_holds_exactly_give_transformers_logits(options):
 @pytest.mark.slow
 def test_each_matrix_may_have_its_own_format():
     model, ids = on_the_grid(tiny_model()), list(range(5, 25))  # every format holds these exactly
-    formats = {"embed_tokens": "float16", "down_proj": "int8", "gate_proj": "bfloat16"}
+    formats = {"embed_tokens": "float16", "down_proj": "int8", "o_proj": "bfloat16"}
 
     def format_of(matrix):
         return WeightFormat.named(formats.get(matrix.name.rpartition(".")[2], "float32"))

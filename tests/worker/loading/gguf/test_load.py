@@ -37,7 +37,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 def test_floats_stay_as_the_file_mixes_them(path, tied):
     model = blocky_model(tie_word_embeddings=tied)
-    save_gguf(path, model, lambda name: "BF16" if "attn" in name else "F16")
+    save_gguf(path, model, lambda name: "BF16" if "attn_q" in name or "down" in name else "F16")
 
     ours = served(path)
 
