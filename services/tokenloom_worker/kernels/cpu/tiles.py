@@ -42,10 +42,16 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
     return types.void(tag, types.intp, types.intp, operands), emit
 
 
-@intrinsic
-def most_tile_rows(_: Any, tag: Any) -> Any:
-    rows = format_numbered(len(tag)).tile_rows
-    return types.intp(tag), lambda context, *_: context.get_constant(types.intp, rows)
+def _constant_of_format(name: str) -> Any:
+    @intrinsic
+    def constant(_: Any, tag: Any) -> Any:
+        value = getattr(format_numbered(len(tag)), name)
+        return types.intp(tag), lambda context, *_: context.get_constant(types.intp, value)
+
+    return constant
+
+
+most_tile_rows, lookahead = _constant_of_format("tile_rows"), _constant_of_format("lookahead")
 
 
 @kernel

@@ -23,6 +23,7 @@ class CpuFormat(ABC):
     storage: torch.dtype  # of a panel's elements
     element: Any  # a Numba type of the same size
     row_form = RowForm.FLOATS
+    lookahead = 512  # how many elements ahead a lone pass fetches its own weights
     tile_rows = 6  # the most that share a pass over the weights
 
     @abstractmethod

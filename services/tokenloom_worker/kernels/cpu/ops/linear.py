@@ -13,6 +13,7 @@ from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task
 from tokenloom_worker.kernels.cpu.structs import Ints
 from tokenloom_worker.kernels.cpu.tiles import (
     fits_one_tile,
+    lookahead,
     most_tile_rows,
     multiply_add,
     store_widened,
@@ -32,7 +33,6 @@ GROUP_PANELS = 2  # narrow, so that a small matrix still divides evenly among th
 GROUP_COLUMNS = GROUP_PANELS * LANES
 # A task's rows stay in L2 while the groups stream past them.
 TASK_ROWS = 96
-_LOOKAHEAD = 512  # weights
 PRODUCT_SCRATCH_FLOATS = TASK_ROWS * 2 * GROUP_COLUMNS
 
 
@@ -127,7 +127,7 @@ def _sum_groups(
             store(sums, row * width + index, bias)
     weights = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
     # One pass streams its own weights. Several leave the time to fetch all of the next panels.
-    upcoming = advance(weights, panels * stride if count > most_tile_rows(tag) else _LOOKAHEAD)
+    upcoming = advance(weights, panels * stride if count > most_tile_rows(tag) else lookahead(tag))
     x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
     multiply_add(tag, x, x_stride, count, weights, stride, panels, depth, sums, width, upcoming)
 

@@ -43,6 +43,7 @@ EmitScales = Callable[[Any], tuple[Any, Any]]
 class Coded(CpuFormat):
     storage, element = torch.uint8, types.uint8
     row_form = RowForm.INT8
+    lookahead = 3072
     tile_rows = 6 if HAS_AVX512 else 4
 
     bits: int
@@ -120,6 +121,8 @@ class Coded(CpuFormat):
         cells = [(row, panel) for row in range(len(rows)) for panel in range(len(codes))]
         sums = {(cell, shift): kind(builder, largest) for cell in cells for shift in shifts}
         for word in range(first_word, first_word + self.span // 4):
+            # Keeps LLVM from gathering a span's loads at its start, which spills registers.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
             vectors = [next(of_panel) for of_panel in codes]
             for shift in shifts:
                 parts = [builder.and_(builder.lshr(v, words(shift)), words(mask)) for v in vectors]
