@@ -51,7 +51,9 @@ def _constant_of_format(name: str) -> Any:
     return constant
 
 
-most_tile_rows, lookahead = _constant_of_format("tile_rows"), _constant_of_format("lookahead")
+most_tile_rows = _constant_of_format("tile_rows")
+lookahead = _constant_of_format("lookahead")
+short_panel = _constant_of_format("short_panel")
 
 
 @kernel

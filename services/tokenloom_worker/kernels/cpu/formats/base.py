@@ -24,6 +24,7 @@ class CpuFormat(ABC):
     element: Any  # a Numba type of the same size
     row_form = RowForm.FLOATS
     lookahead = 512  # how many elements ahead a lone pass fetches its own weights
+    short_panel = 0  # with at most this many elements, it fetches the next panels instead
     tile_rows = 6  # the most that share a pass over the weights
 
     @abstractmethod

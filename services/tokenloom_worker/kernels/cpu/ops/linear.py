@@ -16,6 +16,7 @@ from tokenloom_worker.kernels.cpu.tiles import (
     lookahead,
     most_tile_rows,
     multiply_add,
+    short_panel,
     store_widened,
     weights_at,
 )
@@ -127,7 +128,8 @@ def _sum_groups(
             store(sums, row * width + index, bias)
     weights = advance(weights_at(tag, addresses[2 * matrix]), group * GROUP_PANELS * stride)
     # One pass streams its own weights. Several leave the time to fetch all of the next panels.
-    upcoming = advance(weights, panels * stride if count > most_tile_rows(tag) else lookahead(tag))
+    streams = count <= most_tile_rows(tag) and stride > short_panel(tag)
+    upcoming = advance(weights, lookahead(tag) if streams else panels * stride)
     x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
     multiply_add(tag, x, x_stride, count, weights, stride, panels, depth, sums, width, upcoming)
 

@@ -43,7 +43,7 @@ EmitScales = Callable[[Any], tuple[Any, Any]]
 class Coded(CpuFormat):
     storage, element = torch.uint8, types.uint8
     row_form = RowForm.INT8
-    lookahead = 3072
+    lookahead, short_panel = 3072, 2**15
     tile_rows = 6 if HAS_AVX512 else 4
 
     bits: int
