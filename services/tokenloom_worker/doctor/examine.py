@@ -5,10 +5,13 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint.config import read_config
+from tokenloom_worker.checkpoint.config import Kind, read_config
 from tokenloom_worker.checkpoint.faults import blaming, explaining, refuse_pointers
+from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
 from tokenloom_worker.checkpoint.quant import quantised
+from tokenloom_worker.checkpoint.quant.four_bit import Packing
+from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.doctor import serving
 from tokenloom_worker.doctor.prompt import check_prompt
 from tokenloom_worker.doctor.reference import Reference, judge, run_reference
@@ -29,7 +32,7 @@ from tokenloom_worker.settings import WorkerSettings
 def examine(settings: WorkerSettings) -> Iterator[Finding]:
     try:
         location = locate(unsplit := replace(settings, tensor_parallel=1))
-        if warning := _too_large_to_widen(location) or _needs_packages(location, settings):
+        if warning := _why_no_reference(location, settings.trust_remote_code):
             yield warning
             with explaining("serving path", "serving it"):
                 yield from _as_served(settings, None)
@@ -45,27 +48,28 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
 
 
 @explaining("files", "opening the checkpoint")
-def _too_large_to_widen(location: Location) -> Finding | None:
-    """A quantised GGUF model may be served in a quarter of the memory that transformers needs."""
-    if not location.source.is_gguf or not (model := open_gguf(location.source.folder)).is_quantised:
+def _why_no_reference(location: Location, trust: bool) -> Finding | None:
+    """The tuned decoder serves quantised weights that transformers cannot read, or cannot fit."""
+    source, start = location.source, "it is not compared with plain transformers"
+    if source.is_gguf:
+        model = open_gguf(source.folder)
+        size = model.bytes_in(model.dtype) if model.is_quantised else 0
+    else:
+        refuse_pointers(source.folder / "config.json")
+        config = read_config(source.folder, trust)
+        if location.placement.on_gpu or not quantised.has_kernels(config):
+            return None
+        if quantised.packing_of(config) is Packing.COMPRESSED and quantised.reorders_inputs(config):
+            return Finding("activations", f"{start}, whose loader may not take reordered inputs")
+        if absent := quantised.lacked_packages(config):
+            remedy = f"For that, run `pip install {' '.join(absent)}`."
+            return Finding("activations", f"{start}, which needs {' and '.join(absent)}", remedy)
+        files = [WeightFiles(source.folder)]
+        size = StoredModel(source, config, Kind.CAUSAL, files, None, trust).whole_bytes
+    if not size or sizing.fits_in_memory(size):
         return None
-    if sizing.fits_in_memory(size := model.bytes_in(model.dtype)):
-        return None
-    message = f"it is not compared with plain transformers, in which it takes {size / GIB:.3g} GiB"
+    message = f"{start}, in which it takes {size / GIB:.3g} GiB"
     return Finding("activations", message, "For that comparison, use a machine with more memory.")
-
-
-@explaining("files", "opening the checkpoint")
-def _needs_packages(location: Location, settings: WorkerSettings) -> Finding | None:
-    """The tuned decoder reads 4-bit checkpoints that transformers alone cannot."""
-    if location.source.is_gguf:
-        return None
-    refuse_pointers(location.source.folder / "config.json")
-    config = read_config(location.source.folder, settings.trust_remote_code)
-    if not (quantised.packing_of(config) and (absent := quantised.lacked_packages(config))):
-        return None
-    message = f"it is not compared with plain transformers, which needs {' and '.join(absent)}"
-    return Finding("activations", message, f"For that, run `pip install {' '.join(absent)}`.")
 
 
 def _in_transformers(

@@ -106,15 +106,9 @@ def open_checkpoint(
     placement.configure_libraries()
     in_gguf = open_gguf(source.folder) if source.is_gguf else None
     config, kind, unused_code = _open_config(source, in_gguf and in_gguf.read_config(), trust)
-    if not (packing := quantised.packing_of(config)):
+    if not quantised.packing_of(config):
         quantised.check_loadable(config)
-    lack = ""
-    if (
-        source.adapter
-        and quantised.has_kernels(config)
-        and (packing or not quantised.is_widened(config))
-    ):
-        lack = "a way to merge an adapter into 4-bit weights"
+    lack = choice.lack_for_adapters(config) if source.adapter else ""
     why_not_tuned = choice.why_not_tuned(
         config, kind, placement, settings.engine, settings.quantize, lack
     )
@@ -237,13 +231,17 @@ def _open_for_decoder(
         findings.append(Finding("weights", f"{widening}, so {what} take {size}"))
     if not (merges or placement.on_gpu):
         smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
-        smaller = (
-            "" if weights.keeps_encodings or (stored.gguf and stored.gguf.is_quantised) else smaller
+        if stored.gguf.is_quantised if stored.gguf else stored.as_stored:
+            smaller = ""
+        held, largest, table = (
+            weights.packed_bytes(),
+            stored.files[0].reading_bytes,
+            weights.spec.embedding,
         )
-        largest = stored.files[0].reading_bytes
-        sizing.check_memory(
-            weights.packed_bytes(), smaller, placement.ranks * largest, why=widening
-        )
+        if placement.ranks > 1 and weights.keeps(table):  # ranks cut it up in float32
+            widened = 4 * table.outputs * table.inputs
+            held, largest = held + widened, max(largest, widened)
+        sizing.check_memory(held, smaller, placement.ranks * largest, why=widening)
     surveys = [files.survey(placement.threads) for files in stored.files]
     if not merges:
         names = set(weights.stored_names.values())

@@ -44,9 +44,8 @@ class DecoderWeights:
             self._reads_left[stored] += layout.uses[name]
         self._kept = self._encoded_matrices() if keeps_encodings else {}
 
-    @property
-    def keeps_encodings(self) -> bool:
-        return bool(self._kept)
+    def keeps(self, spec: LinearSpec) -> bool:
+        return spec in self._kept
 
     def format_of(self, spec: LinearSpec) -> WeightFormat:
         if spec in self._kept:

@@ -22,13 +22,18 @@ from tokenloom_worker.settings import WorkerSettings
 IDS = list(range(5, 25))
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
 W4A16 = {"num_bits": 4, "type": "int", "strategy": "group"}
-COMPRESSED = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+COMPRESSED = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "sparsity_config": {"format": "dense", "global_sparsity": 0.14},
+}
 AWQ = {"quant_method": "awq", "bits": 4, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4}
 CONFIGS = {
     "awq": AWQ | {"group_size": 128},
     "gptq": GPTQ | {"group_size": 64},
     "gptq, reordered": GPTQ | {"group_size": 32, "desc_act": True},
+    "gptq, reordered, a short last group": GPTQ | {"group_size": 128, "desc_act": True},
     "gptq v2, by row": GPTQ | {"group_size": -1, "checkpoint_format": "gptq_v2"},
     **{
         name: COMPRESSED | {"config_groups": {"all": {"weights": W4A16 | own}}}
@@ -66,7 +71,10 @@ def stored_parts(config, codes, scales, zeros, groups):
 
 def save(folder, name, family="llama"):
     """Returns the model with the weights that the checkpoint stands for."""
-    config, model = CONFIGS[name], tiny_model(family, **SIZES)
+    config, model = (
+        CONFIGS[name],
+        tiny_model(family, **SIZES | ({"intermediate_size": 160} if "short" in name else {})),
+    )
     options = config.get("config_groups", {}).get("all", {}).get("weights", config)
 
     def quantise(weights):
@@ -75,7 +83,7 @@ def save(folder, name, family="llama"):
             size = options["group_size"] if options["group_size"] > 0 else inputs
             groups = (torch.randperm if "reordered" in name else torch.arange)(inputs) // size
             codes = torch.randint(16, (outputs, inputs))
-            scales = (torch.rand(outputs, inputs // size) / 60).half()
+            scales = (torch.rand(outputs, -(-inputs // size)) / 60).half()
             zeros = torch.randint(*((8, 9) if name == "symmetric" else (0, 16)), scales.shape)
             model.get_parameter(key).copy_((codes - zeros[:, groups]) * scales.float()[:, groups])
             for suffix, part in stored_parts(config, codes, scales, zeros, groups).items():

@@ -21,6 +21,8 @@ from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.quant import quantised
+from tokenloom_worker.doctor.examine import examine
+from tokenloom_worker.loading import sizing
 from tokenloom_worker.loading.checkpoint import locate, open_checkpoint
 from tokenloom_worker.loading.layer_check.compare import compare
 from tokenloom_worker.loading.layer_check.outcome import Verdict
@@ -148,6 +150,18 @@ def test_mxfp4_experts_stay_in_four_bits(tmp_path):
     assert loaded.info.dtype == "mxfp4"
     expected = logits_after(plain, ids)
     assert np.std(logits_after(loaded, ids) - expected) < 0.05 * np.std(expected)
+
+
+@pytest.mark.slow
+def test_the_doctor_examines_mxfp4_without_room_to_widen_it(tmp_path, monkeypatch):
+    edit_json(tmp_path / "config.json", quantization_config=save_mxfp4(tmp_path))
+    on_disk = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr(sizing, "fits_in_memory", lambda size: size < 1.5 * on_disk)
+
+    findings = list(examine(WorkerSettings(model=str(tmp_path))))
+
+    assert "not compared with plain transformers, in which it takes" in findings[0].message
+    assert not any(finding.blame for finding in findings)
 
 
 def test_weights_that_transformers_keeps_packed_are_left_to_it(tmp_path, monkeypatch):

@@ -30,8 +30,9 @@ def packing_of(method: str | None, fields: Mapping[str, Any]) -> Packing | None:
     if method == "compressed-tensors":
         groups = (fields.get("config_groups") or {}).values()
         plain = fields.get("format") == "pack-quantized" and all(map(_is_w4a16, groups))
-        extras = ("kv_cache_scheme", "sparsity_config", "transform_config")
-        return Packing.COMPRESSED if plain and not any(map(fields.get, extras)) else None
+        plain = plain and (fields.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        extras = fields.get("kv_cache_scheme") or fields.get("transform_config")
+        return Packing.COMPRESSED if plain and not extras else None
     overrides = (fields.get("dynamic") or {}).values()  # for some modules
     if not all(
         _fits(own.get("bits"), own) for own in (fields, *({**fields, **o} for o in overrides))
@@ -48,7 +49,7 @@ def packing_of(method: str | None, fields: Mapping[str, Any]) -> Packing | None:
 def reorders_inputs(fields: Mapping[str, Any]) -> bool:
     weights = (group.get("weights") or {} for group in (fields.get("config_groups") or {}).values())
     return bool(fields.get("desc_act")) or any(
-        w.get("actorder") in ("group", True) for w in weights
+        w.get("actorder") in ("group", "dynamic", True) for w in weights
     )
 
 
@@ -82,7 +83,7 @@ class FourBit(NamedTuple):
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding.W4_G32 if self.group % 128 else Encoding.W4_G128
+        return Encoding.W4_G32 if self.group % 128 or self.shape[1] % 128 else Encoding.W4_G128
 
     def widened(self, read: Read) -> torch.Tensor:
         (codes, scales, zeros), groups = self._unpack(read), self._groups(read)
@@ -94,7 +95,8 @@ class FourBit(NamedTuple):
         in_order = torch.equal(order, torch.arange(len(order)))
         headers = torch.cat([scales[..., None].view(torch.uint8), zeros[..., None]], dim=-1)
         blocks = in_halves((codes if in_order else codes[:, order]).unflatten(1, (-1, size)))
-        blocks = torch.cat([headers.repeat_interleave(self.group // size, dim=1), blocks], dim=-1)
+        headers = headers.repeat_interleave(self.group // size, dim=1)[:, : blocks.shape[1]]
+        blocks = torch.cat([headers, blocks], dim=-1)
         return Encoded(self.encoding, blocks.flatten(1), None if in_order else order)
 
     def _groups(self, read: Read) -> torch.Tensor:
@@ -140,11 +142,20 @@ def find_four_bit(tensors: Mapping[str, torch.Tensor], packing: Packing) -> dict
         )
         words = -(-outputs // 8)
         fitting_zeros = ((words, count), None) if compressed else ((count, words),)
-        sizes_fit = 8 * tensors[name].numel() == outputs * inputs and inputs % (32 * count) == 0
-        if sizes_fit and zeros in fitting_zeros and groups in (None, (inputs,)):
-            sizes = (outputs, inputs), inputs // count
+        group = _group_size(inputs, count, may_be_ragged=bool(groups))
+        sizes_fit = 8 * tensors[name].numel() == outputs * inputs and inputs % 32 == group % 32 == 0
+        if group and sizes_fit and zeros in fitting_zeros and groups in (None, (inputs,)):
+            sizes = (outputs, inputs), group
             found[f"{module}weight"] = FourBit(packing, *sizes, name, names[1], *names[2:])
     return found
+
+
+def _group_size(inputs: int, count: int, may_be_ragged: bool) -> int:
+    """0 if none fits. GPTQ leaves the last group short where a power of two does not divide."""
+    power = 1 << (-(-inputs // count) - 1).bit_length()
+    if may_be_ragged and -(-inputs // power) == count:
+        return power
+    return 0 if inputs % count else inputs // count
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:

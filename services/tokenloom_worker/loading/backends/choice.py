@@ -39,6 +39,16 @@ def why_not_tuned(
     return f"the tuned decoder lacks {lack}"
 
 
+def lack_for_adapters(config: Any) -> str:
+    """peft merges only into weights that transformers has widened."""
+    packed = quantised.has_kernels(config) and not quantised.is_widened(config)
+    return (
+        "a way to merge an adapter into 4-bit weights"
+        if quantised.packing_of(config) or packed
+        else ""
+    )
+
+
 def _lack(config: Any, kind: Kind, placement: Placement, quantize: str) -> str:
     if kind != Kind.CAUSAL:
         return "an encoder"

@@ -17,7 +17,7 @@ from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_p
 
 # Part of `numerics_id`, and so of the format under which replicas exchange blocks. Raise it when
 # models/hf rounds differently, or exports other bytes for a block.
-_REVISION = 2
+_REVISION = 3
 
 
 def build(checkpoint: Checkpoint) -> Backend:

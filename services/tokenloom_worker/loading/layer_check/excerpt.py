@@ -61,7 +61,9 @@ class ExcerptTensors:
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         read = self._source.read
-        if name in self._tables:  # a whole one can take gigabytes
+        if name in self._tables and self._source.encoding(name):  # it has no rows to read apart
+            tensor = read(name)[:_VOCABULARY].clone()
+        elif name in self._tables:  # a whole one can take gigabytes
             tensor = torch.stack([read(name, row) for row in range(_VOCABULARY)])
         else:
             tensor = read(name, index)
