@@ -53,7 +53,10 @@ def test_layers_are_grouped_by_their_windows():
 def test_a_context_may_be_longer_than_the_window_pool(tmp_path, engine):
     layers = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
     original = tiny_model("gemma3_text", max_position_embeddings=512, **layers)
-    model = served(save_checkpoint(tmp_path, original), engine=engine, max_running=1)
+    spec = served(save_checkpoint(tmp_path, original), engine=engine).backend.network.cache.spec
+    model = served(
+        tmp_path, engine=engine, max_running=1, kv_cache_gb=25 * spec.block_bytes / 2**30
+    )
     ids = [5 + index * 7 % 201 for index in range(400)]
     assert 0 < model.engine.window_blocks * 16 < len(ids) / 2
     expected = original(torch.tensor([ids])).logits[0, -1].detach()

@@ -117,13 +117,13 @@ def test_tied_weights_however_they_are_stored(tmp_path, stored, caplog):
 
 
 def test_a_rank_holds_its_share_of_the_weights(monkeypatch):
-    def counted(weight, *others):
-        packed.append(weight.numel())
-        return pack(weight, *others)
+    def counted(weight_format, linear, *others):
+        packed.append(linear.weight.numel())
+        return pack(weight_format, linear, *others)
 
     sizes = {"vocab_size": 768, "hidden_size": 192, "intermediate_size": 384}
-    whole, packed, pack = tiny_model(num_key_value_heads=3, **sizes), [], packing._panels
-    monkeypatch.setattr(packing, "_panels", counted)
+    whole, packed, pack = tiny_model(num_key_value_heads=3, **sizes), [], packing._packed
+    monkeypatch.setattr(packing, "_packed", counted)
 
     record(weights_of(whole), Placement(torch.device("cpu")), Limits(64, 16), Ranks(1, 3))
 
