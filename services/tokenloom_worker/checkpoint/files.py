@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -164,6 +165,12 @@ def open_file(path: Path, mapped: bool) -> Iterator[dict[str, Any]]:
     else:
         mapped = mapped and zipfile.is_zipfile(path)  # the format before torch 1.6 cannot be
         yield torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+
+
+def read_into(tensor: torch.Tensor, file: BufferedReader) -> None:
+    """Fills a contiguous tensor from the file's position."""
+    if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+        raise Fault("files", f"{file.name} was cut short while it was being read", COPY_AGAIN)
 
 
 def _summary(stored: Any) -> Summary:

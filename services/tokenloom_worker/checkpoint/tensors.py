@@ -3,15 +3,15 @@
 import json
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 import torch
 
-from tokenloom_service.findings import Fault
-from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
-from tokenloom_worker.checkpoint.files import DTYPES, WeightFiles, open_file
+from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.files import DTYPES, WeightFiles, open_file, read_into
 from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.quant.four_bit import Packing, find_four_bit
 from tokenloom_worker.checkpoint.quant.scaled import find_scaled
@@ -103,8 +103,7 @@ class FileTensors:
             shape = entry["shape"] if index is None else entry["shape"][1:]
             tensor = torch.empty(shape, dtype=DTYPES[entry["dtype"]])
             file.seek(data_start + entry["data_offsets"][0] + (index or 0) * tensor.nbytes)
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise Fault("files", f"{path} was cut short while it was being read", COPY_AGAIN)
+            read_into(tensor, file)
         return tensor
 
     def _read_pickled(self, path: Path, name: str, index: int | None) -> torch.Tensor:
@@ -146,6 +145,23 @@ class ModelTensors:
 
     def same(self, first: str, second: str) -> bool:
         return first == second or torch.equal(self._tensors[first], self._tensors[second])
+
+
+@dataclass
+class _Unread:
+    source: TensorSource
+    name: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.source.read(self.name)[index].contiguous()
+
+    def get_shape(self) -> list[int]:
+        return list(self.source.shapes[self.name])
+
+
+def unread_state_dict(source: TensorSource) -> dict[str, Any]:
+    """transformers reads each with `[...]`: one at a time, and only if the model has its place."""
+    return {name: _Unread(source, name) for name in source.shapes}
 
 
 def zero_biases(source: TensorSource) -> list[str]:

@@ -7,7 +7,8 @@ import gguf
 import torch
 
 from tokenloom_service.findings import SETUP, Fault
-from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
+from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.files import read_into
 from tokenloom_worker.checkpoint.gguf.header import GgufTensor, read_header
 from tokenloom_worker.checkpoint.gguf.names import parts_of
 
@@ -36,9 +37,7 @@ class GgufFile:
         with blaming("files", tensor.path), tensor.path.open("rb") as file:
             data = torch.empty(shape, dtype=torch.uint8)
             file.seek(tensor.offset + (index or 0) * data.nbytes)
-            if file.readinto(data.view(-1).numpy().data) != data.nbytes:
-                message = f"{tensor.path} was cut short while it was being read"
-                raise Fault("files", message, COPY_AGAIN)
+            read_into(data, file)
         return data
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from tokenloom_worker.checkpoint.gguf.tensors import GgufTensors
 from tokenloom_worker.checkpoint.gguf.tokenizer import build_tokenizer
 from tokenloom_worker.checkpoint.gguf.vocabulary import Vocabulary
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
+from tokenloom_worker.checkpoint.tensors import unread_state_dict
 
 # From the keys under general.sampling to those of generation_config.json.
 _SAMPLING = {
@@ -127,8 +127,7 @@ class GgufModel(WeightFiles):
 
     @contextmanager
     def state_dict(self, dtype: torch.dtype) -> Iterator[dict[str, Any]]:
-        source = self.source(encoded=False)
-        yield {name: _Unread(source, name) for name in source.shapes}
+        yield unread_state_dict(self.source(encoded=False))
 
     def _commonest(self) -> GgufTensor:
         """A tensor of the type that holds the most weights."""
@@ -146,17 +145,3 @@ class GgufModel(WeightFiles):
 class _Widened(GgufTensors):
     def encoding(self, name: str) -> Encoding | None:
         return None
-
-
-@dataclass
-class _Unread:
-    """transformers reads it with `[...]`, so only one tensor at a time is held in float32."""
-
-    source: GgufTensors
-    name: str
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.source.read(self.name)[index].contiguous()
-
-    def get_shape(self) -> list[int]:
-        return list(self.source.shapes[self.name])

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from tokenloom_service.findings import Fault
-from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
-from tokenloom_worker.checkpoint.files import Summary
+from tokenloom_worker.checkpoint.faults import blaming
+from tokenloom_worker.checkpoint.files import Summary, read_into
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
 from tokenloom_worker.checkpoint.gguf.header import GgufTensor
 from tokenloom_worker.checkpoint.mismatches import extremes
@@ -42,10 +41,8 @@ def _summary(tensor: GgufTensor) -> Summary:
         file.seek(tensor.offset)
         for start in range(0, tensor.nbytes, step):
             piece = buffer[: tensor.nbytes - start]
-            if file.readinto(data := piece.numpy().data) != len(piece):
-                message = f"{tensor.path} was cut short while it was being read"
-                raise Fault("files", message, COPY_AGAIN)
-            digest.update(data)
+            read_into(piece, file)
+            digest.update(piece.numpy().data)
             found.append(extremes(_floats(piece.view(-1, block_bytes), tensor)))
     return Summary(digest.hexdigest(), extremes(torch.cat(found)))
 

@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import transformers
 
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.checkpoint.config import Kind, auto_class
-from tokenloom_worker.checkpoint.tensors import TensorSource
+from tokenloom_worker.checkpoint.tensors import TensorSource, unread_state_dict
 
 # Lists in a config that the model reads for each layer, and that a layer itself may not keep.
 _LAYER_LISTS = ("layer_types", "no_rope_layers")
@@ -58,7 +57,7 @@ class Reference:
         model, report = _with_only(type(self._outline), layers).from_pretrained(
             None,
             config=copy.deepcopy(self._outline.config),
-            state_dict={name: _Unread(self._tensors, name) for name in self._tensors.shapes},
+            state_dict=unread_state_dict(self._tensors),
             dtype=torch.float32,
             attn_implementation="eager",  # the others may skip a cap on the scores
             experts_implementation="eager",  # the others take only some widths
@@ -68,20 +67,6 @@ class Reference:
         if missing := report["missing_keys"]:  # it has made up values for them
             raise LookupError(f"transformers finds no weights for {min(missing)}")
         return model.eval()
-
-
-@dataclass
-class _Unread:
-    """transformers reads it with `[...]`, and only if the model has a place for it."""
-
-    tensors: TensorSource
-    name: str
-
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.tensors.read(self.name)[index]
-
-    def get_shape(self) -> list[int]:
-        return list(self.tensors.shapes[self.name])
 
 
 class _Skipped(torch.nn.Module):
