@@ -73,6 +73,7 @@ def save_as_published(folder, published):
     if "text_config" in values:
         auto = transformers.AutoModelForImageTextToText
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    torch.manual_seed(0)  # some draws leave two experts so close that rounding picks either
     model = randomise(auto.from_config(config, **options), spread=0.05)
     for name, tensor in model.state_dict().items():
         if values["model_type"].startswith("gemma4") and "q_norm" in name:
