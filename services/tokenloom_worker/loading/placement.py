@@ -1,6 +1,5 @@
 """Chooses the device that a model runs on, and says how much of the machine is there to use."""
 
-import logging
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -8,13 +7,14 @@ from dataclasses import dataclass, replace
 import torch
 import transformers
 
-from tokenloom_service.findings import SETUP, Fault
+from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker import resources
+from tokenloom_worker.checkpoint.faults import Cause
+from tokenloom_worker.loading.gpu_check import cards, toolchain
 from tokenloom_worker.resources import GIB
 
-log = logging.getLogger(__name__)
-
 _OLDEST_CARD = (8, 0)  # the first with bfloat16 products
+_CHECK_ACCESS = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and the container's access to GPUs"
 _MAKE_ROOM = "Free some, or pass --tensor-parallel, --quantize int8 or --dtype bfloat16."
 
 
@@ -24,6 +24,8 @@ class Placement:
     threads: int = 1
     ranks: int = 1  # the other ranks of a split model take the cards that follow `device`
     card_sharers: int = 1  # workers on the same card, this one included
+    warning: Finding | None = None  # why a GPU is passed over, or why it gets no tuned kernels
+    lack: str = ""  # in the second case: what the tuned decoder lacks on this machine
 
     @property
     def on_gpu(self) -> bool:
@@ -34,9 +36,12 @@ class Placement:
             return self
         return replace(self, device=torch.device("cuda", self.device.index + rank))
 
-    def configure_libraries(self) -> None:
-        if self.on_gpu:
+    def select_card(self) -> None:
+        """Only after the check of the kernels: in exclusive mode, a card admits one process."""
+        if self.device.type == "cuda":
             torch.cuda.set_device(self.device.index)
+
+    def configure_libraries(self) -> None:
         torch.set_num_threads(self.threads)
         transformers.logging.set_verbosity_error()  # its warnings become findings, or do not apply
         if not sys.stderr.isatty():
@@ -64,38 +69,49 @@ def choose_placement(
     wanted: str, threads: int | None = None, ranks: int = 1, neighbours: int = 1, place: int = 0
 ) -> Placement:
     """`wanted` is --device. This worker is number `place` of the machine's `neighbours`."""
-    device, sharers = _choose_device(wanted, ranks, place), 1
-    if device.type == "cuda":
-        places = 1 if ":" in wanted else torch.cuda.device_count() // ranks
-        sharers = len(range(place % places, neighbours, places)) or 1
     threads = threads or max(1, resources.available_cores() // (neighbours * ranks))
-    return Placement(device, threads, ranks, sharers)
-
-
-def _choose_device(wanted: str, ranks: int, place: int) -> torch.device:
+    on_cpu = Placement(torch.device("cpu"), threads, ranks)
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", wanted)):
         raise _refusal(wanted, "is not a device", "Use auto, cpu, cuda or cuda:N.")
-    cards = torch.cuda.device_count() if wanted != "cpu" and torch.cuda.is_available() else 0
-    if not cards and wanted in ("auto", "cpu"):
-        return torch.device("cpu")
-    if not torch.backends.cuda.is_built():
-        remedy = "Install a CUDA build of torch, or pass --device cpu."
-        raise _refusal(wanted, f"needs CUDA, and torch {torch.__version__} has none", remedy)
-    index = int(match[1]) if match[1] else place % max(1, cards // ranks) * ranks
-    if index + ranks > cards:
-        remedy = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and the container's access to GPUs."
+    if wanted == "cpu":
+        return on_cpu
+    if not torch.cuda.is_available():
+        if (cause := cards.why_unseen()) or wanted != "auto":
+            return _instead_of_a_gpu(on_cpu, wanted, cause or _no_card())
+        return on_cpu
+    count = torch.cuda.device_count()
+    places = 1 if match[1] else max(1, count // ranks)
+    index = int(match[1]) if match[1] else place % places * ranks
+    if index + ranks > count:
         needs = f"needs GPU {index}"
         if ranks > 1:
             needs = f"with --tensor-parallel {ranks} needs GPUs {index} to {index + ranks - 1}"
-        raise _refusal(wanted, f"{needs}, and {cards} are visible", remedy)
+        raise _refusal(wanted, f"{needs}, and {count} are visible", f"{_CHECK_ACCESS}.")
     oldest = min(range(index, index + ranks), key=torch.cuda.get_device_capability)
-    if torch.cuda.get_device_capability(oldest) < _OLDEST_CARD:
+    if not torch.version.hip and torch.cuda.get_device_capability(oldest) < _OLDEST_CARD:
         problem = f"found a {torch.cuda.get_device_name(oldest)}, which is older than Ampere"
-        if wanted != "auto":
-            raise _refusal(wanted, problem, "Use a newer card, or pass --device cpu.")
-        log.warning("--device auto %s, so the model runs on the CPU", problem)
-        return torch.device("cpu")
-    return torch.device("cuda", index)
+        return _instead_of_a_gpu(on_cpu, wanted, Cause(problem, "Use a newer card"))
+    sharers = len(range(place % places, neighbours, places)) or 1
+    on_gpu = Placement(torch.device("cuda", index), threads, ranks, sharers)
+    if not (lack := toolchain.lack()):
+        return on_gpu
+    warning = Finding("device", f"the tuned GPU kernels cannot run: {lack.problem}", lack.remedy)
+    return replace(on_gpu, warning=warning, lack=lack.what)
+
+
+def _no_card() -> Cause:
+    if torch.backends.cuda.is_built():
+        return Cause("needs a GPU, and neither torch nor nvidia-smi finds one", _CHECK_ACCESS)
+    problem = f"needs CUDA, and torch {torch.__version__} has none"
+    return Cause(problem, "Install a CUDA build of torch")
+
+
+def _instead_of_a_gpu(on_cpu: Placement, wanted: str, cause: Cause) -> Placement:
+    remedy = f"{cause.remedy}, or pass --device cpu."
+    if wanted != "auto":
+        raise _refusal(wanted, cause.problem, remedy)
+    message = f"the model runs on the CPU, as --device auto {cause.problem}"
+    return replace(on_cpu, warning=Finding("device", message, remedy))
 
 
 def _refusal(wanted: str, problem: str, remedy: str) -> Fault:
