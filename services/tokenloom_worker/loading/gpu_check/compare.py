@@ -25,10 +25,10 @@ from tokenloom_worker.models.trial import row_errors
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.ranks.group import Ranks
 
-# Of the logits' spread, in the worst row. The kernels round each product's input to the dtype,
-# which comes to about one epsilon of it (2**-7 or 2**-10). transformers' own 16-bit arithmetic
-# rounds more often, and comes to two. A wrong address, mask or tile gives tenths.
-# float32 gets float16's room: a container may have torch round its side to TF32, which is as short.
+# Of the logits' spread, in the worst row. Rounding every input and output of a product comes to 1.5
+# epsilons of the dtype at real widths, and 3 in a toy. A lost part of a context gives over 0.4.
+# float16 has more to spare, and is granted more for its subnormal numbers. float32 gets the same,
+# since a container may have torch round the reference to TF32, which has as few bits.
 TOLERANCES = {torch.bfloat16: 8 * 2**-7, torch.float16: 16 * 2**-10, torch.float32: 16 * 2**-10}
 _PIECE_ROWS = 64  # compared at a time: all of a step's logits can take over a GiB
 

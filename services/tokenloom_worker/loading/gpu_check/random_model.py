@@ -1,7 +1,7 @@
 """Random weights for a config, which are made anew whenever one is read. Nothing is held.
 
 transformers gets a short vocabulary, since a whole table in float32 can take 8 GiB. The tuned
-decoder gets tables of the real size, in which those rows repeat, so its addresses are the real ones.
+decoder gets tables of the real size, in which those rows repeat, so it uses the real addresses.
 """
 
 import copy
