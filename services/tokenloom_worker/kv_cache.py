@@ -28,7 +28,7 @@ class LayerGroup:
     """Layers that keep the same kind of state."""
 
     layers: int
-    token_values: int  # how many numbers one layer keeps for each token
+    token_values: int  # what one layer keeps for each token, in units of the spec's `value_bytes`
     window: int | None = None  # how many tokens a layer looks at, its own included
     # False for a state that the model itself keeps on the sequence, such as a recurrence's.
     # Blocks then hold nothing, but the scheduler counts them, which bounds the memory in use.
@@ -41,7 +41,7 @@ class CacheSpec:
     groups: tuple[LayerGroup, ...]
     dtype: str
     value_bytes: int
-    state_values: int = 0  # in one slot of Pool.STATE
+    state_values: int = 0  # float32, in one slot of Pool.STATE
     # A sequence with more tokens than this has other rotations at every position (LongRoPE), so
     # nothing that was computed for a shorter sequence holds for it.
     long_after: int | None = None
@@ -49,7 +49,7 @@ class CacheSpec:
     def bytes_in(self, pool: Pool) -> int:
         """The size of one of the pool's blocks. 0 if no layer uses the pool."""
         if pool is Pool.STATE:
-            return self.state_values * self.value_bytes
+            return self.state_values * 4
         values = sum(g.layers * g.token_values for g in self.groups if g.pool is pool)
         return values * BLOCK_TOKENS * self.value_bytes
 

@@ -127,6 +127,12 @@ class WorkerSettings(Traced, MeshServer):
         scope=_LOADING | Scope.SAME_ANSWERS,
         min=0,
     )
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int8"] = option(
+        "auto",
+        "The precision of cached keys and values. On a CPU, auto is float16, or float32 beside "
+        "float32 weights. A GPU and transformers keep the weights' dtype.",
+        scope=_LOADING,
+    )
     kv_copy_share: float = option(
         0.25,
         "The share of the KV cache that may hold copies of other replicas' long contexts, so that "

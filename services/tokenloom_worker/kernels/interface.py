@@ -89,6 +89,7 @@ class CacheShape:
     layers: tuple[HeadsShape | RecurrenceShape, ...]
     context: int  # the most positions in a sequence
     long_after: int | None = None  # Rotations then go on with those of longer sequences
+    dtype: str = "float32"  # of keys and values on a CPU, as --kv-cache-dtype spells it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from tokenloom.v1 import model_pb2 as pb
-from tokenloom_service.findings import Finding
+from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.checkpoint.config import Kind, trained_positions
@@ -64,7 +64,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded
     size, info.context_length = _allocate_cache(
         backend, info.context_length, checkpoint.placement, settings
     )
-    overflow = startup_check.overflow_fault(backend.arithmetic)
+    overflow = startup_check.overflow_fault(backend)
     model = LoadedModel(
         info=info,
         tokenizer=checkpoint.text.tokenizer,
@@ -106,12 +106,28 @@ def _form_of_weights(checkpoint: Checkpoint) -> str:
 
 
 def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> Backend:
+    cache_dtype = _cache_dtype(checkpoint, settings)
     if checkpoint.why_not_tuned:
         return hf.build(checkpoint)
     placement = checkpoint.placement
-    limits = tuned.Limits(context, step_tokens=settings.batch_limits(placement.on_gpu)[1])
+    limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
     weights, stored = checkpoint.model, checkpoint.stored
     return tuned.build(weights, stored, settings.quantize, placement, limits, checkpoint.vocab_size)
+
+
+def _cache_dtype(checkpoint: Checkpoint, settings: WorkerSettings) -> str:
+    wanted, of_weights = settings.kv_cache_dtype, dtype_name(checkpoint.model.dtype)
+    if not (checkpoint.why_not_tuned or checkpoint.placement.on_gpu):
+        exact = _form_of_weights(checkpoint) == "float32" and settings.quantize == "none"
+        return wanted if wanted != "auto" else "float32" if exact else "float16"
+    if wanted in ("auto", of_weights) or checkpoint.kind == Kind.ENCODER:
+        return of_weights
+    why = checkpoint.why_not_tuned
+    message = (
+        f"--kv-cache-dtype {wanted} needs the tuned decoder on a CPU. This model runs "
+        f"{f'in transformers, as {why}' if why else 'on a GPU'}, so its cache is {of_weights}"
+    )
+    raise Fault("serving path", message, "Leave it out.", SETUP)
 
 
 def _allocate_cache(
@@ -172,9 +188,11 @@ def _engine_config(
 def _warn_of_idle_options(
     checkpoint: Checkpoint, backend: Backend, settings: WorkerSettings
 ) -> None:
-    """Neither can change an answer, and `serve` gives them to all its models, so no refusal."""
+    """None can change an answer, and `serve` gives them to all its models, so no refusal."""
     if settings.kv_cache_gb is not None and not backend.network:
         log.warning("--kv-cache-gb has no effect: an encoder has no KV cache")
+    if settings.kv_cache_dtype != "auto" and not backend.network:
+        log.warning("--kv-cache-dtype has no effect: an encoder has no KV cache")
     if settings.speculate not in (0, WorkerSettings.speculate) and checkpoint.why_not_tuned:
         log.warning("--speculate has no effect: only the tuned decoder speculates")
 

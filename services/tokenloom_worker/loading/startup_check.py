@@ -9,6 +9,7 @@ from tokenloom_service.findings import CHECKPOINT, SETUP, Fault
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
+from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import dtype_name
 from tokenloom_worker.loading.loaded import LoadedModel
 from tokenloom_worker.models.trial import run_alone
@@ -16,11 +17,19 @@ from tokenloom_worker.models.trial import run_alone
 _TRIAL_TOKENS = 4
 
 
-def overflow_fault(arithmetic: torch.dtype) -> Fault:
+def overflow_fault(backend: Backend) -> Fault:
     """Why finite weights give values that are not."""
+    arithmetic, network = backend.arithmetic, backend.network
     if arithmetic == torch.float16:
         message = "the model gives NaN or infinite values: its activations overflow float16"
         return Fault("generation", message, "Serve it with --dtype bfloat16 or float32.", SETUP)
+    if network and network.cache.spec.dtype == "float16":
+        message = (
+            "the model gives NaN or infinite values: its keys or values overflow the float16 "
+            "KV cache, or its weights are at fault"
+        )
+        remedy = "Serve it with --kv-cache-dtype float32, or run `tokenloom doctor` on it."
+        return Fault("generation", message, remedy, SETUP)
     message = (
         "the model gives NaN or infinite values although it computes in "
         f"{dtype_name(arithmetic)}: its weights are at fault, not the dtype"

@@ -1,8 +1,7 @@
-"""The cache in the host's memory, in float32. Each pool is [blocks, its layers, heads, floats].
+"""The cache in the host's memory. Each pool is [blocks, its layers, heads, a head's bytes].
 
-Within an attention head, keys come first as one panel of [head_dim, positions]. Values follow as
-[padded_dim / LANES, positions, LANES]. ops/recurrence.py has a state's layout. Blocks are outermost
-so that unused ones are untouched pages.
+formats/cached.py has a head's layout, and ops/recurrence.py a state's. Sizes are counted in floats
+whatever the dtype. Blocks are outermost so that unused ones are untouched pages.
 """
 
 import mmap
@@ -11,7 +10,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from tokenloom_worker.kernels.cpu.ops.attention import Heads
+from tokenloom_worker.kernels.cpu.formats.cached import CACHE_FORMATS, cache_tag_of
+from tokenloom_worker.kernels.cpu.ops.heads import Heads
 from tokenloom_worker.kernels.cpu.ops.recurrence import Slots, State
 from tokenloom_worker.kernels.cpu.packing import round_up
 from tokenloom_worker.kernels.cpu.vector import LANES
@@ -24,6 +24,8 @@ class CpuCache:
         self._blocks = {pool: np.empty((0, 0), np.float32) for pool in Pool}
         # Operations point at these, so a pool can be allocated after they have been recorded.
         self._addresses = {pool: np.zeros(1, np.int64) for pool in Pool}
+        self._format = CACHE_FORMATS[shape.dtype]
+        value_bytes = self._format.value_bytes
         places, groups = {}, Counter[tuple[int, int | None, Pool]]()
         floats = self._floats = Counter[Pool]()  # in one block
         for index, layer in enumerate(shape.layers):
@@ -35,19 +37,24 @@ class CpuCache:
             else:
                 slides = layer.window and layer.window < shape.context
                 pool = Pool.WINDOW if slides else Pool.FULL
-                values = layer.kv_heads * (layer.head_dim + round_up(layer.head_dim, LANES))
-                values += layer.index_values
+                own = layer.kv_heads * self._head_floats(layer) + layer.index_values * BLOCK_TOKENS
                 places[index] = pool, floats[pool]
-                floats[pool] += values * BLOCK_TOKENS
-                groups[values, layer.window, pool] += 1
+                floats[pool] += own
+                groups[own * 4 // BLOCK_TOKENS // value_bytes, layer.window, pool] += 1
         self._shape, self._places = shape, places
         kinds = (LayerGroup(n, v, window, pool=pool) for (v, window, pool), n in groups.items())
-        self.spec = CacheSpec(tuple(kinds), "float32", 4, floats[Pool.STATE], shape.long_after)
+        self.spec = CacheSpec(
+            tuple(kinds), shape.dtype, value_bytes, floats[Pool.STATE], shape.long_after
+        )
+
+    def _head_floats(self, layer: HeadsShape) -> int:
+        return self._format.head_bytes(layer.head_dim, round_up(layer.head_dim, LANES)) // 4
 
     def heads(self, index: int) -> Heads:
         layer, (pool, offset) = self._shape.layers[index], self._places[index]
         assert isinstance(layer, HeadsShape)
         return Heads(
+            tag=cache_tag_of(self._shape.dtype),
             query_heads=layer.query_heads,
             kv_heads=layer.kv_heads,
             head_dim=layer.head_dim,
@@ -56,6 +63,7 @@ class CpuCache:
             in_window_pool=pool is Pool.WINDOW,
             pool=self._addresses[pool],
             block_floats=self._floats[pool],
+            head_floats=self._head_floats(layer),
             offset=offset,
         )
 

@@ -15,7 +15,7 @@ from tokenloom_worker.kernels.cpu.formats import FORMATS, int8
 from tokenloom_worker.kernels.cpu.formats.base import RowForm
 from tokenloom_worker.kernels.cpu.formats.coded.rows import RUN, RUN_FLOATS
 from tokenloom_worker.kernels.cpu.layout import Layout
-from tokenloom_worker.kernels.cpu.ops import attention, linear, rows
+from tokenloom_worker.kernels.cpu.ops import attention, linear, rope, rows
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Ending, Epilogue
 from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, matrices_of, round_up
 from tokenloom_worker.kernels.cpu.program import Count, Program, Rows, Step, Tasks
@@ -37,6 +37,7 @@ class CpuGraph:
     def __init__(self, shape: CacheShape, step_tokens: int, threads: int, ranks: Ranks) -> None:
         self.ranks = ranks
         self.cache = CpuCache(shape)
+        self._layout = Layout(shape, self.cache, threads)
         self._shape = shape
         self._step_tokens = step_tokens
         self._threads = threads
@@ -107,7 +108,7 @@ class CpuGraph:
             assert len(rotations) == self._shape.context * (2 if self._shape.long_after else 1)
             assert 2 * rotations.shape[2] <= heads.head_dim
             table = np.ascontiguousarray(rotations)
-        rotated = attention.Rotated(
+        rotated = rope.Rotated(
             qkv=qkv,
             heads=heads,
             kv_heads=(qkv.width // heads.head_dim - heads.query_heads) // 2,
@@ -117,7 +118,7 @@ class CpuGraph:
             key_weights=norms and _floats(norms[1].weight),
             epsilon=norms[0].epsilon if norms else 0,
         )
-        self._program.add(attention.rotate_and_cache, rotated, Tasks())
+        self._program.add(rope.rotate_and_cache, rotated, Tasks(), LANES)
 
     def attend(
         self,
@@ -130,12 +131,14 @@ class CpuGraph:
     ) -> None:
         heads = self.cache.heads(layer)
         selection = self._selections.get(layer, attention.Selection())
-        self._program.add(
-            attention.attend,
-            attention.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection),
-            Tasks(Count.SPANS, size=1, parts=heads.kv_heads),
-            heads.scratch_floats(self._shape.context),
-        )
+        scores = self._layout.shared_scores
+        op = attention.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection, scores)
+        scratch_floats = heads.scratch_floats(self._shape.context)
+        for task, count in (
+            (attention.score_part, Count.SCORE_PARTS),
+            (attention.attend, Count.SPAN_SLICES),
+        ):
+            self._program.add(task, op, Tasks(count, size=1, parts=heads.kv_heads), scratch_floats)
 
     def output(
         self, x: Rows, norm: Norm | None, head: Packed, scale: float, softcap: float | None
@@ -149,7 +152,6 @@ class CpuGraph:
         if self.ranks.count > 1:
             self._logits = self._whole_of(self._own_logits, self._vocab_size)
         self._last_stage = program.cut()
-        self._layout = Layout(self._shape, self.cache, self._threads, program.counts - len(Count))
         self._executor = Executor(self._threads, program.scratch_floats)
 
     def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
@@ -161,7 +163,7 @@ class CpuGraph:
         self.cache.allocate(sizes)
 
     def forward(self, chunks: Sequence[Chunk]) -> NDArray[np.float32]:
-        step = self._step = self._layout.step(chunks)
+        step = self._step = self._layout.step(chunks, self._program.counts)
         assert len(step.token_ids) <= self._step_tokens
         assert step.token_ids.min() >= 0 and step.token_ids.max() < self._vocab_size
         self.ranks.everywhere(CpuGraph._run, self, step)

@@ -6,25 +6,36 @@ import numpy as np
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
 from tokenloom_worker.kernels.cpu.cache import CpuCache
-from tokenloom_worker.kernels.cpu.program import Step
+from tokenloom_worker.kernels.cpu.ops.heads import score_stride
+from tokenloom_worker.kernels.cpu.packing import aligned_zeros
+from tokenloom_worker.kernels.cpu.program import Count, Rows, Step
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
+
+_EVEN_TASKS_PER_THREAD = 3  # with so many, a task more or less hardly matters
+_SPLIT_FROM_POSITION = 192
 
 
 class Layout:
     """Kernels use raw pointers, so a scheduler's bug must stop here and not corrupt memory."""
 
-    def __init__(self, shape: CacheShape, cache: CpuCache, threads: int, counts: int) -> None:
+    def __init__(self, shape: CacheShape, cache: CpuCache, threads: int) -> None:
         self._cache, self._context, self._threads = cache, shape.context, threads
-        self._found_counts = [0] * counts
         self._window = cache.spec.window
         self._long_rows = shape.context if shape.long_after else 0
         layers = enumerate(shape.layers)
         heads = [cache.heads(index) for index, layer in layers if isinstance(layer, HeadsShape)]
         self._span_tokens = min((layer.span_tokens for layer in heads), default=1)
         self._kv_heads = min((layer.kv_heads for layer in heads), default=1)
+        self._slices = min([threads, *(layer.most_slices for layer in heads)])
+        self._most_split_spans = (_EVEN_TASKS_PER_THREAD * threads - 1) // self._kv_heads
+        queries = max((layer.query_heads for layer in heads), default=0) * self._span_tokens
+        stride = score_stride(shape.context)
+        floats = aligned_zeros(self._most_split_spans * queries * stride)
+        self.shared_scores = Rows(floats, stride, shape.context)  # for each row and query head
 
-    def step(self, chunks: Sequence[Chunk]) -> Step:
+    def step(self, chunks: Sequence[Chunk], counts: int) -> Step:
+        """`counts` is the length of `Step.counts`."""
         columns = Step._make([] for _ in Step._fields)
         # Longer spans read the cache less often, but each thread should get two tasks.
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
@@ -44,12 +55,20 @@ class Layout:
         outputs += (row for c, end in placed for row in range(end - c.logit_rows, end))
         logit_rows = len(outputs)
         outputs += (r for c, e in placed if c.wants_states for r in range(e - len(c.token_ids), e))
-        columns.counts.extend([1, tokens, logit_rows, len(outputs), len(spans) - 1, len(chunks)])
-        columns.counts.extend(self._found_counts)
+        columns.counts.extend([1, tokens, logit_rows, len(outputs), len(chunks)])
+        columns.counts.extend(self._attention_counts(len(spans) - 1, max(columns.positions)))
+        columns.counts.extend([0] * (counts - len(Count)))
         step = Step._make(np.array(column, np.int64) for column in columns)
         assert self._cache.has(Pool.FULL, step.blocks)
         assert self._cache.has(Pool.WINDOW, step.window_blocks)
         return step
+
+    def _attention_counts(self, spans: int, last_position: int) -> tuple[int, int, int]:
+        """A few long spans are split, if whole ones would leave threads idle."""
+        uneven = spans <= self._most_split_spans and spans * self._kv_heads % self._threads
+        if uneven and self._slices > 1 and last_position >= _SPLIT_FROM_POSITION:
+            return spans, spans * self._slices, spans * self._slices
+        return spans, spans, 0
 
     def _add(self, chunk: Chunk, columns: Step) -> None:
         needed, count = blocks_for(chunk.end), len(chunk.token_ids)

@@ -22,8 +22,10 @@ class Count(IntEnum):
     TOKENS = 1
     LOGIT_ROWS = 2
     OUTPUT_ROWS = 3
-    SPANS = 4
-    CHUNKS = 5
+    CHUNKS = 4
+    SPANS = 5
+    SPAN_SLICES = 6  # the spans, times the number of tasks into which each is split
+    SCORE_PARTS = 7  # the same, but 0 if spans are not split
 
 
 class Step(NamedTuple):

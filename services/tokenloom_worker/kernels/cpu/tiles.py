@@ -1,4 +1,4 @@
-"""The one multiply-accumulate loop behind every matrix product and both halves of attention.
+"""The one multiply-accumulate loop behind every product with a matrix of weights.
 
 Its right-hand side is a row of panels, in any of formats/. A panel holds LANES columns, so a step
 along the depth is one vector. Every output is one chain of fused multiply-adds in depth order.
@@ -6,6 +6,8 @@ The shape of the register tile decides only how many chains run at once, never t
 """
 
 import itertools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from numba import types
@@ -20,10 +22,24 @@ from tokenloom_worker.kernels.cpu.vector import HAS_AVX512, LANES, Pointer, adva
 _ACCUMULATORS = 24 if HAS_AVX512 else 6
 
 
-def _tile_shapes(most_rows: int) -> list[tuple[int, int]]:
-    """(rows, panels). Few rows take more panels, to have enough independent chains in flight."""
-    shapes = itertools.product(range(1, most_rows + 1), (1, 2, 4))
-    return [(r, p) for r, p in shapes if r * p <= _ACCUMULATORS]
+def emit_shape_choice(
+    builder: Any, rows: Any, panels: Any, most_rows: int
+) -> Iterator[tuple[int, int]]:
+    """Yields each shape of tile, with the builder in the branch that runs for that shape."""
+    for shape in itertools.product(range(1, most_rows + 1), (1, 2, 4)):
+        if math.prod(shape) <= _ACCUMULATORS:
+            pairs = zip((rows, panels), shape, strict=True)
+            same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
+            with builder.if_then(builder.and_(*same)):
+                yield shape
+
+
+@kernel
+def widest_tile(rows: int, panels: int) -> int:
+    """Few rows take more panels, to have enough independent chains in flight."""
+    if panels >= 4 and rows * 4 <= _ACCUMULATORS:
+        return 4
+    return 2 if panels >= 2 and rows * 2 <= _ACCUMULATORS else 1
 
 
 @intrinsic
@@ -33,11 +49,8 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[3])
-        for shape in _tile_shapes(weight_format.tile_rows):
-            pairs = zip(args[1:3], shape, strict=True)
-            same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
-            with builder.if_then(builder.and_(*same)):
-                weight_format.emit_tile(Tile(builder, *shape, values))
+        for shape in emit_shape_choice(builder, *args[1:3], weight_format.tile_rows):
+            weight_format.emit_tile(Tile(builder, *shape, values))
 
     return types.void(tag, types.intp, types.intp, operands), emit
 
@@ -91,8 +104,7 @@ def multiply_add(
         tile_x, ahead = advance(x, row * x_stride), advance(upcoming, index * pace * steps)
         panel = 0
         while panel < panels:
-            fit = min(_ACCUMULATORS // tile_rows, panels - panel)
-            tile_panels = 4 if fit >= 4 else 2 if fit >= 2 else 1
+            tile_panels = widest_tile(tile_rows, panels - panel)
             first, later = (
                 advance(weights, panel * panel_stride),
                 advance(ahead, panel * panel_stride),

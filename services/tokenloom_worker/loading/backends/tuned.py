@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 class Limits:
     context: int
     step_tokens: int
+    cache_dtype: str = "float32"  # a GPU's cache has the weights' dtype instead
 
 
 def open_weights(stored: StoredModel, quantize: str) -> tuple[DecoderWeights, list[Finding]]:
@@ -90,10 +91,12 @@ def build(
     )
     split = "" if count == 1 else f", split between {count} ranks"
     if isinstance(graph, CpuGraph):
+        # Unnamed when it rounds nothing, as in the releases that had no other cache.
+        rounding = [] if limits.cache_dtype == "float32" else [f"{limits.cache_dtype} cache"]
         return Backend(
             description=f"the tuned decoder{split}",
             arithmetic=torch.float32,
-            numerics=numerics.name("cpu", *_numerics_of(weights)),
+            numerics=numerics.name("cpu", *_numerics_of(weights), *rounding),
             network=graph,
             batch_invariant=True,
             ranks=graph.ranks,
@@ -125,6 +128,7 @@ def record(
         placement.check_room(weights.packed_bytes() // ranks.count)
         return on_gpu.build(weights, limits.context, limits.step_tokens, placement.device, ranks)
     shape = decoder.cache_shape(weights.spec, limits.context, ranks.count)
+    shape = replace(shape, dtype=limits.cache_dtype)
     graph = FullCpuGraph(shape, limits.step_tokens, placement.threads, ranks)
     decoder.record(weights, Shard(ranks.index, ranks.count), limits.context, graph)
     return graph

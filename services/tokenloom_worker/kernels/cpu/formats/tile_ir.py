@@ -30,10 +30,14 @@ class Tile:
 
     def prefetch(self, progress: Any) -> None:
         """Asks for the part of the upcoming weights that is due this far along the depth."""
-        builder, byte_pointer = self.builder, ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for panel in self._upcoming:
-            address = builder.gep(panel, [builder.mul(progress, self._pace)])
-            read, keep, data = INT32(0), INT32(3), INT32(1)
-            builder.call(function, [builder.bitcast(address, byte_pointer), read, keep, data])
+            offset = self.builder.mul(progress, self._pace)
+            emit_prefetch(self.builder, self.builder.gep(panel, [offset]))
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    byte_pointer = ir.IntType(8).as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    read, keep, data = INT32(0), INT32(3), INT32(1)
+    builder.call(function, [builder.bitcast(address, byte_pointer), read, keep, data])

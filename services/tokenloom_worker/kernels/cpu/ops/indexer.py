@@ -1,22 +1,19 @@
 """An indexer, which chooses the groups of earlier tokens that each row may attend to.
 
-In a block, a layer's heads are followed by the indexer's keys: [BLOCK_TOKENS, dim] as they were
-projected, and then [groups in a block, dim], each the normed and rotated mean of its tokens' keys.
+In a block, a layer's heads are followed by the indexer's keys, always in float32. They are
+[BLOCK_TOKENS, dim] as projected, and then [groups in a block, dim], each the normed and rotated
+mean of its tokens' keys.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
+from tokenloom_worker.kernels.cpu.formats import tag_of
 from tokenloom_worker.kernels.cpu.jit import kernel
-from tokenloom_worker.kernels.cpu.ops.attention import (
-    CACHED,
-    Heads,
-    Selection,
-    block_table,
-    cached_head,
-    rotate,
-)
+from tokenloom_worker.kernels.cpu.ops.attention import Selection
+from tokenloom_worker.kernels.cpu.ops.heads import Heads, block_table, cached_head
+from tokenloom_worker.kernels.cpu.ops.rope import rotate
 from tokenloom_worker.kernels.cpu.ops.rows import copy_floats, rms_norm
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Floats
@@ -31,6 +28,9 @@ from tokenloom_worker.kernels.cpu.vector import (
     store,
     sum_lanes,
 )
+from tokenloom_worker.kernels.formats import WeightFormat
+
+_FLOAT32 = tag_of(WeightFormat.FLOAT32)
 
 
 class Index(NamedTuple):
@@ -112,7 +112,7 @@ def select(op: Index, step: Step, row: int, scratch: Pointer) -> None:
             keys = advance(_keys(op, step, row, first * op.selection.group), LANES * dim)
             for index in range(count):
                 store(products, index * LANES, zero)
-            multiply_add(CACHED, keys, dim, count, panel, 0, 1, dim, products, LANES, panel)
+            multiply_add(_FLOAT32, keys, dim, count, panel, 0, 1, dim, products, LANES, panel)
             for index in range(count):
                 product = load(products, index * LANES)
                 scores[first + index] += sum_lanes(if_less(zero, product, product, zero))
