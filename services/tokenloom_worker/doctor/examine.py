@@ -22,16 +22,22 @@ from tokenloom_worker.loading.checkpoint import (
     dtype_name,
     locate,
     open_checkpoint,
+    place,
 )
+from tokenloom_worker.loading.gpu_check import check as gpu_check
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.load import serve_checkpoint
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
 
+_NOT_COMPARED = "it is not compared with plain transformers"
+
 
 def examine(settings: WorkerSettings) -> Iterator[Finding]:
     try:
-        location = locate(unsplit := replace(settings, tensor_parallel=1))
+        placement = place(unsplit := replace(settings, tensor_parallel=1))
+        yield from filter(None, [placement.warning])
+        location = locate(unsplit, placement)
         if warning := _why_no_reference(location, settings.trust_remote_code):
             yield warning
             with explaining("serving path", "serving it"):
@@ -49,15 +55,22 @@ def examine(settings: WorkerSettings) -> Iterator[Finding]:
 
 @explaining("files", "opening the checkpoint")
 def _why_no_reference(location: Location, trust: bool) -> Finding | None:
-    """The tuned decoder serves quantised weights that transformers cannot read, or cannot fit."""
-    source, start = location.source, "it is not compared with plain transformers"
+    """The tuned decoder serves quantised weights that transformers cannot read, or cannot fit.
+
+    A card serves weights that do not fit in the host, where the reference runs.
+    """
+    source, start = location.source, _NOT_COMPARED
+    on_gpu = location.placement.on_gpu
     if source.is_gguf:
         model = open_gguf(source.folder)
-        size = model.bytes_in(model.dtype) if model.is_quantised else 0
+        size = model.bytes_in(model.dtype) if model.is_quantised or on_gpu else 0
     else:
         refuse_pointers(source.folder / "config.json")
         config = read_config(source.folder, trust)
-        if location.placement.on_gpu or not quantised.has_kernels(config):
+        if on_gpu and not quantised.method_of(config):
+            weights = WeightFiles(source.folder)
+            return _unless_it_fits(weights.bytes_in(weights.dtype))
+        if on_gpu or not quantised.has_kernels(config):
             return None
         if quantised.packing_of(config) is Packing.COMPRESSED and quantised.reorders_inputs(config):
             return Finding("activations", f"{start}, whose loader may not take reordered inputs")
@@ -66,9 +79,13 @@ def _why_no_reference(location: Location, trust: bool) -> Finding | None:
             return Finding("activations", f"{start}, which needs {' and '.join(absent)}", remedy)
         files = [WeightFiles(source.folder)]
         size = StoredModel(source, config, Kind.CAUSAL, files, None, trust).whole_bytes
+    return _unless_it_fits(size)
+
+
+def _unless_it_fits(size: int) -> Finding | None:
     if not size or sizing.fits_in_memory(size):
         return None
-    message = f"{start}, in which it takes {size / GIB:.3g} GiB"
+    message = f"{_NOT_COMPARED}, in which it takes {size / GIB:.3g} GiB"
     return Finding("activations", message, "For that comparison, use a machine with more memory.")
 
 
@@ -93,9 +110,9 @@ def _in_transformers(
 
 def _as_served(settings: WorkerSettings, reference: Reference | None) -> Iterator[Finding]:
     """A reference shows that the checkpoint works, so any fault from here on is the set-up's."""
-    checkpoint = open_checkpoint(settings, locate(settings), afresh=True)
+    checkpoint = open_checkpoint(settings, locate(settings, place(settings)), afresh=True)
     # The reference has reported on the other checks. Of a GGUF model, it widened more weights.
-    anew = (layer_check.CHECK, "weights") if checkpoint.stored.gguf else (layer_check.CHECK,)
+    anew = [layer_check.CHECK, gpu_check.CHECK, *(["weights"] if checkpoint.stored.gguf else [])]
     yield from (
         f for f in checkpoint.findings if not f.blame and (f.check in anew or not reference)
     )
@@ -103,7 +120,7 @@ def _as_served(settings: WorkerSettings, reference: Reference | None) -> Iterato
         yield from faults
         return
     if not reference:
-        yield from check_prompt(checkpoint)
+        yield from check_prompt(checkpoint) if checkpoint.text.chat_format else ()
     try:
         model = serve_checkpoint(checkpoint, settings)
     except Fault as fault:

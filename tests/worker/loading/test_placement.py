@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from harness.checkpoints import served
+from tests.support.pretend_gpu import add_cards
 from tokenloom_service.findings import Fault
 from tokenloom_worker.loading.placement import choose_placement
 
@@ -16,17 +17,7 @@ def test_a_device_that_is_not_there_is_refused_by_name(tiny_checkpoint, device):
 
 @pytest.fixture
 def two_cards(monkeypatch):
-    answers = {
-        "is_available": True,
-        "device_count": 2,
-        "get_device_capability": (9, 0),
-        "set_device": None,
-        "mem_get_info": (700, 800),
-        "memory_reserved": 100,
-    }
-    for name, answer in answers.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    add_cards(monkeypatch)
 
 
 def test_the_workers_of_one_serve_spread_over_the_cards_and_share_their_memory(two_cards):
@@ -54,11 +45,11 @@ def test_each_split_worker_takes_a_run_of_cards(two_cards, monkeypatch):
     assert str(first_card(device="cuda:3").of_rank(1).device) == "cuda:4"
 
 
-def test_an_old_card_is_passed_over_unless_it_was_asked_for(two_cards, monkeypatch, caplog):
+def test_an_old_card_is_passed_over_unless_it_was_asked_for(two_cards, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla T4")
 
-    assert not choose_placement("auto").on_gpu
-    assert "Tesla T4" in caplog.text
+    assert not (placement := choose_placement("auto")).on_gpu
+    assert "Tesla T4" in placement.warning.message
     with pytest.raises(Fault, match="older than Ampere"):
         choose_placement("cuda")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tokenloom_service.findings import SETUP, Fault
+from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.quant import quantised
@@ -17,7 +17,32 @@ def why_not_tuned(
     config: Any, kind: Kind, placement: Placement, engine: str, quantize: str, known_lack: str = ""
 ) -> str:
     """Empty if the tuned decoder is to run it. Refuses options that transformers cannot honour."""
-    needs = {}  # the options that need the tuned decoder, each with another way to its end
+    needs = _needs(placement, engine, quantize)
+    if engine == "transformers":
+        if option := next(iter(needs), None):
+            message = f"{option} needs the tuned decoder, and --engine transformers rules that out"
+            raise Fault("serving path", message, "Leave one of them out.", SETUP)
+        return "--engine says"
+    if not (lack := known_lack or _lack(config, kind, placement, quantize) or placement.lack):
+        return ""
+    if option := next(iter(needs), None):
+        message = f"{option} needs the tuned decoder, which lacks {lack}"
+        raise Fault("serving path", message, f"Leave it out, or {needs[option]}.", SETUP)
+    return f"the tuned decoder lacks {lack}"
+
+
+def fall_back(lack: str, cause: Finding, placement: Placement, engine: str, quantize: str) -> str:
+    """As `why_not_tuned`, where the machine is the cause. A refusal gives that cause first."""
+    if option := next(iter(_needs(placement, engine, quantize)), None):
+        message = f"{cause.message.rstrip('.')}. {option} needs the tuned decoder"
+        remedy = f"{cause.remedy} Without {option}, transformers serves the model on the card."
+        raise Fault(cause.check, message, remedy, SETUP)
+    return f"the tuned decoder lacks {lack}"
+
+
+def _needs(placement: Placement, engine: str, quantize: str) -> dict[str, str]:
+    """The options that need the tuned decoder, each with another way to its end."""
+    needs = {}
     if quantize != "none":
         needs[f"--quantize {quantize}"] = "serve a quantised checkpoint"
     if placement.ranks > 1:
@@ -25,18 +50,7 @@ def why_not_tuned(
         needs[f"--tensor-parallel {placement.ranks}"] = other_way
     if engine == "tuned":
         needs["--engine tuned"] = "pass --engine transformers"
-
-    if engine == "transformers":
-        if option := next(iter(needs), None):
-            message = f"{option} needs the tuned decoder, and --engine transformers rules that out"
-            raise Fault("serving path", message, "Leave one of them out.", SETUP)
-        return "--engine says"
-    if not (lack := known_lack or _lack(config, kind, placement, quantize)):
-        return ""
-    if option := next(iter(needs), None):
-        message = f"{option} needs the tuned decoder, which lacks {lack}"
-        raise Fault("serving path", message, f"Leave it out, or {needs[option]}.", SETUP)
-    return f"the tuned decoder lacks {lack}"
+    return needs
 
 
 def lack_for_adapters(config: Any) -> str:

@@ -24,9 +24,9 @@ def build(checkpoint: Checkpoint) -> Backend:
     model, placement = checkpoint.model, checkpoint.placement
     if not placement.on_gpu:
         speed_up_16_bit_products(model)
-    elif model.device != placement.device:
-        placement.check_room(model.get_memory_footprint())
-        model.to(placement.device)
+    elif native := getattr(torch.backends, "python_native", None):
+        # Newer releases of torch run some products through Triton, which may be what has failed.
+        native.triton.enabled = False
 
     def backend(description: str, **parts: Any) -> Backend:
         versions = f"transformers {transformers.__version__} {torch.__version__}"

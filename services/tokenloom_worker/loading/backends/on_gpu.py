@@ -38,7 +38,8 @@ def build(
     weights: DecoderWeights, context: int, step_tokens: int, device: torch.device, ranks: Ranks
 ) -> CudaGraph:
     shape = AttentionShape.of(decoder.cache_shape(weights.spec, context, ranks.count))
-    graph = CudaGraph(shape, weights.dtype, step_tokens, Device(device), ranks)
+    (card := Device(device)).select()
+    graph = CudaGraph(shape, weights.dtype, step_tokens, card, ranks)
     decoder.record(weights, Shard(ranks.index, ranks.count), context, graph)
     return graph
 
