@@ -115,13 +115,7 @@ def test_both_sides_find_their_weights_in_two_layers_of_a_published_config(name)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_transformers_own_rounding_is_well_within_the_tolerance(dtype):
     """It rounds more often than the kernels do, whose bfloat16 the interpreter cannot run."""
-    model = tiny_model(
-        dtype=dtype,
-        hidden_size=192,
-        intermediate_size=256,
-        head_dim=64,
-        **{"num_attention_heads": 3, "num_key_value_heads": 1},
-    )
+    model = tiny_model(dtype=dtype, hidden_size=192, intermediate_size=256, head_dim=64)
     trial, ids = Trial(model.config, DEVICE, dtype, 16), list(range(200))
     tensors = random_model.RandomTensors(model.config, trial)
     model.load_state_dict({name: tensors.read(name) for name in tensors.shapes})

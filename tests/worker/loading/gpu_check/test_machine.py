@@ -167,7 +167,7 @@ def test_with_no_compiler_transformers_serves_and_what_it_cannot_do_is_refused_a
 
 def test_the_doctor_says_the_same(tiny_checkpoint, unseen, capsys):
     def device_finding(device):
-        settings = WorkerSettings(model=str(tiny_checkpoint), device=device)
+        settings = WorkerSettings(model=str(tiny_checkpoint), device=device, engine="transformers")
         healthy = diagnose(settings, ConnectionSettings(), as_json=True)
         findings = json.loads(capsys.readouterr().out)["findings"]
         (finding,) = (finding for finding in findings if finding["check"] == "device")

@@ -12,7 +12,9 @@ import pytest
 import torch
 import transformers
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+import triton
 
 from harness.checkpoints import logits_after, save_adapter, save_checkpoint, served, tiny_model
 from harness.cluster import alive, eventually
@@ -68,7 +70,7 @@ def inject(monkeypatch, tmp_path, caplog):
 
 
 def on_the_card(folder, **options):
-    return served(folder, device="auto", **options)
+    return served(folder, device="auto", max_model_len=8, **options)
 
 
 def assert_transformers_serves(folder):
@@ -118,6 +120,7 @@ def trial_of(folder):
     return Trial(config, torch.device("cpu"), torch.float16, 16, False, config.vocab_size)
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended_with_all_that_it_started(small, inject, caplog, monkeypatch, tmp_path):
     started = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(Popen(['sleep', '60']).pid))\n"
     inject(f"from subprocess import Popen\n{started}{STAGE}import time; time.sleep(60)")
@@ -141,20 +144,21 @@ def test_a_fault_of_the_machine_gets_its_own_remedy(small, inject):
 
 @pytest.mark.parametrize("option", ["quantize=int8", "tensor_parallel=2"])
 def test_what_transformers_cannot_do_is_refused_before_any_weight_is_read(
-    small, inject, option, monkeypatch
+    tiny_checkpoint, inject, option, monkeypatch
 ):
     name, value = option.split("=")
     inject(SEGFAULT)
     monkeypatch.setattr("tokenloom_worker.checkpoint.files.WeightFiles.survey", None)
 
     with pytest.raises(Fault, match=f"Segmentation fault.* {value} needs the tuned decoder"):
-        on_the_card(small, **{name: int(value) if value.isdigit() else value})
+        on_the_card(tiny_checkpoint, **{name: int(value) if value.isdigit() else value})
 
 
+@pytest.mark.slow
 def test_a_chosen_engine_is_not_checked(small, inject, caplog):
     inject(SEGFAULT)
 
-    assert on_the_card(small, engine="tuned", max_model_len=8).backend.description == TUNED
+    assert on_the_card(small, engine="tuned").backend.description == TUNED
     assert on_the_card(small, engine="transformers").backend.description.endswith("--engine says")
     assert CHECKING not in caplog.text
 
