@@ -9,12 +9,16 @@ import hypothesis
 import pytest
 
 from harness.cluster import SMOLLM, TOKENLOOM, Cluster
+from tokenloom_worker.settings import WorkerSettings
 
 # Triton reads this when it is first imported.
 if not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Most tests compare with float32 on the CPU. Those of the GPU name their device.
 os.environ.setdefault("TOKENLOOM_DEVICE", "cpu")
+# No test's model belongs in the user's weight cache, whether a command or this process loads it.
+os.environ["TOKENLOOM_WEIGHT_CACHE_GB"] = "0"
+WorkerSettings.__init__.__kwdefaults__["weight_cache_gb"] = 0
 # Several tests share the cores, so the threads of torch and NumPy must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

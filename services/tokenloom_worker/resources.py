@@ -9,23 +9,35 @@ import psutil
 
 GIB = 2**30
 
-# Limit, usage, and the part of usage that is reclaimable file cache: cgroup v2, then v1.
+# Limit, usage, the two parts of the file cache, and how much of it is mapped: cgroup v2, then v1.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ("inactive_file", "active_file", "file_mapped")),
+    (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file", "total_mapped_file"),
+    ),
 )
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    room = [psutil.virtual_memory().available]
+    """Linux counts mapped files as available. Here they are not, as workers map their weights."""
+    mapped, shared = _fields(root / "proc/meminfo", "Mapped:", "Shmem:")
+    (own,) = _fields(root / "proc/self/status", "RssFile:")
+    # Mapped includes some of the shared memory, which never was available.
+    room = [psutil.virtual_memory().available - 1024 * max(mapped - shared, own)]
     for group in _control_groups(root, "memory"):
-        for limit_file, usage_file, cache_key in _MEMORY_FILES:
+        for limit_file, usage_file, keys in _MEMORY_FILES:
             limit, usage = _words(group / limit_file), _words(group / usage_file)
             if limit and usage and limit[0].isdigit():
-                stat = _words(group / "memory.stat")
-                cache = int(stat[stat.index(cache_key) + 1]) if cache_key in stat else 0
-                room.append(int(limit[0]) - int(usage[0]) + cache)
+                inactive, active, mapped = _fields(group / "memory.stat", *keys)
+                room.append(int(limit[0]) - int(usage[0]) + max(0, inactive + active - mapped))
     return max(0, min(room))
+
+
+def bytes_read() -> int:
+    """By this process, so far. Only Linux tells."""
+    return _fields(Path("/proc/self/io"), "rchar:")[0]
 
 
 def available_cores(root: Path = Path("/")) -> int:
@@ -56,6 +68,12 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             group = Path(path.lstrip("/"))
             yield from (mount / part for part in (group, *group.parents))
+
+
+def _fields(path: Path, *keys: str) -> list[int]:
+    """The number after each key, or 0."""
+    words = _words(path)
+    return [int(words[words.index(key) + 1]) if key in words else 0 for key in keys]
 
 
 def _words(path: Path) -> list[str]:

@@ -133,6 +133,13 @@ class WorkerSettings(Traced, MeshServer):
         "float32 weights. A GPU and transformers keep the weights' dtype.",
         scope=_LOADING,
     )
+    weight_cache_gb: float = option(
+        64.0,
+        "The most disk space, in GiB, for weights that are ready to run, which make a start quick "
+        "and which replicas share. 0 is off.",
+        scope=Scope.MODEL | Scope.SAME_ANSWERS,
+        min=0,
+    )
     kv_copy_share: float = option(
         0.25,
         "The share of the KV cache that may hold copies of other replicas' long contexts, so that "

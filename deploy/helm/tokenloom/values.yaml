@@ -49,7 +49,7 @@ worker:
   # An update starts a new replica before it stops an old one. With no GPU to spare, turn it off.
   surge: true
   startupSeconds: 1800 # to download and load the model
-  cacheClaim: "" # keeps downloads, compiled kernels and compared layers' outcomes between pods
+  cacheClaim: "" # keeps downloads, packed weights, kernels and compared layers' outcomes between pods
   # Threads follow the CPU limit, or else the request. The KV cache grows to a quarter of the free
   # memory, so on a shared node set a memory limit or TOKENLOOM_KV_CACHE_GB.
   resources:

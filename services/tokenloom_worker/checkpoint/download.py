@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import psutil
 from filelock import FileLock
 from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import tqdm
 
 from tokenloom_service.findings import SETUP, Fault, Finding
+from tokenloom_worker import progress
 from tokenloom_worker.checkpoint import faults
 from tokenloom_worker.checkpoint.faults import one_line, read_json
 from tokenloom_worker.checkpoint.gguf import names as gguf_names
@@ -109,10 +111,32 @@ def shards_listed(index: Path) -> list[Path]:
         return sorted({index.parent / name for name in names})
 
 
+def _fetch_snapshot(repo_id: str, revision: str | None, **patterns: Any) -> Path:
+    """Log lines stand in for the hub's progress bars, which need a terminal of their own."""
+    counters: list[Any] = []
+
+    class Counter(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+            if options.get("unit") == "B":  # for the bytes received, or for those written
+                counters.append(self)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+
+    def state() -> str:
+        if not (total := min((counter.total or 0 for counter in counters), default=0)):
+            return "no answer from the hub"
+        return progress.in_bytes(max(counter.n for counter in counters), total)
+
+    with progress.reporting(f"downloading {repo_id}", state):
+        return Path(snapshot_download(repo_id, revision=revision, tqdm_class=Counter, **patterns))
+
+
 def _fetch_small_files(repo_id: str, revision: str | None, with_code: bool) -> Path:
-    fetch = partial(snapshot_download, repo_id, revision=revision)
+    fetch = partial(_fetch_snapshot, repo_id, revision)
     small = [*_SMALL_FILES, *(["*.py"] if with_code else [])]
-    folder = Path(fetch(allow_patterns=small, ignore_patterns="*/*"))
+    folder = fetch(allow_patterns=small, ignore_patterns="*/*")
     if (folder / "chat_template.jinja").exists():  # there may be another, for tools
         fetch(allow_patterns="additional_chat_templates/*")
     return folder
@@ -120,7 +144,7 @@ def _fetch_small_files(repo_id: str, revision: str | None, with_code: bool) -> P
 
 def _fetch(repo_id: str, revision: str | None, with_code: bool) -> Path:
     """The weights come last, so a snapshot that has its weights has the rest too."""
-    fetch = partial(snapshot_download, repo_id, revision=revision)
+    fetch = partial(_fetch_snapshot, repo_id, revision)
     folder = _fetch_small_files(repo_id, revision, with_code)
     with faults.blaming("pooling", folder / "modules.json", we_parse=True):
         modules = read_json(folder / "modules.json", list)  # sentence-transformers' pooling
@@ -143,7 +167,7 @@ def _fetch_gguf(repo_id: str, tag: str, revision: str | None) -> Path | None:
     if not (first := gguf_names.choose([f.rfilename for f in info.siblings or ()], tag, repo_id)):
         return None
     parts = [glob.escape(name) for name in gguf_names.parts_of(first)]
-    return Path(snapshot_download(repo_id, revision=revision, allow_patterns=parts)) / first
+    return _fetch_snapshot(repo_id, revision, allow_patterns=parts) / first
 
 
 def _cached(repo_id: str, revision: str | None) -> Path | None:

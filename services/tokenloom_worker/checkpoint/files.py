@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from io import BufferedReader
@@ -47,6 +47,8 @@ class Summary(NamedTuple):
 
 class WeightFiles:
     """Reading the headers is enough to find a file that is missing, cut or a pointer."""
+
+    digests: Mapping[str, str] = {}  # of the tensors, if an earlier start has found them
 
     def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES) -> None:
         self._folder, self.paths = folder, _find(folder, names)

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from tokenloom_service.findings import Finding
+from tokenloom_worker import progress
 from tokenloom_worker.checkpoint import mismatches, pretrained
 from tokenloom_worker.checkpoint.adapter import apply_adapter
 from tokenloom_worker.checkpoint.config import Kind, auto_class
@@ -54,9 +55,10 @@ class StoredModel:
         """As a transformers model, with its adapter. Only a quantiser puts it on `device`."""
         auto, files = self._auto_class(), self.files[0]
         config = quantised.widening(self.config) if self.widened_to else self.config
-        model, findings = pretrained.read_model(
-            auto, self.source.folder, config, files, self.dtype, self.trust_remote_code, device
-        )
+        with progress.reading("loading the weights", sum(p.stat().st_size for p in files.paths)):
+            model, findings = pretrained.read_model(
+                auto, self.source.folder, config, files, self.dtype, self.trust_remote_code, device
+            )
         if self.source.adapter:
             model, adapter_findings = apply_adapter(model, self.source.adapter, self.files[1])
             findings += adapter_findings

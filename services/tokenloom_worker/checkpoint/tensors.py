@@ -84,7 +84,16 @@ class FileTensors:
         """Nothing is held."""
 
     def same(self, first: str, second: str) -> bool:
-        return first == second or torch.equal(self.read(first), self.read(second))
+        known = self._content(first)
+        if first == second or (known and known == self._content(second)):
+            return True
+        return torch.equal(self.read(first), self.read(second))
+
+    def _content(self, name: str) -> object:
+        """Stands for a plain tensor's values, if its digest is known."""
+        if name in self._scaled or name not in self._files.digests:
+            return None
+        return self._files.digests[name], self._files.tensors[name].dtype, self.shapes[name]
 
     def _read_stored(self, name: str, index: int | None = None) -> torch.Tensor:
         with blaming("files", path := self._files.path_of[name]):

@@ -1,6 +1,6 @@
 """Opens a checkpoint for the backend that will run it, and notes all that is wrong with it."""
 
-import re
+import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint import defaults, mismatches
+from tokenloom_worker.checkpoint import defaults
 from tokenloom_worker.checkpoint.config import (
     Kind,
     auto_class,
@@ -18,21 +18,23 @@ from tokenloom_worker.checkpoint.config import (
 )
 from tokenloom_worker.checkpoint.download import ADAPTER_FILES
 from tokenloom_worker.checkpoint.faults import explaining, refuse_pointers
-from tokenloom_worker.checkpoint.files import Summary, WeightFiles
+from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
 from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import gguf, sizing
-from tokenloom_worker.loading.backends import choice, tuned
+from tokenloom_worker.loading.backends import choice
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
 from tokenloom_worker.loading.text import Text, check_sizes, load_text
+from tokenloom_worker.loading.weight_cache.packed import PackedWeights
+from tokenloom_worker.loading.weight_cache.store import Store, default_folder
+from tokenloom_worker.loading.weight_cache.surveys import Surveyor
+from tokenloom_worker.loading.weights import open_for_decoder, read_whole
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
-
-_SCALES = re.compile(r"(weight_scale|scales)$")  # of 4-bit matrices
 
 
 class Location(NamedTuple):
@@ -50,6 +52,7 @@ class Checkpoint:
     placement: Placement
     text: Text
     digests: list[dict[str, str]]  # of the stored tensors: the model's, then an adapter's
+    cached: PackedWeights | None  # where the tuned decoder keeps its weights
     generation_config: dict[str, Any]
     vocab_size: int  # tokens that both the tokenizer and the model have
     end_ids: list[int]
@@ -68,11 +71,6 @@ class Checkpoint:
     def config(self) -> Any:
         """transformers may keep only the text half of the stored one."""
         return _config_of(self.model, self.stored)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """As --dtype spells it."""
-    return str(dtype).removeprefix("torch.")
 
 
 @explaining("files", "finding the checkpoint")
@@ -100,10 +98,11 @@ def open_checkpoint(
 
     Cheap checks come first, so that most faults are named before any weight is read. The doctor's
     reference is a transformers model. It is not hashed, and is widened to float32 if there is room.
-    `afresh` compares layers with transformers even if the outcome is remembered.
+    `afresh` reads the weights, and compares layers with transformers, whatever is remembered.
     """
     (source, placement), trust = location, settings.trust_remote_code
     placement.configure_libraries()
+    opened_ns = time.time_ns()
     in_gguf = open_gguf(source.folder) if source.is_gguf else None
     config, kind, unused_code = _open_config(source, in_gguf and in_gguf.read_config(), trust)
     if not quantised.packing_of(config):
@@ -127,10 +126,15 @@ def open_checkpoint(
     is_encoded = source.is_gguf or quantised.has_kernels(config)
     as_stored = is_encoded and not (converts or why_not_tuned or placement.on_gpu)
     stored = StoredModel(source, config, kind, files, dtype, trust, in_gguf, as_stored)
+    cache_bytes = 0 if afresh else int(settings.weight_cache_gb * GIB)
+    store, cached = Store(default_folder(), cache_bytes) if cache_bytes else None, None
+    surveyors = [] if as_reference else [Surveyor(part, store, opened_ns) for part in files]
     if as_reference or why_not_tuned:
-        model, findings, surveys = _read_whole(stored, placement, hashed=not as_reference)
+        model, findings = read_whole(stored, placement, surveyors)
     else:
-        model, findings, surveys = _open_for_decoder(stored, placement, settings.quantize)
+        model, findings, cached = open_for_decoder(
+            stored, placement, settings.quantize, surveyors, store
+        )
 
     rows = _embedding_rows(model)
     vocab_size, end_ids = min(text.tokenizer.size, rows), []
@@ -147,7 +151,8 @@ def open_checkpoint(
         why_not_tuned=why_not_tuned,
         placement=placement,
         text=text,
-        digests=[{name: tensor.digest for name, tensor in survey.items()} for survey in surveys],
+        digests=[surveyor.digests for surveyor in surveyors],
+        cached=cached,
         generation_config=generation_config,
         vocab_size=vocab_size,
         end_ids=end_ids,
@@ -179,7 +184,7 @@ def _check_layers(checkpoint: Checkpoint, settings: WorkerSettings, afresh: bool
         raise Fault(finding.check, refusal.finding.message, remedy, SETUP) from refusal
     quantised.check_loadable(stored.config)
     checkpoint.model = None
-    checkpoint.model, findings, _ = _read_whole(stored, placement, hashed=False)
+    checkpoint.model, findings = read_whole(stored, placement)
     checkpoint.findings += [new for new in findings if new not in checkpoint.findings]
 
 
@@ -191,72 +196,6 @@ def _open_config(source: Source, from_gguf: Any, trust: bool) -> tuple[Any, Kind
     kind = kind_of(config, source.first_with("modules.json"))
     auto_class(config, kind)  # refuses a model that does not continue text
     return config, kind, ignore_untrusted_code(config, trust)
-
-
-def _read_whole(
-    stored: StoredModel, placement: Placement, hashed: bool
-) -> tuple[Any, list[Finding], list[dict[str, Summary]]]:
-    method, widening = quantised.method_of(stored.config), ""
-    if stored.widened_to:
-        widening = f"transformers widens {method} weights to {dtype_name(stored.widened_to)} here"
-    elif stored.gguf and stored.dtype:
-        widening = gguf.widening(stored.gguf, "transformers", dtype_name(stored.dtype))
-    if method and placement.on_gpu:  # a quantiser puts each tensor straight on the card
-        remedy = "Free some, or serve it in another engine and use --upstream."
-        placement.check_room(stored.whole_bytes, remedy, widening)
-    else:
-        sizing.check_memory(stored.whole_bytes, _narrower(stored), why=widening)
-    surveys = [files.survey(placement.threads) for files in stored.files] if hashed else []
-    model, findings = stored.read_whole(placement.device)
-    if widening:
-        size = f"{stored.whole_bytes / GIB:.3g} GiB"
-        findings.append(Finding("weights", f"{widening}, so they take {size}"))
-    return model, findings, surveys
-
-
-def _open_for_decoder(
-    stored: StoredModel, placement: Placement, quantize: str
-) -> tuple[DecoderWeights, list[Finding], list[dict[str, Summary]]]:
-    if merges := bool(stored.source.adapter):  # each rank then reads the whole model
-        sizing.check_memory(placement.ranks * stored.whole_bytes, _narrower(stored))
-    weights, findings = tuned.open_weights(stored, quantize)
-    method, widening = quantised.method_of(stored.config), ""
-    form = dtype_name(stored.dtype or weights.dtype) if quantize == "none" else quantize
-    if method and not stored.as_stored:
-        widening = f"the tuned decoder widens {method} weights to {form}"
-    elif stored.gguf:
-        widening = gguf.widening(stored.gguf, "the tuned decoder", form, stored.as_stored)
-    if widening:
-        size, what = f"{weights.packed_bytes() / GIB:.3g} GiB", "they" if method else "the weights"
-        findings.append(Finding("weights", f"{widening}, so {what} take {size}"))
-    if not (merges or placement.on_gpu):
-        smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
-        if stored.gguf.is_quantised if stored.gguf else stored.as_stored:
-            smaller = ""
-        held, largest, table = (
-            weights.packed_bytes(),
-            stored.files[0].reading_bytes,
-            weights.spec.embedding,
-        )
-        if placement.ranks > 1 and weights.keeps(table):  # ranks cut it up in float32
-            widened = 4 * table.outputs * table.inputs
-            held, largest = held + widened, max(largest, widened)
-        sizing.check_memory(held, smaller, placement.ranks * largest, why=widening)
-    surveys = [files.survey(placement.threads) for files in stored.files]
-    if not merges:
-        names = set(weights.stored_names.values())
-        used = [
-            n
-            for n in surveys[0]
-            if stored.gguf or {n.removesuffix("_scale_inv"), _SCALES.sub("weight", n)} & names
-        ]
-        spoilt = [n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()]
-        findings += mismatches.non_finite(spoilt, weights.dtype, stored.files[0].dtype)
-    return weights, findings, surveys
-
-
-def _narrower(stored: StoredModel) -> str:
-    return "--dtype bfloat16" if (stored.widened_to or stored.dtype) == torch.float32 else ""
 
 
 def _config_of(model: Any, stored: StoredModel) -> Any:

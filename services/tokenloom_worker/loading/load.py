@@ -20,13 +20,13 @@ from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
     Location,
-    dtype_name,
     locate,
     open_checkpoint,
 )
 from tokenloom_worker.loading.fingerprint import fingerprint, short_digest
 from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.loading.placement import Placement
+from tokenloom_worker.loading.weights import dtype_name
 from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,15 @@ def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSetting
     placement = checkpoint.placement
     limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
     weights, stored = checkpoint.model, checkpoint.stored
-    return tuned.build(weights, stored, settings.quantize, placement, limits, checkpoint.vocab_size)
+    return tuned.build(
+        weights,
+        stored,
+        settings.quantize,
+        placement,
+        limits,
+        checkpoint.vocab_size,
+        checkpoint.cached,
+    )
 
 
 def _cache_dtype(checkpoint: Checkpoint, settings: WorkerSettings) -> str:

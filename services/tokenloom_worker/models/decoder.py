@@ -4,7 +4,9 @@ In a split model each buffer has one rank's columns, and every product reads the
 """
 
 import math
+from functools import cache
 
+from tokenloom_worker import progress
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import (
     CacheShape,
@@ -55,6 +57,16 @@ def cache_shape(spec: DecoderSpec, context: int, ranks: int) -> CacheShape:
 def record(weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Matrix, Rows]) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
     r, spec = Recorder(weights, shard, context, graph), weights.spec
+    matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
+    total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    with progress.reporting(
+        "loading the layers", lambda: progress.percent(r.packed_weights, total)
+    ):
+        _record(r)
+
+
+def _record(r: Recorder[Matrix, Rows]) -> None:
+    spec, weights = r.spec, r.weights
     mix = spec.final_mix
     residual = Streams(r, mix.norm.width // spec.width) if mix else Residual(r)
     # The largest matrices come first, while there is most room for their temporaries.
@@ -80,20 +92,26 @@ def record(weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Mat
 
 def _embedding_and_head(r: Recorder[Matrix, Rows]) -> tuple[Matrix, Matrix]:
     spec, weights, shard = r.spec, r.weights, r.shard
-    whole = weights.linear(spec.embedding)
     if shard.count == 1:
-        table = r.graph.pack(weights.format_of(spec.embedding), whole)
-    elif whole.stored_as:  # its blocks cannot be cut between ranks
+        table = r.matrix(spec.embedding)
+        return table, table if weights.tied else r.matrix(spec.head)
+    whole = cache(lambda: weights.linear(spec.embedding))
+
+    def pack_table() -> Matrix:
+        if not weights.keeps(spec.embedding):
+            return r.graph.pack(weights.format_of(spec.embedding), shard.inputs(whole()))
+        # Its blocks cannot be cut between ranks.
         columns = shard.inputs(Linear(weights.widened(spec.embedding)))
-        table = r.graph.pack(WeightFormat.FLOAT32, columns)
-    else:
-        table = r.graph.pack(weights.format_of(spec.embedding), shard.inputs(whole))
-    if not weights.tied:
-        del whole
-        return table, r.matrix(spec.head)
-    if shard.count == 1:
-        return table, table
-    return table, r.graph.pack(weights.format_of(spec.embedding), shard.outputs(whole))
+        return r.graph.pack(WeightFormat.FLOAT32, columns)
+
+    def pack_tied_head() -> Matrix:
+        return r.graph.pack(weights.format_of(spec.embedding), shard.outputs(whole()))
+
+    table = r.packed("table", pack_table, spec.embedding)
+    if weights.tied:
+        return table, r.packed("tied head", pack_tied_head)
+    whole.cache_clear()
+    return table, r.matrix(spec.head)
 
 
 def _layer_inputs(r: Recorder[Matrix, Rows], spec: LayerInputsSpec, embedded: Rows) -> list[Rows]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -43,6 +44,9 @@ class DecoderWeights:
         for name, stored in self.stored_names.items():
             self._reads_left[stored] += layout.uses[name]
         self._kept = self._encoded_matrices() if keeps_encodings else {}
+        # Every packed matrix and small tensor passes through this, with a name and a way to make
+        # it. The weight cache puts its own function here.
+        self.part: Callable[[object, Callable[[], Any]], Any] = lambda _, make: make()
 
     def keeps(self, spec: LinearSpec) -> bool:
         return spec in self._kept
@@ -73,13 +77,19 @@ class DecoderWeights:
         return self._read(self._layout.places(spec)[0])
 
     def norm(self, spec: NormSpec) -> Norm:
-        weight = torch.ones(spec.width)
-        for place in self._layout.places(spec):
-            weight = self._read(place).to(self.dtype).float()
+        def read() -> torch.Tensor:
+            places = self._layout.places(spec)
+            return self._read(*places).to(self.dtype).float() if places else torch.ones(spec.width)
+
+        weight = self.part(spec, read)
         return Norm(weight + spec.offset if spec.offset else weight, spec.epsilon)
 
     def tensor(self, spec: TensorSpec) -> torch.Tensor:
-        return self._read(*self._layout.places(spec)).to(torch.float32, copy=True)
+        def read() -> torch.Tensor:
+            return self._read(*self._layout.places(spec)).to(torch.float32, copy=True)
+
+        tensor: torch.Tensor = self.part(spec, read)
+        return tensor
 
     def packed_bytes(self) -> int:
         """The memory that the matrices take once they are packed."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -131,6 +132,19 @@ def weights_under_way(hub, name):
     folder = hub.cache / f"models--org--{name}"
     eventually(lambda: list(folder.glob("snapshots/*/config.json")), 100)
     return eventually(lambda: list(folder.glob("blobs/*.incomplete")))[0]
+
+
+def test_a_long_download_logs_its_bytes(hub, start):
+    hub.repositories["large"][WEIGHTS], hub.faults = bytes(24 * 2**20), {WEIGHTS: HOLD}
+    python, option, code, names = resolving("large")
+    eager = "import logging; from tokenloom_worker import progress; progress.FIRST_SECONDS = 0.1"
+    fetching = start([python, option, f"{eager}; logging.basicConfig(level=20){code}", names])
+
+    line = r"downloading org/large: [1-5]\d% \(\S+ of 24.0 MiB\)"
+    eventually(lambda: re.search(line, fetching.log), 100)
+    hub.release.set()
+
+    assert fetching.wait() == 0 and "\r" not in fetching.log
 
 
 @pytest.mark.slow

@@ -26,6 +26,10 @@
   {{- /* Without a limit, it would start a spinning thread for each of the node's cores. */}}
   {{- $_ := set $variables "TOKENLOOM_THREADS" (include "tokenloom.cores" (dig "requests" "cpu" 1 $worker.resources)) }}
 {{- end }}
+{{- if not $worker.cacheClaim }}
+  {{- /* No other pod could use it, and a node that runs short of disk evicts pods. */}}
+  {{- $_ := set $variables "TOKENLOOM_WEIGHT_CACHE_GB" "0" }}
+{{- end }}
 {{- $isSplit := and (not .engine) (gt (int $worker.gpus) 1) }}
 {{- $name := include "tokenloom.name" $it }}
 {{- if has $name $names }}

@@ -20,6 +20,7 @@ from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.gguf import weights_as_stored
 from tokenloom_worker.loading.placement import Placement
+from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.models import decoder
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.rope import rotations
@@ -77,6 +78,7 @@ def build(
     placement: Placement,
     limits: Limits,
     vocab_size: int,
+    cached: PackedWeights | None = None,
 ) -> Backend:
     """`weights` are rank 0's. Every other rank opens `stored` for itself."""
     log.info("preparing kernels (the first start compiles them)")
@@ -86,8 +88,8 @@ def build(
     graph = start_ranks(
         count,
         placement.device,
-        partial(record, weights, placement, limits),
-        partial(_open_and_record, stored, quantize, placement, limits),
+        partial(record, weights, placement, limits, cached=cached),
+        partial(_open_and_record, stored, quantize, placement, limits, cached),
     )
     split = "" if count == 1 else f", split between {count} ranks"
     if isinstance(graph, CpuGraph):
@@ -120,7 +122,11 @@ def build(
 
 
 def record(
-    weights: DecoderWeights, placement: Placement, limits: Limits, ranks: Ranks
+    weights: DecoderWeights,
+    placement: Placement,
+    limits: Limits,
+    ranks: Ranks,
+    cached: PackedWeights | None = None,
 ) -> "CpuGraph | CudaGraph":
     if placement.on_gpu:
         from tokenloom_worker.loading.backends import on_gpu
@@ -130,17 +136,25 @@ def record(
     shape = decoder.cache_shape(weights.spec, limits.context, ranks.count)
     shape = replace(shape, dtype=limits.cache_dtype)
     graph = FullCpuGraph(shape, limits.step_tokens, placement.threads, ranks)
-    decoder.record(weights, Shard(ranks.index, ranks.count), limits.context, graph)
+    shard = Shard(ranks.index, ranks.count)
+    if cached:
+        cached.attach(weights, shard)
+    decoder.record(weights, shard, limits.context, graph)
     return graph
 
 
 def _open_and_record(
-    stored: StoredModel, quantize: str, first: Placement, limits: Limits, ranks: Ranks
+    stored: StoredModel,
+    quantize: str,
+    first: Placement,
+    limits: Limits,
+    cached: PackedWeights | None,
+    ranks: Ranks,
 ) -> tuple["CpuGraph | CudaGraph", torch.device]:
     (placement := first.of_rank(ranks.index)).configure_libraries()
     with explaining("weights", "loading its shard"):
         weights, _ = open_weights(stored, quantize)  # rank 0 has reported the findings
-        return record(weights, placement, limits, ranks), placement.device
+        return record(weights, placement, limits, ranks, cached), placement.device
 
 
 def _numerics_of(weights: DecoderWeights) -> tuple[str, str]:

@@ -12,8 +12,7 @@ from tokenloom_worker.models.spec import AttentionSpec, DeltaNetSpec, IndexerSpe
 def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: Rows) -> Rows:
     graph, weights, shard = r.graph, r.weights, r.shard
     projections = [p for p in (attention.query, attention.key, attention.value) if p]
-    parts = (shard.heads(weights.linear(projection)) for projection in projections)
-    matrix = graph.pack(weights.shared_format(*projections), *parts)
+    matrix = r.side_by_side(shard.heads, *projections)
     qkv = r.rows("qkv", sum(p.outputs for p in projections) // shard.count)
     attended = r.rows("attended", attention.query.outputs // shard.count)
 
@@ -37,7 +36,7 @@ def attend(r: Recorder[Matrix, Rows], index: int, attention: AttentionSpec, x: R
 def recur(r: Recorder[Matrix, Rows], index: int, net: DeltaNetSpec, x: Rows) -> Rows:
     graph, weights, width = r.graph, r.weights, net.gate.outputs
     projections = (net.qkv, net.beta, net.decay, net.gate)
-    matrix = graph.pack(weights.shared_format(*projections), *map(weights.linear, projections))
+    matrix = r.side_by_side(r.shard.outputs, *projections)
     gate_column = sum(projection.outputs for projection in projections[:-1])
     inputs, out = r.rows("qkv", gate_column + width), r.rows("attended", width)
     # In float64 and rounded, which hides the differences between processors.

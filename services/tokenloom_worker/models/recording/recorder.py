@@ -1,8 +1,9 @@
 """What every part of the pass needs: the graph, this rank's weights, and shared buffers."""
 
+from collections.abc import Callable
 from typing import Any, Generic, cast
 
-from tokenloom_worker.kernels.interface import FullGraph, Graph, Matrix, Norm, Rows
+from tokenloom_worker.kernels.interface import FullGraph, Graph, Linear, Matrix, Norm, Rows
 from tokenloom_worker.models.shards import Shard
 from tokenloom_worker.models.spec import ExpertSpec, LinearSpec, MlpSpec, NormSpec
 from tokenloom_worker.models.weights import DecoderWeights
@@ -16,6 +17,7 @@ class Recorder(Generic[Matrix, Rows]):
         # needs.py keeps a model from a graph that lacks one of its operations.
         self.graph = cast(FullGraph[Matrix, Rows], graph)
         self.tables: dict[object, Any] = {}  # by position, for the layers to share
+        self.packed_weights = 0  # so far, of the whole model
         self._buffers: dict[tuple[str, int], Rows] = {}
 
     def rows(self, purpose: str, width: int) -> Rows:
@@ -27,13 +29,34 @@ class Recorder(Generic[Matrix, Rows]):
     def own_rows(self, purpose: str, whole_width: int) -> Rows:
         return self.rows(purpose, self.shard.width_of(whole_width))
 
+    def packed(self, role: str, pack: Callable[[], Matrix], *linears: LinearSpec) -> Matrix:
+        """`pack` is not called, and so nothing is read, if the weight cache has the matrix."""
+        matrix: Matrix = self.weights.part((role, linears), pack)
+        self.packed_weights += sum(linear.outputs * linear.inputs for linear in linears)
+        return matrix
+
     def matrix(self, linear: LinearSpec) -> Matrix:
-        own = self.shard.outputs(self.weights.linear(linear))
-        return self.graph.pack(self.weights.format_of(linear), own)
+        def pack() -> Matrix:
+            own = self.shard.outputs(self.weights.linear(linear))
+            return self.graph.pack(self.weights.format_of(linear), own)
+
+        return self.packed("matrix", pack, linear)
+
+    def side_by_side(self, own: Callable[[Linear], Linear], *linears: LinearSpec) -> Matrix:
+        """One matrix, with the part of each that `own` gives this rank."""
+
+        def pack() -> Matrix:
+            parts = (own(self.weights.linear(linear)) for linear in linears)
+            return self.graph.pack(self.weights.shared_format(*linears), *parts)
+
+        return self.packed("side by side", pack, *linears)
 
     def gated_matrix(self, mlp: MlpSpec | ExpertSpec) -> Matrix:
-        parts = (self.shard.outputs(self.weights.linear(part)) for part in (mlp.gate, mlp.up))
-        return self.graph.pack_gated(self.weights.shared_format(mlp.gate, mlp.up), *parts)
+        def pack() -> Matrix:
+            parts = (self.shard.outputs(self.weights.linear(part)) for part in (mlp.gate, mlp.up))
+            return self.graph.pack_gated(self.weights.shared_format(mlp.gate, mlp.up), *parts)
+
+        return self.packed("gated", pack, mlp.gate, mlp.up)
 
     def product(self, purpose: str, x: Rows, linear: LinearSpec) -> Rows:
         """`x` is joined, and the result has this rank's columns."""
