@@ -107,5 +107,5 @@ services:
 
 volumes:
   mesh: # the mesh token
-  cache: # models and compiled kernels
+  cache: # models, packed weights and compiled kernels
   prometheus:

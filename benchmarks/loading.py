@@ -52,7 +52,7 @@ def status_bytes(name: str, pid: int | str = "self") -> int:
 
 
 def peak_bytes(tiny: Path, large: Path, options: dict[str, str]) -> tuple[int, int]:
-    served(tiny, **options)
+    served(tiny, weight_cache_gb=0, **options)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, anonymous = status_bytes("VmRSS"), [status_bytes("RssAnon")]
     loaded = threading.Event()
@@ -62,7 +62,7 @@ def peak_bytes(tiny: Path, large: Path, options: dict[str, str]) -> tuple[int, i
             anonymous.append(status_bytes("RssAnon"))
 
     threading.Thread(target=sample, daemon=True).start()
-    served(large, **options)
+    served(large, weight_cache_gb=0, **options)
     loaded.set()
     return status_bytes("VmHWM") - before, max(anonymous) - anonymous[0]
 

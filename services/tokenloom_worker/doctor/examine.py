@@ -19,12 +19,12 @@ from tokenloom_worker.loading import sizing
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
     Location,
+    dtype_name,
     locate,
     open_checkpoint,
 )
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.load import serve_checkpoint
-from tokenloom_worker.loading.weights import dtype_name
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
 

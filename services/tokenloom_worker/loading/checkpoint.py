@@ -31,6 +31,7 @@ from tokenloom_worker.loading.text import Text, check_sizes, load_text
 from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store, default_folder
 from tokenloom_worker.loading.weight_cache.surveys import Surveyor
+from tokenloom_worker.loading.weights import dtype_name as dtype_name
 from tokenloom_worker.loading.weights import open_for_decoder, read_whole
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.resources import GIB

@@ -15,7 +15,7 @@ from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
 from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
-from tokenloom_worker.loading.backends import hf, pooling, tuned
+from tokenloom_worker.loading.backends import pooling, tuned
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
@@ -108,6 +108,8 @@ def _form_of_weights(checkpoint: Checkpoint) -> str:
 def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> Backend:
     cache_dtype = _cache_dtype(checkpoint, settings)
     if checkpoint.why_not_tuned:
+        from tokenloom_worker.loading.backends import hf  # its imports take most of a second
+
         return hf.build(checkpoint)
     placement = checkpoint.placement
     limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)

@@ -98,7 +98,7 @@ V2 = {
     "sys/fs/cgroup/pod/worker/cpu.max": "max 100000\n",
     "sys/fs/cgroup/pod/memory.max": "1000\n",
     "sys/fs/cgroup/pod/memory.current": "600\n",
-    "sys/fs/cgroup/pod/memory.stat": "inactive_file 100\nactive_file 150\nfile_mapped 150\n",
+    "sys/fs/cgroup/pod/memory.stat": "inactive_file 90 active_file 60 file_mapped 50",
     "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
 }
 # As in Docker: the path is the host's, and the container sees its own group at the mount point.
@@ -106,7 +106,7 @@ V1 = {
     "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
     "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
     "sys/fs/cgroup/memory/memory.usage_in_bytes": "600\n",
-    "sys/fs/cgroup/memory/memory.stat": "mapped_file 7 total_inactive_file 130 total_mapped_file 30",
+    "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 130 total_mapped_file 30",
     "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "100000\n",
     "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000\n",
 }

@@ -47,7 +47,8 @@ def start(path, **settings):
 
 def outcome(path, **settings):
     model = start(path, **settings)
-    assert np.isfinite(logits := logits_after(model, IDS)).all()
+    logits = logits_after(model, IDS)
+    assert np.isfinite(logits).all()
     return model.info.model_fingerprint, model.info.numerics_id, logits.tobytes()
 
 
@@ -126,8 +127,8 @@ def test_no_change_is_missed(tmp_path):
         (lambda _: edit_json(folder / "config.json", tie_word_embeddings=True), {}),
     ]:
         change(folder)
-        assert (new := outcome(folder, **settings)) not in seen
-        assert new == outcome(folder, weight_cache_gb=0, **settings)
+        new = outcome(folder, **settings)
+        assert new not in seen and new == outcome(folder, weight_cache_gb=0, **settings)
         seen.append(new)
 
 
