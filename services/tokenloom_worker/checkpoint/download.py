@@ -17,7 +17,7 @@ import psutil
 from filelock import FileLock
 from huggingface_hub import constants, errors, model_info, snapshot_download
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils.tqdm import tqdm
 
 from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker import progress
@@ -117,7 +117,8 @@ def _fetch_snapshot(repo_id: str, revision: str | None, **patterns: Any) -> Path
 
     class Counter(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
             if options.get("unit") == "B":  # for the bytes received, or for those written
                 counters.append(self)
 
