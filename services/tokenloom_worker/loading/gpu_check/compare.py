@@ -49,7 +49,8 @@ def compare(trial: Trial, begin: Callable[[str], None]) -> Outcome:
     begin("computing the reference in transformers")
     expected = _reference_logits(config, trial, ids)
     gc.collect()
-    placement.free_bytes()  # the reference's memory goes back to the card
+    torch.cuda.empty_cache()  # while no tensor of ours pins the reference's memory
+    expected = expected.to(trial.device)
 
     begin("packing the weights")
     form = WeightFormat.INT8 if trial.int8 else WeightFormat.of(trial.dtype)
@@ -85,7 +86,7 @@ def _reference_logits(config: Any, trial: Trial, ids: list[int]) -> torch.Tensor
     size = short.get_text_config(decoder=True).vocab_size
     reference = Reference(short, RandomTensors(short, trial, as_quantised=trial.int8))
     (logits,) = reference.logits((0, 1), [id_ % size for id_ in ids], strides=[1])
-    return torch.from_numpy(logits).to(trial.device)
+    return torch.from_numpy(logits)
 
 
 def _later_sizes(step_tokens: int) -> list[int]:

@@ -122,5 +122,5 @@ def test_transformers_own_rounding_is_well_within_the_tolerance(dtype):
 
     rounded = model(torch.tensor([ids])).logits[0].float()
 
-    exact = compare._reference_logits(model.config, trial, ids).cpu()
+    exact = compare._reference_logits(model.config, trial, ids)
     assert 0 < relative_error(rounded, exact) < compare.TOLERANCES[dtype] / 3
