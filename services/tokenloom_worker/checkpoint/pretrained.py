@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tokenloom_worker.checkpoint import mismatches
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.quant import quantised
+from tokenloom_worker.checkpoint.tensors import FileTensors, unread_state_dict
 
 
 def read_model(
@@ -37,6 +38,9 @@ def read_model(
     }
     if quantised.method_of(config):  # its loaders pack weights for one device
         options["device_map"] = {"": device}
+    elif device.type != "cpu":
+        # For a card it would fetch kernels from the hub, which may need the Triton that has failed.
+        options |= {"device_map": {"": device}, "use_kernels": False}
     # What its threads allocate is not reused by this one once freed, which doubles the peak.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     # The file first: T5's config class always says True, and saves the truth under the second key.
@@ -50,7 +54,7 @@ def read_model(
             model_class = _model_class(auto, config)
             if not isinstance(config, model_class.config_class):  # the text half of a vision model
                 options["config"] = config.get_text_config()
-            with files.state_dict(dtype) as state:
+            with _state_dict(files, dtype, device) as state:
                 model, report = model_class.from_pretrained(None, state_dict=state, **options)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # older releases default to one that skips the cap
@@ -63,6 +67,14 @@ def read_model(
     if has_head and not torch.equal(head.weight, model.get_input_embeddings().weight):
         findings.append(mismatches.TIE_CONFLICT)
     return model, findings
+
+
+def _state_dict(
+    files: WeightFiles, dtype: torch.dtype, device: torch.device
+) -> AbstractContextManager[dict[str, Any]]:
+    if device.type != "cpu" and files.paths[0].suffix == ".bin":  # or all would be read at once
+        return nullcontext(unread_state_dict(FileTensors(files)))
+    return files.state_dict(dtype)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class StoredModel:
         return count * self.widened_to.itemsize
 
     def read_whole(self, device: torch.device) -> tuple[Any, list[Finding]]:
-        """As a transformers model, with its adapter. Only a quantiser puts it on `device`."""
+        """As a transformers model, with its adapter. It reaches `device` a tensor at a time."""
         auto, files = self._auto_class(), self.files[0]
         config = quantised.widening(self.config) if self.widened_to else self.config
         with progress.reading("loading the weights", sum(p.stat().st_size for p in files.paths)):

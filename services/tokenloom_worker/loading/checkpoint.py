@@ -1,7 +1,8 @@
 """Opens a checkpoint for the backend that will run it, and notes all that is wrong with it."""
 
+import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import gguf, sizing
 from tokenloom_worker.loading.backends import choice
+from tokenloom_worker.loading.gpu_check.check import check_kernels
+from tokenloom_worker.loading.gpu_check.trial import Trial
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
 from tokenloom_worker.loading.text import Text, check_sizes, load_text
@@ -32,10 +35,12 @@ from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store, default_folder
 from tokenloom_worker.loading.weight_cache.surveys import Surveyor
 from tokenloom_worker.loading.weights import dtype_name as dtype_name
-from tokenloom_worker.loading.weights import open_for_decoder, read_whole
+from tokenloom_worker.loading.weights import lack_of_room_to_merge, open_for_decoder, read_whole
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 class Location(NamedTuple):
@@ -47,7 +52,7 @@ class Location(NamedTuple):
 class Checkpoint:
     stored: StoredModel
     # For the tuned decoder, DecoderWeights that are still to be read. Otherwise a transformers
-    # model, in the host's memory unless a quantiser placed it.
+    # model, on its device. The doctor's reference is on the CPU unless it is quantised.
     model: Any
     why_not_tuned: str  # empty if the tuned decoder is to run it
     placement: Placement
@@ -74,10 +79,8 @@ class Checkpoint:
         return _config_of(self.model, self.stored)
 
 
-@explaining("files", "finding the checkpoint")
-def locate(settings: WorkerSettings) -> Location:
-    """Call it in the main thread, where a signal can clean up after a download."""
-    settings.names()  # a bad name or device is refused before the download
+@explaining("device", "choosing a device")
+def place(settings: WorkerSettings) -> Placement:
     placement = choose_placement(
         settings.device,
         settings.threads,
@@ -85,6 +88,21 @@ def locate(settings: WorkerSettings) -> Location:
         settings.neighbours,
         settings.place,
     )
+    if placement.lack and settings.engine == "transformers":
+        return replace(placement, warning=None)
+    if placement.lack and (cause := placement.warning):  # for its refusal
+        choice.fall_back(placement.lack, cause, placement, settings.engine, settings.quantize)
+    return placement
+
+
+@explaining("files", "finding the checkpoint")
+def locate(settings: WorkerSettings, placement: Placement | None = None) -> Location:
+    """Call it in the main thread, where a signal can clean up after a download."""
+    settings.names()  # a bad name or device is refused before the download
+    if placement is None:  # a caller that has one reports its warning itself
+        placement = place(settings)
+        if placement.warning:
+            log.warning("%s", placement.warning)
     trust = settings.trust_remote_code
     return Location(
         resolve(settings.model, settings.revision, settings.base_model, trust), placement
@@ -127,11 +145,18 @@ def open_checkpoint(
     is_encoded = source.is_gguf or quantised.has_kernels(config)
     as_stored = is_encoded and not (converts or why_not_tuned or placement.on_gpu)
     stored = StoredModel(source, config, kind, files, dtype, trust, in_gguf, as_stored)
+    card_findings: list[Finding] = []
+    if placement.on_gpu and settings.engine == "auto" and not (as_reference or why_not_tuned):
+        finding, lack = _check_the_card(stored, placement, settings, text, afresh)
+        card_findings.append(finding)
+        why_not_tuned = lack and choice.fall_back(
+            lack, finding, placement, settings.engine, settings.quantize
+        )
     cache_bytes = 0 if afresh else int(settings.weight_cache_gb * GIB)
     store, cached = Store(default_folder(), cache_bytes) if cache_bytes else None, None
     surveyors = [] if as_reference else [Surveyor(part, store, opened_ns) for part in files]
     if as_reference or why_not_tuned:
-        model, findings = read_whole(stored, placement, surveyors)
+        model, findings = read_whole(stored, placement, surveyors, on_host=as_reference)
     else:
         model, findings, cached = open_for_decoder(
             stored, placement, settings.quantize, surveyors, store
@@ -139,7 +164,7 @@ def open_checkpoint(
 
     rows = _embedding_rows(model)
     vocab_size, end_ids = min(text.tokenizer.size, rows), []
-    findings += filter(None, [source.failed_download])
+    findings += filter(None, [*card_findings, source.failed_download])
     findings += [*source.findings, *unused_code, check_sizes(text, rows), *text.findings]
     if kind == Kind.ENCODER:
         findings += _review_pooling(source)
@@ -164,6 +189,18 @@ def open_checkpoint(
     if isinstance(checkpoint.model, DecoderWeights) and not any(f.blame for f in findings):
         _check_layers(checkpoint, settings, afresh)
     return checkpoint
+
+
+def _check_the_card(
+    stored: StoredModel, placement: Placement, settings: WorkerSettings, text: Text, afresh: bool
+) -> layer_check.Result:
+    if stored.source.adapter and (shortfall := lack_of_room_to_merge(stored, placement)):
+        return shortfall
+    assert stored.dtype
+    step_tokens, int8 = settings.batch_limits(on_gpu=True)[1], settings.quantize == "int8"
+    vocab_size = min(text.tokenizer.size, stored.config.get_text_config(decoder=True).vocab_size)
+    trial = Trial(stored.config, placement.device, stored.dtype, step_tokens, int8, vocab_size)
+    return check_kernels(trial, afresh)
 
 
 def _check_layers(checkpoint: Checkpoint, settings: WorkerSettings, afresh: bool) -> None:

@@ -12,6 +12,7 @@ from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import gguf, sizing
 from tokenloom_worker.loading.backends import tuned
+from tokenloom_worker.loading.layer_check.check import Result
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store
@@ -28,15 +29,23 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def read_whole(
-    stored: StoredModel, placement: Placement, surveyors: Sequence[Surveyor] = ()
+    stored: StoredModel,
+    placement: Placement,
+    surveyors: Sequence[Surveyor] = (),
+    on_host: bool = False,
 ) -> tuple[Any, list[Finding]]:
+    """On a GPU, each tensor goes straight to the card. `on_host` keeps unquantised ones back."""
     method, widening = quantised.method_of(stored.config), ""
+    if on_host and not method:
+        placement = Placement(torch.device("cpu"), placement.threads)
     if stored.widened_to:
         widening = f"transformers widens {method} weights to {dtype_name(stored.widened_to)} here"
     elif stored.gguf and stored.dtype:
         widening = gguf.widening(stored.gguf, "transformers", dtype_name(stored.dtype))
-    if method and placement.on_gpu:  # a quantiser puts each tensor straight on the card
-        remedy = "Free some, or serve it in another engine and use --upstream."
+    if placement.on_gpu:
+        placement.select_card()
+        option = f"pass {smaller}, " if (smaller := _narrower(stored)) else ""
+        remedy = f"Free some, {option}or serve it in another engine and use --upstream."
         placement.check_room(stored.whole_bytes, remedy, widening)
     else:
         sizing.check_memory(stored.whole_bytes, _narrower(stored), why=widening)
@@ -47,6 +56,15 @@ def read_whole(
         size = f"{stored.whole_bytes / GIB:.3g} GiB"
         findings.append(Finding("weights", f"{widening}, so they take {size}"))
     return model, findings
+
+
+def lack_of_room_to_merge(stored: StoredModel, placement: Placement) -> Result | None:
+    """The tuned decoder merges an adapter in the host's memory, and transformers on the card."""
+    if sizing.fits_in_memory(size := placement.ranks * stored.whole_bytes):
+        return None
+    message = f"the host has too little memory to merge the adapter into {size / GIB:.3g} GiB"
+    remedy = "Free some, or merge it beforehand with peft's merge_and_unload."
+    return Result(Finding("adapter", message, remedy), "the memory to merge an adapter")
 
 
 def open_for_decoder(

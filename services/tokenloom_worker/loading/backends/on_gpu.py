@@ -38,8 +38,7 @@ def build(
     weights: DecoderWeights, context: int, step_tokens: int, device: torch.device, ranks: Ranks
 ) -> CudaGraph:
     shape = AttentionShape.of(decoder.cache_shape(weights.spec, context, ranks.count))
-    (card := Device(device)).select()
-    graph = CudaGraph(shape, weights.dtype, step_tokens, card, ranks)
+    graph = CudaGraph(shape, weights.dtype, step_tokens, Device(device), ranks)
     decoder.record(weights, Shard(ranks.index, ranks.count), context, graph)
     return graph
 

@@ -131,6 +131,7 @@ def record(
     if placement.on_gpu:
         from tokenloom_worker.loading.backends import on_gpu
 
+        placement.select_card()
         placement.check_room(weights.packed_bytes() // ranks.count)
         return on_gpu.build(weights, limits.context, limits.step_tokens, placement.device, ranks)
     shape = decoder.cache_shape(weights.spec, limits.context, ranks.count)

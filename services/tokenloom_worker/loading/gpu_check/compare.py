@@ -84,7 +84,7 @@ def _reference_logits(config: Any, trial: Trial, ids: list[int]) -> torch.Tensor
     """[tokens, the short vocabulary], in float32."""
     short = with_short_vocabulary(config)
     size = short.get_text_config(decoder=True).vocab_size
-    reference = Reference(short, RandomTensors(short, trial, as_quantised=trial.int8))
+    reference = Reference(short, RandomTensors(short, trial, as_quantised=trial.int8), trial.device)
     (logits,) = reference.logits((0, 1), [id_ % size for id_ in ids], strides=[1])
     return torch.from_numpy(logits)
 

@@ -3,19 +3,15 @@
 import hashlib
 import json
 import logging
-import os
-import subprocess
-import sys
 from typing import NamedTuple
 
 import transformers
 
 import tokenloom
 from tokenloom_service.findings import Finding
-from tokenloom_service.process import describe_exit
 from tokenloom_worker import numerics, resources
-from tokenloom_worker.checkpoint.faults import one_line
 from tokenloom_worker.checkpoint.stored import StoredModel
+from tokenloom_worker.loading.layer_check import process
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 from tokenloom_worker.loading.layer_check.record import Record
 from tokenloom_worker.loading.placement import Placement
@@ -73,23 +69,8 @@ def _key(stored: StoredModel, spec: DecoderSpec, digests: dict[str, str]) -> str
 def _run(stored: StoredModel, threads: int) -> Outcome:
     if shortfall := lack_of_room(_PROCESS_BYTES):
         return shortfall
-    arguments = map(str, (stored.source.folder, stored.dtype, threads))
-    command = [sys.executable, "-P", "-m", __package__, *arguments]
-    try:
-        theirs, ours = os.pipe()  # never written: it closes when this process ends
-        with os.fdopen(theirs) as stdin, os.fdopen(ours, "w"):
-            ended = subprocess.run(
-                command, stdin=stdin, capture_output=True, timeout=_LIMIT_SECONDS, process_group=0
-            )
-    except subprocess.TimeoutExpired:
-        return Outcome(Verdict.UNKNOWN, f"it took more than {_LIMIT_SECONDS:g} s")
-    except OSError as error:
-        return Outcome(Verdict.UNKNOWN, f"its process did not start: {one_line(error)}")
-    log.debug("the comparison's process wrote: %s", ended.stderr.decode(errors="replace"))
-    try:
-        return Outcome.from_json(ended.stdout.decode(errors="replace").splitlines()[-1])
-    except (ValueError, LookupError, TypeError):
-        return Outcome(Verdict.UNKNOWN, f"its process ended: {describe_exit(ended.returncode)}")
+    arguments = (stored.source.folder, stored.dtype, threads)
+    return process.run(__package__, arguments, _LIMIT_SECONDS).outcome
 
 
 def lack_of_room(needed_bytes: int) -> Outcome | None:

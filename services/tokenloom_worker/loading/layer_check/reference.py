@@ -17,8 +17,10 @@ _LAYER_LISTS = ("layer_types", "no_rope_layers")
 
 
 class Reference:
-    def __init__(self, config: Any, tensors: TensorSource) -> None:
-        self._tensors = tensors
+    def __init__(
+        self, config: Any, tensors: TensorSource, device: torch.device | str = "cpu"
+    ) -> None:
+        self._tensors, self._device = tensors, torch.device(device)
         with torch.device("meta"):
             self._outline = auto_class(config, Kind.CAUSAL).from_config(copy.deepcopy(config))
         self._layers = self._outline.get_decoder().layers
@@ -45,12 +47,13 @@ class Reference:
         self, layers: Collection[int], token_ids: Sequence[int], strides: Sequence[int]
     ) -> list[Floats]:
         """After each token, for each distance between the tokens' positions."""
-        model, ids = self._load(layers), torch.tensor([token_ids])
-        places = torch.arange(len(token_ids))[None]
+        model, ids = self._load(layers), torch.tensor([token_ids], device=self._device)
+        places = torch.arange(len(token_ids), device=self._device)[None]
         # Without a mask, each gap in the positions would be taken for the start of a sequence.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
         with torch.inference_mode():
-            return [model(**inputs, position_ids=places * n).logits[0].numpy() for n in strides]
+            outputs = (model(**inputs, position_ids=places * stride) for stride in strides)
+            return [output.logits[0].cpu().numpy() for output in outputs]
 
     def _load(self, layers: Collection[int]) -> Any:
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would hold every tensor at once
@@ -59,6 +62,8 @@ class Reference:
             config=copy.deepcopy(self._outline.config),
             state_dict=unread_state_dict(self._tensors),
             dtype=torch.float32,
+            device_map={"": self._device},
+            use_kernels=False,  # or it would fetch some from the hub
             attn_implementation="eager",  # the others may skip a cap on the scores
             experts_implementation="eager",  # the others take only some widths
             generation_config=transformers.GenerationConfig(),
