@@ -3,7 +3,7 @@
 A draft only lets a step compute further. Each token is still sampled as it would be with no draft.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _SEARCHED_LENGTHS = (1, 2, 3, 4, 6, 9)
 _LONG_MATCH = 12  # longer matches count as equally good
@@ -27,14 +27,20 @@ class Drafter:
         for token_id in token_ids[len(self._text) :]:
             self._learn(chr(token_id))
         draft: list[int] = []
-        chance, period = 1.0, len(self._text) - self._source
-        while self._matched and len(draft) < most:
-            matched = min(self._matched + len(draft), _LONG_MATCH)
-            chance *= self._hits[matched] / self._tries[matched]
+        period = len(self._text) - self._source
+        for chance in self.chances(most):
             if chance < least_chance:
                 break
             draft.append(token_ids[self._source + len(draft) % period])
         return draft
+
+    def chances(self, most: int) -> Iterator[float]:
+        """For each guess of the latest draft, the chance that it and all before it are right."""
+        chance = 1.0
+        for index in range(most if self._matched else 0):
+            matched = min(self._matched + index, _LONG_MATCH)
+            chance *= self._hits[matched] / self._tries[matched]
+            yield chance
 
     def _learn(self, token: str) -> None:
         hit = self._matched > 0 and self._text[self._source] == token

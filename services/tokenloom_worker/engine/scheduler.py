@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import starmap
 
 from tokenloom_worker.batch import BLOCK_TOKENS, PENDING, Chunk, blocks_for
 from tokenloom_worker.engine.cache.manager import CacheManager
@@ -101,7 +102,7 @@ class Scheduler:
         if reading and not (plan and self.cost_model.needs_a_decode_step):
             plan += self._read_prompts(reading, [chunk for _, chunk in plan])
         elif most := min(self._draft_tokens, self._step_tokens // max(1, len(plan)) - 1):
-            plan = [(sequence, self._add_draft(sequence, chunk, most)) for sequence, chunk in plan]
+            plan = self._with_drafts(plan, most)
         if self.cache.other_pools:
             return [(sequence, self.cache.place(sequence, chunk)) for sequence, chunk in plan]
         return plan
@@ -183,7 +184,14 @@ class Scheduler:
         work = self._left(sequence) * self.cost_model.weight(self._start(sequence))
         return Work(sequence.owner, sequence.priority, min(_SLICE_WORK, work), sequence)
 
-    def _add_draft(self, sequence: Sequence, chunk: Chunk, most: int) -> Chunk:
+    def _with_drafts(self, plan: Plan, most: int) -> Plan:
+        drafts = [(s, chunk, self._draft(s, chunk, most)) for s, chunk in plan]
+        # No step can be planned while a draft is in flight, so one draft makes every stream wait.
+        if self._plans_ahead and sum(starmap(self._gain, drafts)) <= self.cost_model.stall_tokens():
+            return plan
+        return [(s, self._add_draft(s, chunk, draft)) for s, chunk, draft in drafts]
+
+    def _draft(self, sequence: Sequence, chunk: Chunk, most: int) -> list[int]:
         pending = chunk.end - len(sequence.token_ids)
         # The step yields one token more than the draft has right guesses.
         most = min(most, _tokens_to_come(sequence) - pending - 1)
@@ -191,10 +199,20 @@ class Scheduler:
             most = min(most, self.cache.long_after - chunk.end)
         # A device samples all rows at once, and a guide knows only its next token's mask.
         if most <= 0 or sequence.unscored or (sequence.guide and self._plans_ahead):
-            return chunk
+            return []
         sequence.drafter = sequence.drafter or Drafter(sequence.token_ids)
         least_chance = self.cost_model.least_chance(chunk.end)
-        draft = sequence.drafter.draft(sequence.token_ids, pending + most, least_chance)[pending:]
+        return sequence.drafter.draft(sequence.token_ids, pending + most, least_chance)[pending:]
+
+    def _gain(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> float:
+        """The tokens that a draft is expected to yield, less what its rows cost."""
+        if not (draft and sequence.drafter):
+            return 0
+        pending = chunk.end - len(sequence.token_ids)
+        chances = list(sequence.drafter.chances(pending + len(draft)))[pending:]
+        return sum(chances) - len(draft) * self.cost_model.least_chance(chunk.end)
+
+    def _add_draft(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
         if draft:
             del draft[self.cache.extend(sequence, chunk.end + len(draft)) - chunk.end :]
         if not draft:

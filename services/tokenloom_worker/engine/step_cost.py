@@ -28,6 +28,7 @@ class StepCostModel:
         self._decode_seconds = 0.0  # of a step that reads no prompt
         self._decoded_tokens = 0.0  # by such a step
         self._steps_since_decoding = 0
+        self._host_seconds = 0.0  # from a GPU's results to the next launch
 
     @property
     def needs_a_decode_step(self) -> bool:
@@ -67,6 +68,16 @@ class StepCostModel:
             return math.inf
         cost = _DRAFT_MARKUP * self.weight(position) * self._best_work_seconds
         return cost * self._decoded_tokens / self._decode_seconds
+
+    def stall_tokens(self) -> float:
+        """The tokens that a batch loses if a GPU has to wait for the host between two steps."""
+        if not self._decoded_tokens:
+            return 0
+        return self._host_seconds * self._decoded_tokens / self._decode_seconds
+
+    def observe_host(self, seconds: float) -> None:
+        """The time to record a step, and to plan and launch another. Overlapping hides it."""
+        self._host_seconds += 0.2 * (seconds - self._host_seconds)
 
     def observe(self, chunks: Sequence[Chunk], sampled: int, seconds: float) -> None:
         work_seconds = seconds / sum(map(self.work, chunks))

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenloom_worker.batch import BLOCK_TOKENS, PENDING, DeviceLostError
+from tokenloom_worker.batch import BLOCK_TOKENS, PENDING, Chunk, DeviceLostError
 from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Changed, Sampled
@@ -19,6 +19,7 @@ from tokenloom_worker.engine.sampling.readout import with_rows
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
+from tokenloom_worker.engine.steps import overlapped
 from tokenloom_worker.engine.steps.record import record_step
 from tokenloom_worker.fairness import Owner
 
@@ -69,6 +70,7 @@ class Queue:
 def test_tokens_are_exact_through_ends_pauses_updates_and_preemption(asks, actions, blocks, drafts):
     scheduler = Scheduler(CacheManager(blocks), StepCostModel(64), 4, 24, drafts, plans_ahead=True)
     scheduler.cost_model.least_chance = lambda position: 0
+    scheduler.cost_model.stall_tokens = lambda: 0
     events, ending = SimpleQueue(), frozenset([5])
     sequences = [
         Sequence(
@@ -145,6 +147,70 @@ def test_callers_that_vie_for_a_tight_cache_all_finish():
         scheduler = vie_for_a_tight_cache(random.Random(seed))
 
         assert not scheduler.has_work and scheduler.cache.used == 0, seed
+
+
+def overlapped_and_drafted_steps(streams, copying):
+    """On a card whose steps take 10 ms, beside a host that takes 2. Some streams repeat a token."""
+    costs = StepCostModel(10**6)
+    costs.observe([Chunk([1] * 1000, 0, [0], True)], 1, 0.025)
+    scheduler = Scheduler(CacheManager(9999), costs, streams, 9999, 8, plans_ahead=True)
+    for n in range(streams):
+        prompt = [0] * 30 if n < copying else [1]
+        scheduler.add(Sequence(prompt, SamplingParams(max_tokens=999), credit=999))
+    readout = SimpleNamespace(
+        states=(), token=lambda _, s: Sampled(s.token_ids[-1] and 2 + s.generated)
+    )
+    in_flight, ahead, drafted = None, 0, 0
+    for _ in range(41):
+        plan = scheduler.schedule(in_flight)
+        ahead += bool(plan and in_flight)
+        drafted += any(chunk.drafted for _, chunk in plan)
+        if in_flight:
+            sampled = len(record_step(scheduler, in_flight, readout))
+            costs.observe([chunk for _, chunk in in_flight], sampled, 0.01)
+        costs.observe_host(0.002)
+        in_flight = plan
+    return ahead, drafted
+
+
+def test_one_streams_drafts_do_not_stall_a_batch():
+    assert overlapped_and_drafted_steps(streams=64, copying=1) == (40, 0)
+
+
+@pytest.mark.parametrize(("streams", "copying"), [(1, 1), (8, 1), (64, 16)])
+def test_drafts_that_gain_more_than_the_stall_costs_are_run(streams, copying):
+    _, drafted = overlapped_and_drafted_steps(streams, copying)
+
+    assert drafted > 15  # of at most 20: a drafted step takes a turn to launch and one to record
+
+
+def test_the_hosts_time_leaves_out_the_wait_for_the_device(monkeypatch):
+    spent, seen = [], SimpleQueue()
+
+    class Timed(Queue):
+        def read_out(self, plan):
+            super().read_out(plan)
+            self.wait = [100]
+            return self
+
+        @property
+        def states(self):
+            spent.extend(self.wait)
+            self.wait = []
+            return ()
+
+        def token(self, row, sequence):
+            spent.append(2)
+            return super().token(row, sequence)
+
+    monkeypatch.setattr(overlapped, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    scheduler = Scheduler(CacheManager(1), StepCostModel(64), 1, 2, plans_ahead=True)
+    scheduler.cost_model.observe_host = seen.put
+    engine = Engine(Timed(lambda: spent.append(1)), scheduler, list, seen.put)
+    engine.add(Sequence([1], SamplingParams(max_tokens=4), credit=4))
+
+    assert [seen.get(timeout=30) for _ in range(4)] == [1, 1, 3, 3]
+    engine.thread.stop()
 
 
 @pytest.mark.parametrize("in_a_step", [True, False])

@@ -68,6 +68,9 @@ class EngineCore:
         self._generated_tokens += sampled
         self._outputs += outputs
 
+    def record_host_time(self, seconds: float) -> None:
+        self._scheduler.cost_model.observe_host(seconds)
+
     def drop(self, dropped: dict[Sequence, Dropped]) -> None:
         for sequence, why in dropped.items():
             if self._scheduler.remove(sequence):
