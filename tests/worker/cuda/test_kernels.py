@@ -67,12 +67,25 @@ def test_a_long_context_gives_the_same_bits_split_or_whole_alone_or_in_a_batch(w
 
     split = graph.forward([last])
     assert graph._step.merge_count[0] == 1
-    graph._layout.parts = 0
+    graph._layout.part_rows = 0
     whole = graph.forward([Chunk([7] * 3, 0, [50], True), last])[1:]
     assert graph._step.merge_count[0] == 0
 
     np.testing.assert_allclose(split[0], logits_of(model, IDS)[-1], atol=5e-4)
     assert chunked.tobytes() == split.tobytes() == whole.tobytes()
+
+
+def test_a_prefix_of_several_parts_and_later_parts_fold_as_the_whole_context_does():
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}
+    graph = gpu_graph(tiny_model(dtype=torch.float16, **heads, **ONE_LAYER), context=1024)
+    graph.cache.slots.copy_(torch.randn(graph.cache.slots.shape, generator=torch.manual_seed(0)))
+    chunk = Chunk(IDS[:3], 1000, range(64), True, wants_all_logits=True)
+
+    split = graph.forward([chunk])
+    assert graph._step.merges[3] == 3  # parts, of which the first has 512 positions
+    graph._layout.part_rows = 0
+
+    assert graph.forward([chunk]).tobytes() == split.tobytes()
 
 
 def test_a_nan_spoils_neither_earlier_tokens_nor_neighbours():

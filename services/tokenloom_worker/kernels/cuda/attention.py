@@ -2,15 +2,16 @@
 
 Keys are read in tiles at absolute positions, and a tile that a row may not see changes none of its
 sums. Every SPLIT positions the sums start afresh, and these parts are then folded in order. So one
-program may take all of a context, or several a part each for `merge` to fold, with equal results.
+program may take all of a context, or only its first parts and leave each later part to another
+program. `merge` then goes on folding, with equal results.
 """
 
 import triton
 import triton.language as tl
 
 SPLIT = 256
-ITEM_FIELDS = 6  # first row, rows, block table, first position, end position, part or -1
-MERGE_FIELDS = 4  # first row, rows, first part, end part
+ITEM_FIELDS = 6  # first row, rows, block table, first position, end position, part's row or -1
+MERGE_FIELDS = 4  # first row, rows, first part's row, parts
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def attend(
     positions: tl.tensor,
     blocks: tl.tensor,
     items: tl.tensor,
-    item_count: tl.tensor,
+    queues: tl.tensor,
     part_sums: tl.tensor,
     part_stats: tl.tensor,
     out: tl.tensor,
@@ -38,10 +39,11 @@ def attend(
     PAGE: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
-    """A fixed grid works through the items, so one CUDA graph serves any mix of chunks."""
+    """A fixed grid works through queues of items, so one CUDA graph serves any mix of chunks."""
     query, d = tl.arange(0, QUERIES), tl.arange(0, LANES)
-    for task in range(tl.program_id(0), tl.load(item_count) * KV_HEADS, tl.num_programs(0)):
-        item, kv_head = items + task // KV_HEADS * 6, task % KV_HEADS
+    kv_head, queue = tl.program_id(0), queues + tl.program_id(1)
+    for index in range(tl.load(queue), tl.load(queue + 1)):
+        item = items + index * 6
         row, live = tl.load(item) + query // GROUP, query // GROUP < tl.load(item + 1)
         table, end = blocks + tl.load(item + 2), tl.load(item + 4)
         first = tl.maximum(tl.load(item + 3), tl.load(positions + tl.load(item)) + 1 - window)
@@ -67,11 +69,11 @@ def attend(
                 part_top, part_total = new_top, tl.fma(part_total, decay, tl.sum(weights, 1))
                 part = tl.dot(weights.to(v.dtype), v, part * decay[:, None], input_precision="ieee")
             top, total, sums = _fold(top, total, sums, part_top, part_total, part)
-        index = tl.load(item + 5)
-        if index < 0:
+        part_row = tl.load(item + 5)
+        if part_row < 0:
             tl.store(out + row[:, None] * OUT_STRIDE + column, sums / total[:, None], used)
         else:
-            cell = (index * KV_HEADS + kv_head) * QUERIES + query
+            cell = ((part_row + query // GROUP) * KV_HEADS + kv_head) * GROUP + query % GROUP
             tl.store(part_sums + cell[:, None] * LANES + d[None, :], sums, used)
             tl.store(part_stats + 2 * cell, top, live)
             tl.store(part_stats + 2 * cell + 1, total, live)
@@ -94,11 +96,13 @@ def merge(
     query, d = tl.arange(0, QUERIES), tl.arange(0, LANES)
     for task in range(tl.program_id(0), tl.load(merge_count) * KV_HEADS, tl.num_programs(0)):
         span, kv_head = merges + task // KV_HEADS * 4, task % KV_HEADS
-        row, live = tl.load(span) + query // GROUP, query // GROUP < tl.load(span + 1)
+        rows, first_row = tl.load(span + 1), tl.load(span + 2)
+        row, live = tl.load(span) + query // GROUP, query // GROUP < rows
         used = live[:, None] & (d < DIM)[None, :]
         top, total, sums = _nothing(QUERIES, LANES)
-        for index in range(tl.load(span + 2), tl.load(span + 3)):
-            cell = (index * KV_HEADS + kv_head) * QUERIES + query
+        for index in range(0, tl.load(span + 3)):
+            part_row = first_row + index * rows
+            cell = ((part_row + query // GROUP) * KV_HEADS + kv_head) * GROUP + query % GROUP
             part = tl.load(part_sums + cell[:, None] * LANES + d[None, :], used, 0.0)
             part_top = tl.load(part_stats + 2 * cell, live, 0.0)
             part_total = tl.load(part_stats + 2 * cell + 1, live, 1.0)

@@ -1,6 +1,8 @@
 """All that differs between a card and the CPU tensors that Triton's interpreter runs on."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -50,6 +52,18 @@ class Device:
             return launch
         launch()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             launch()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector may free an old graph or unload a kernel, and either would spoil a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

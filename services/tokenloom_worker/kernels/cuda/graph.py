@@ -65,19 +65,19 @@ class CudaGraph:
         self._keys_per_tile = 64 if roomy else 16
         self._heads = {"KV_HEADS": shape.kv_heads, "GROUP": group, "DIM": shape.head_dim}
         self._tile = {"LANES": lanes, "QUERIES": queries}
-        self._layout = Layout(step_tokens, shape.context, queries // group)
+        programs = max(2, 2 * device.multiprocessors // shape.kv_heads)
+        self._layout = Layout(step_tokens, shape.context, queries // group, programs)
         self._flat = self._zeros(self._layout.size, dtype=torch.int32)
         self._step: Sections[torch.Tensor] = Sections._make(
             self._flat[start:] for start in self._layout.starts
         )
-        cells = self._layout.parts * shape.kv_heads * queries
+        cells = self._layout.part_rows * shape.query_heads
         self._parts = self._zeros(cells, lanes), self._zeros(cells, 2)
         self.sampled = self._zeros(step_tokens, dtype=torch.int32)  # where pending tokens are
-        self._buckets = [
-            *(n for n in (16, 32, 64) if n < step_tokens),
-            *range(128, step_tokens, 128),
-        ]
-        self._buckets.append(step_tokens)
+        # Kernels skip a bucket's idle rows, but a split model's joins move them all.
+        small = (16, 32, 64) if ranks.count == 1 else (1, 2, 4, 8, 16, 32, 64)
+        sizes = (*small, *range(128, step_tokens, 128))
+        self._buckets = [*(n for n in sizes if n < step_tokens), step_tokens]
         self._wholes: dict[int, Buffer] = {}  # by the id of their part
         self._body: list[Launch] = []
         self._replays: list[Callable[[], object]] = []
@@ -170,9 +170,9 @@ class CudaGraph:
         shared |= {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": False}
 
         def launch(_: int) -> None:
-            attention.attend[grid](
+            attention.attend[self._shape.kv_heads, self._layout.programs](
                 *(qkv.values, *self.cache.slots[layer], step.positions, step.blocks, step.items),
-                *(step.item_count, *self._parts, out.values, window, in_base_2),
+                *(step.queues, *self._parts, out.values, window, in_base_2),
                 STRIDE=qkv.values.shape[1],
                 KEYS=self._keys_per_tile,
                 PAGE=BLOCK_TOKENS,

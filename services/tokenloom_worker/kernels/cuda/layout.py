@@ -16,40 +16,44 @@ from tokenloom_worker.batch import (
     state_rows,
 )
 from tokenloom_worker.kernels.cuda.attention import ITEM_FIELDS, MERGE_FIELDS, SPLIT
+from tokenloom_worker.kernels.cuda.attention_plan import Span, plan_attention
 
 Section = TypeVar("Section")
 
-# A span is split among programs if it is more than this share of a step's attention.
-_LARGE_SHARE = 1 / 32
+# In parts of full spans. A decoding row's part takes one row, so these hold a million tokens or so.
+_LEAST_PARTS = 256
 
 
 class Sections(NamedTuple, Generic[Section]):
-    rows: Section  # these five are counts
+    rows: Section  # these four are counts
     logit_rows: Section
     output_rows: Section
-    item_count: Section
     merge_count: Section
     token_ids: Section
     positions: Section
     slots: Section
     gathered: Section  # the rows that want logits, then those that want states
+    queues: Section  # where each program's items start, and where the last program's end
     items: Section
     merges: Section
     blocks: Section  # last, so that only the used part is sent
 
 
 class Layout:
-    def __init__(self, step_tokens: int, context: int, span_tokens: int) -> None:
-        self.parts = max(128, -(-context // SPLIT))
+    def __init__(self, step_tokens: int, context: int, span_tokens: int, programs: int) -> None:
+        """`programs` share the attention of each KV head."""
+        self.programs = programs
+        self.part_rows = span_tokens * max(_LEAST_PARTS, -(-context // SPLIT))
         self._span_tokens = span_tokens
         sizes = Sections(
-            *(1, 1, 1, 1, 1),
+            *(1, 1, 1, 1),
             token_ids=step_tokens,
             positions=step_tokens,
             slots=step_tokens,
             gathered=2 * step_tokens,
-            items=(step_tokens + self.parts) * ITEM_FIELDS,
-            merges=self.parts * MERGE_FIELDS,
+            queues=programs + 1,
+            items=(step_tokens + self.part_rows) * ITEM_FIELDS,
+            merges=step_tokens * MERGE_FIELDS,
             blocks=step_tokens * blocks_for(context),
         )
         # On 16 bytes each, since Triton compiles a kernel anew for another alignment.
@@ -73,7 +77,7 @@ class Layout:
             step.blocks.extend(chunk.blocks[: blocks_for(chunk.end)])
             for first in positions[:: self._span_tokens]:
                 end = min(first + self._span_tokens, chunk.end)
-                spans.append((end, row + first - chunk.start, end - first, table))
+                spans.append(Span(end, row + first - chunk.start, end - first, table))
         self._plan_attention(spans, step)
         step.gathered.extend(logit_rows(chunks))
         step.logit_rows.append(len(step.gathered))
@@ -85,20 +89,9 @@ class Layout:
             flat[start : start + len(section)] = section
         return step, flat
 
-    def _plan_attention(
-        self, spans: list[tuple[int, int, int, int]], step: Sections[list[int]]
-    ) -> None:
-        items: list[tuple[int, ...]] = []
-        parts, large = 0, max(SPLIT, _LARGE_SHARE * sum(span[0] for span in spans))
-        for end, row, rows, table in sorted(spans, reverse=True):  # the longest start first
-            starts = range(0, end, SPLIT)
-            if end <= large or parts + len(starts) > self.parts:
-                items.append((row, rows, table, 0, end, -1))
-                continue
-            for part, start in enumerate(starts, parts):
-                items.append((row, rows, table, start, min(start + SPLIT, end), part))
-            step.merges.extend((row, rows, parts, parts + len(starts)))
-            parts += len(starts)
-        step.items.extend(chain.from_iterable(items))
-        step.item_count.append(len(items))
-        step.merge_count.append(len(step.merges) // MERGE_FIELDS)
+    def _plan_attention(self, spans: list[Span], step: Sections[list[int]]) -> None:
+        queues, merges = plan_attention(spans, self.programs, self.part_rows)
+        step.queues.extend(accumulate((len(queue) // ITEM_FIELDS for queue in queues), initial=0))
+        step.items.extend(chain.from_iterable(queues))
+        step.merges.extend(merges)
+        step.merge_count.append(len(merges) // MERGE_FIELDS)
