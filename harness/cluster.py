@@ -12,8 +12,6 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import httpx2
-import openai
 import psutil
 
 import tokenloom
@@ -24,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 TOKENLOOM = [sys.executable, "-m", "tokenloom_cli"]
 STUB_WORKER = [sys.executable, "-m", "harness.stub_worker"]
 FREE_WORKER = [sys.executable, "-m", "harness.free_worker"]
+INTERPRETED_WORKER = [sys.executable, "-m", "harness.interpreter"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Options for httpx2, which would otherwise read every CA certificate again for each request.
 DIRECT = {"trust_env": False, "timeout": 60, "verify": ssl.create_default_context()}
@@ -115,6 +114,8 @@ class Service:
 
 
 class Gateway(Service):
+    """It imports its clients on use, since benchmarks.gpu runs where none is installed."""
+
     @property
     def port(self):
         return int(self.logged(r'gateway(?::|", "message":) "?ready on \S+:(\d+)')[1])
@@ -128,16 +129,24 @@ class Gateway(Service):
         return f"127.0.0.1:{self.logged(r'gRPC on port ([0-9]+)')[1]}"
 
     def get(self, path, **options):
+        import httpx2
+
         return httpx2.get(self.url + path, **DIRECT, **options)
 
     def post(self, path, body=None, **options):
+        import httpx2
+
         return httpx2.post(self.url + path, json=body, **DIRECT, **options)
 
     def stream(self, path, body, **options):
+        import httpx2
+
         url, body = self.url + path, body | {"stream": True}
         return httpx2.stream("POST", url, json=body, **DIRECT, **options)
 
     def openai(self, api_key="none", strict=True):
+        import openai
+
         return openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=api_key,
@@ -146,7 +155,7 @@ class Gateway(Service):
         )
 
     def anthropic(self, api_key="none"):
-        import anthropic  # slow, and few need it
+        import anthropic
 
         return anthropic.Anthropic(
             base_url=self.url, api_key=api_key, max_retries=0, _strict_response_validation=True

@@ -1,9 +1,8 @@
 """The GPU path: on a card if there is one, and otherwise in Triton's interpreter."""
 
-import numpy as np
 import torch
-from triton.runtime import interpreter
 
+from harness import interpreter
 from harness.checkpoints import weights_of
 from harness.engine import on_device
 from tokenloom_worker.engine.sampling.device_readout import DeviceRunner
@@ -13,14 +12,7 @@ from tokenloom_worker.ranks.group import Ranks
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
-
-def _dot_by_rows(builder, a, b, total, *_):
-    """The interpreter's own calls BLAS, whose bits for a row depend on its place in the tile."""
-    product = np.einsum("ik,kj->ij", a.data.astype(np.float32), b.data.astype(np.float32))
-    return interpreter.TensorHandle(total.data + product, total.dtype.scalar)
-
-
-interpreter.InterpreterBuilder.create_dot = _dot_by_rows
+interpreter.multiply_by_rows()
 
 
 def gpu_graph(model, int8=False, blocks=64, step_tokens=128, context=256):

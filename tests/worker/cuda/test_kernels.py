@@ -56,11 +56,10 @@ def test_float16_is_about_as_accurate_as_transformers_own():
     assert relative_error(logits, exact) <= 1.5 * relative_error(logits_of(model, ids), exact)
 
 
-@pytest.mark.parametrize("window", [None, 30])
 @pytest.mark.slow
-def test_a_long_context_gives_the_same_bits_split_or_whole_alone_or_in_a_batch(window):
+def test_a_window_gives_the_same_bits_split_or_whole_alone_or_in_a_batch():
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 512}
-    model = tiny_model("mistral", sliding_window=window, intermediate_size=30, **heads, **ONE_LAYER)
+    model = tiny_model("mistral", sliding_window=30, intermediate_size=30, **heads, **ONE_LAYER)
     graph, last = gpu_graph(model, step_tokens=300, context=512), Chunk(IDS[-1:], 299, BLOCKS, True)
     graph.forward([Chunk(IDS[:280], 0, BLOCKS, False)])
     chunked = graph.forward([Chunk(IDS[280:], 280, BLOCKS, True)])

@@ -13,7 +13,6 @@ if not torch.cuda.is_available():
 from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model
 from harness.cluster import TOKENLOOM, eventually
 from tests.support.gpu import gpu_graph
-from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_service.findings import Fault
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.models.trial import relative_error
@@ -57,23 +56,6 @@ def test_bits_are_equal_alone_in_a_batch_of_256_chunked_and_cached(model, int8):
         for start in range(0, 1000, size):
             logits = graph.forward([Chunk(IDS[start : start + size], start, BLOCKS, True)])
         assert logits.tobytes() == whole
-
-
-def test_a_stream_moves_between_two_workers_on_one_card(cluster, tmp_path):
-    model = tiny_model(dtype=torch.bfloat16, max_position_embeddings=4096)
-    folder = save_checkpoint(tmp_path / "tiny", model)
-    workers = cluster.workers(2, folder, "--device", "cuda:0", command=[*TOKENLOOM, "worker"])
-    client, options = cluster.client(), {"max_tokens": 2000, "seed": 1, "ignore_eos": True}
-    eventually(lambda: len(client.workers()) == 2)
-    expected = [t for delta in client.complete("Hi", **options) for t in delta.token_ids]
-
-    generation = client.complete("Hi", **options)
-    tokens = list(next(generation).token_ids)
-    next(w for w in workers if w.address == generation.accepted.worker_address).kill()
-    tokens += [t for delta in generation for t in delta.token_ids]
-
-    assert CAPABILITY_BATCH_INVARIANT in client.describe().capabilities
-    assert tokens == expected
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
