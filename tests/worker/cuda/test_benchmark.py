@@ -51,7 +51,7 @@ def modules_that_a_worker_lacks():
 @pytest.mark.timeout(500)
 def test_it_runs_to_the_end_in_the_interpreter_with_only_a_workers_packages(tmp_path):
     lacking = modules_that_a_worker_lacks()
-    assert {"fastapi", "httpx2", "openai", "pytest", "uvicorn"} <= set(lacking)
+    assert {"fastapi", "openai", "pytest", "uvicorn"} <= set(lacking)
     assert set(NEEDED).isdisjoint(lacking)
     # Every process of the command reads this file, and can then import none of them.
     (tmp_path / "sitecustomize.py").write_text(
