@@ -12,6 +12,7 @@ from tokenloom_worker.models.spec import DecoderSpec, LinearSpec
 from tokenloom_worker.models.weights import DecoderWeights
 
 if TYPE_CHECKING:
+    from tokenloom_worker.checkpoint.gguf.header import GgufTensor
     from tokenloom_worker.checkpoint.gguf.model import GgufModel
 
 
@@ -30,20 +31,22 @@ def weights_as_stored(model: "GgufModel", spec: DecoderSpec) -> DecoderWeights:
 
 
 def widening(model: "GgufModel", backend: str, form: str, as_stored: bool = False) -> str:
-    """Which quantised weights become `form`, in words. Empty if none do."""
+    """Which quantised weights become `form` or another encoding, in words. Empty if none do."""
     source = model.source(encoded=as_stored)
-    widened = {
-        part
-        for name, parts in model.parts.items()
-        for part in parts
-        if not (part.dtype or source.encoding(name))
-    }
-    if not widened:
-        return ""
-    *others, last = sorted({part.type.name for part in widened})
+    widened: dict[str, set[GgufTensor]] = {}
+    for name, parts in model.parts.items():
+        held = encoding.label if (encoding := source.encoding(name)) else form
+        for part in parts:
+            if not part.dtype and part.type.name != held:
+                widened.setdefault(held, set()).add(part)
+    clauses = [f"{_amount(parts)} to {held}" for held, parts in sorted(widened.items())]
+    return f"{backend} widens {', and '.join(clauses)}" if clauses else ""
+
+
+def _amount(parts: set["GgufTensor"]) -> str:
+    *others, last = sorted({part.type.name for part in parts})
     types = f"{', '.join(others)} and {last}" if others else last
-    size = sum(part.nbytes for part in widened) / 2**30
-    return f"{backend} widens {size:.3g} GiB of {types} weights to {form}"
+    return f"{sum(part.nbytes for part in parts) / 2**30:.3g} GiB of {types} weights"
 
 
 def review(model: "GgufModel", findings: list[Finding]) -> list[Finding]:
@@ -57,6 +60,9 @@ def _reworded(finding: Finding) -> Finding:
     if finding.check == "weights" and finding.blame == CHECKPOINT:
         message = finding.message.replace("config.json", "the file's metadata")
         return replace(finding, message=message, remedy="Download it again, or convert it again.")
+    if finding.check == "config":
+        message = finding.message.replace("generation_config.json", "the file's metadata")
+        return replace(finding, message=message)
     if finding.check == "end tokens":
         return replace(finding, remedy="Set tokenizer.ggml.eos_token_id, with gguf-new-metadata.")
     return finding

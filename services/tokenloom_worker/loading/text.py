@@ -164,6 +164,7 @@ def _choose_template(
             # The tokenizer has its own files, so all but chats work without this one.
             warnings.append(replace(fault.finding, blame=None))
     trained_from = read_json(source.folder / "config.json").get("_name_or_path") or ""
+    trained_from = pretrained.name_or_path if source.is_gguf else trained_from
     names = (Path(model).name, source.base_name, str(trained_from), model)
     for name in names:
         if guess := built_in_templates.guess(name):

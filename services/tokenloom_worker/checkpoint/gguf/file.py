@@ -11,6 +11,7 @@ from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.files import read_into
 from tokenloom_worker.checkpoint.gguf.header import GgufTensor, read_header
 from tokenloom_worker.checkpoint.gguf.names import parts_of
+from tokenloom_worker.checkpoint.quant.as_q8_0 import FIT_Q8_0, as_q8_0
 
 
 class GgufFile:
@@ -39,6 +40,11 @@ class GgufFile:
             file.seek(tensor.offset + (index or 0) * data.nbytes)
             read_into(data, file)
         return data
+
+    def read_encoded(self, name: str, index: int | None = None) -> torch.Tensor:
+        """As `read_bytes`, but in the tensor's `encoding`."""
+        data, kind = self.read_bytes(name, index), self.tensors[name].type.name
+        return as_q8_0(data, kind) if kind in FIT_Q8_0 else data
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         """Floats are as they are stored. Any other type is widened to float32."""

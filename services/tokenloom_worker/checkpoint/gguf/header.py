@@ -14,6 +14,8 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming, refuse_pointers
+from tokenloom_worker.checkpoint.quant.as_q8_0 import FIT_Q8_0
+from tokenloom_worker.checkpoint.quant.encodings import Encoding
 
 _FLOATS = {
     GGMLQuantizationType.F32: torch.float32,
@@ -52,6 +54,12 @@ class GgufTensor(NamedTuple):
     def dtype(self) -> torch.dtype | None:
         """None if it is quantised."""
         return _FLOATS.get(self.type)
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """That in which the kernels take it with no loss, if they have one."""
+        name = self.type.name
+        return Encoding.Q8_0 if name in FIT_Q8_0 else Encoding.__members__.get(name)
 
     @property
     def row_bytes(self) -> int:

@@ -15,13 +15,15 @@ from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.defaults import default_parameters
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming
 from tokenloom_worker.checkpoint.files import SURVEY_THREADS, Summary, WeightFiles
-from tokenloom_worker.checkpoint.gguf.architectures import config_of, origins_of
+from tokenloom_worker.checkpoint.gguf.architectures import config_of
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
 from tokenloom_worker.checkpoint.gguf.header import GgufTensor
+from tokenloom_worker.checkpoint.gguf.ollama import in_llama_cpps_terms
 from tokenloom_worker.checkpoint.gguf.survey import survey
 from tokenloom_worker.checkpoint.gguf.tensors import GgufTensors
 from tokenloom_worker.checkpoint.gguf.tokenizer import build_tokenizer
 from tokenloom_worker.checkpoint.gguf.vocabulary import Vocabulary
+from tokenloom_worker.checkpoint.quant.as_q8_0 import FIT_Q8_0
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.checkpoint.tensors import unread_state_dict
 
@@ -46,14 +48,15 @@ class GgufModel(WeightFiles):
     def __init__(self, path: Path) -> None:
         self._file = file = GgufFile(path)
         self.path, self.paths = file.path, file.paths
+        self._stored, file.metadata = file.metadata, in_llama_cpps_terms(file.metadata)
         if (kind := str(file.metadata.get("general.type"))) in _NOT_MODELS:
             message = f"{path} is not a model: its general.type is {kind}"
             raise Fault("files", message, _NOT_MODELS[kind], SETUP)
         if not file.tensors:
             raise Fault("files", f"{path} holds no tensors", "Give the model's own file.")
         with blaming("config", f"the metadata of {path}", we_parse=True):
-            self._config = config_of(file)
-            origins, shapes = origins_of(file), GgufTensors(file).shapes
+            self._config, source = config_of(file), GgufTensors(file)
+        origins, shapes = source.origins, source.shapes
         # The file's own tensors, from which each of transformers' is made.
         self.parts = {name: [file.tensors[n] for n in o.names] for name, o in origins.items()}
         self.tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
@@ -84,15 +87,15 @@ class GgufModel(WeightFiles):
         source = GgufTensors(self._file)
         return max(
             sum(part.nbytes for part in self.parts[name]) // math.prod(tensor.shape[:-2])
-            if source.encoding(name)
+            if source.encoding(name) and not any(p.type.name in FIT_Q8_0 for p in self.parts[name])
             else 4 * math.prod(tensor.shape[-2:])
             for name, tensor in self.tensors.items()
         )
 
     def stored_config(self) -> dict[str, Any]:
         """The file's own words for it, which no release of tokenloom changes."""
-        architecture = self._file.metadata["general.architecture"]
-        return {k: v for k, v in self._file.metadata.items() if k.startswith(f"{architecture}.")}
+        architecture = self._stored["general.architecture"]
+        return {k: v for k, v in self._stored.items() if k.startswith(f"{architecture}.")}
 
     def read_config(self) -> Any:
         with blaming("config", f"the metadata of {self.path}", we_parse=True):
@@ -102,6 +105,8 @@ class GgufModel(WeightFiles):
         """What generation_config.json would hold."""
         with self._reading_the_tokenizer() as vocabulary:
             config: dict[str, Any] = {"eos_token_id": vocabulary.end_ids()}
+            if suppressed := vocabulary.array("suppress_tokens", int):
+                config["suppress_tokens"] = suppressed
         for key, name in _SAMPLING.items():
             if (value := self._file.metadata.get(f"general.sampling.{key}")) is not None:
                 # 0.7 is stored as the nearest float32.

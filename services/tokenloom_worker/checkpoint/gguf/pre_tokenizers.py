@@ -34,8 +34,15 @@ class PreTokenizer(NamedTuple):
     composes: bool = False  # the text is brought to Unicode's form NFC first
 
 
-# For a file that names none. It is llama.cpp's guess, and right for no model in particular.
+# For an unknown vocabulary whose file names none. It is llama.cpp's guess.
 DEFAULT = PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"))
+
+# Early files name none, and nor do some of Ollama's. These vocabularies are known by a token's id.
+BY_TOKEN = {
+    ("<|start_header_id|>", 128006): "llama-bpe",
+    ("<|im_start|>", 151644): "qwen2",
+    ("[INST]", 3): "tekken",
+}
 
 _NAMES = {
     PreTokenizer((_GPT2,)): "gpt-2 phi-2 exaone4 granite-docling mellum trillion",

@@ -15,14 +15,14 @@ class GgufTensors:
 
     def __init__(self, file: GgufFile) -> None:
         self._file = file
-        self._origins = origins_of(file)
+        self.origins = origins_of(file)
         self.shapes = {
             name: (origin.entries, *origin.shape) if origin.entries else origin.shape
-            for name, origin in self._origins.items()
+            for name, origin in self.origins.items()
         }
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
-        origin = self._origins[name]
+        origin = self.origins[name]
         if index is None and origin.entries:
             return torch.stack([self._restored(origin, n) for n in range(origin.entries)])
         if index is None or origin.entries:
@@ -33,17 +33,17 @@ class GgufTensors:
 
     def encoding(self, name: str) -> Encoding | None:
         """None unless it is a matrix, or a stack of them, whose rows all have one encoding."""
-        origin = self._origins[name]
-        first, *others = (self._file.tensors[part].type for part in origin.names)
+        origin = self.origins[name]
+        first, *others = (self._file.tensors[part].encoding for part in origin.names)
         if len(origin.shape) != 2 or origin.undo or any(other != first for other in others):
             return None
-        return Encoding.__members__.get(first.name)
+        return first
 
     def read_encoded(self, name: str, index: int | None = None) -> Encoded:
         """The matrix, or that entry of a stack, as [outputs, inputs] whatever `shapes` says."""
-        origin, encoding = self._origins[name], self.encoding(name)
+        origin, encoding = self.origins[name], self.encoding(name)
         assert encoding and (index is None) == (origin.entries is None)
-        return Encoded(encoding, _rows(origin, index, self._file.read_bytes), origin.order)
+        return Encoded(encoding, _rows(origin, index, self._file.read_encoded), origin.order)
 
     def release(self, name: str) -> None:
         """Nothing is held."""

@@ -4,6 +4,7 @@ transformers can convert one too, but it splits words by the wrong pattern where
 the file's, reads the file again, and differs between its releases.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,18 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint.gguf.pre_tokenizers import DEFAULT, PRE_TOKENIZERS, PreTokenizer
+from tokenloom_worker.checkpoint.gguf.architectures.header import SERVE_THE_ORIGINAL
+from tokenloom_worker.checkpoint.gguf.pre_tokenizers import (
+    BY_TOKEN,
+    DEFAULT,
+    PRE_TOKENIZERS,
+    PreTokenizer,
+)
 from tokenloom_worker.checkpoint.gguf.vocabulary import Vocabulary
 
 _SPACE = "▁"
 _TEMPLATE = "tokenizer.chat_template"
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-_ELSEWHERE = "Serve the model that it was made from, or run llama-server and use --upstream."
 _CONVERT_AGAIN = "Answers may be worse. Use a file that a current llama.cpp has converted."
 
 Merges = list[tuple[str, str]]
@@ -51,11 +57,12 @@ def build_tokenizer(
         adds_bos = True  # its first files say otherwise, by mistake
     else:
         message = f"the file's tokenizer is of the kind {vocabulary.kind!r:.80}, which is not read"
-        raise Fault("tokenizer", message, _ELSEWHERE, SETUP)
+        raise Fault("tokenizer", message, SERVE_THE_ORIGINAL, SETUP)
     _add_whole_tokens(core, vocabulary, is_phi3)
-    roles = {name: vocabulary.with_role(role) for name, role in _ROLES.items()}
+    roles = {name: vocabulary.special(role) for name, role in _ROLES.items()}
     pretrained = _Pretrained(
         core,
+        name_or_path="" if vocabulary.kind == "gemma4" else _name(metadata),  # no built-in fits it
         chat_template=_templates(metadata),
         add_bos_token=adds_bos and bool(roles["bos_token"]),
         **roles,
@@ -64,13 +71,16 @@ def build_tokenizer(
 
 
 def _pre_tokenizer(vocabulary: Vocabulary, findings: list[Finding]) -> PreTokenizer:
-    if (name := vocabulary.value("pre", str, "default")) == "default":
+    if (name := vocabulary.value("pre", str, "")) in ("", "default"):
+        for (token, id_), known in BY_TOKEN.items():
+            if vocabulary.ids.get(token) == id_:
+                return PRE_TOKENIZERS[known]
         message = "the file does not say how its tokenizer splits words, so that is guessed"
         findings.append(Finding("tokenizer", message, _CONVERT_AGAIN))
         return DEFAULT
     if name not in PRE_TOKENIZERS:
         message = f"the file's tokenizer splits words as {name!r:.80}, which is unknown here"
-        raise Fault("tokenizer", message, _ELSEWHERE, SETUP)
+        raise Fault("tokenizer", message, SERVE_THE_ORIGINAL, SETUP)
     return PRE_TOKENIZERS[name]
 
 
@@ -147,10 +157,23 @@ def _add_whole_tokens(core: Any, vocabulary: Vocabulary, is_phi3: bool) -> None:
     core.add_tokens([whole(token, False) for token in vocabulary.of_type(TokenType.USER_DEFINED)])
 
 
+def _name(metadata: Mapping[str, Any]) -> str:
+    """It suggests a template where the file has none, and a blob's own name is only a hash."""
+    keys = ["general.name", "general.architecture", *([_TEMPLATE] if _is_named(metadata) else [])]
+    return "-".join(word for key in keys for word in str(metadata.get(key, "")).split())
+
+
+def _is_named(metadata: Mapping[str, Any]) -> bool:
+    """For Mistral's own checkpoints, the converter may store only a template's name."""
+    return bool(re.fullmatch(r"mistral-v[\w-]+", str(metadata.get(_TEMPLATE))))
+
+
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     """transformers takes the one named tool_use for a chat with tools."""
     keys = {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
     found = {name: metadata[key] for name, key in keys.items() if metadata.get(key)}
     if not all(isinstance(template, str) for template in found.values()):
         raise ValueError(f"{_TEMPLATE} is not a text")
+    if _is_named(metadata):
+        return None
     return found if len(found) > 1 else found.get("default")

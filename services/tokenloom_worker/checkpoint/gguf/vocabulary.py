@@ -12,6 +12,8 @@ _ENDS = (
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 _ENDS_IF_SPECIAL = ("</s>", "<eos>")  # to some vocabularies these are ordinary text
+# Some files call these plain, and every turn would then start with the pieces of its marker.
+_STARTS = ("<|im_start|>", "<start_of_turn>")
 # Gemma 4's converter calls these plain, so that llama.cpp prints them. A user must not type them.
 _GEMMA4_SPECIAL = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>"),
@@ -42,7 +44,7 @@ class Vocabulary:
         if len(self.tokens) != size:
             raise ValueError("tokenizer.ggml.tokens holds a token twice")
         self.types: list[int] = types[:size]
-        for token in (*_ENDS, *(_GEMMA4_SPECIAL if self.kind == "gemma4" else ())):
+        for token in (*_ENDS, *_STARTS, *(_GEMMA4_SPECIAL if self.kind == "gemma4" else ())):
             if token in self.ids:
                 self.types[self.ids[token]] = TokenType.CONTROL
 
@@ -66,6 +68,12 @@ class Vocabulary:
         id_ = self.value(f"{role}_token_id", int, usual.get(role, -1))
         return self.tokens[id_] if 0 <= id_ < len(self.tokens) else None
 
+    def special(self, role: str) -> str | None:
+        """None if the role falls on ordinary text: many a config pads with token 0, or "!"."""
+        token = self.with_role(role)
+        is_text = token and self.types[self.ids[token]] == TokenType.NORMAL
+        return None if token and is_text and not re.fullmatch(r"<.+>|\[.+\]", token) else token
+
     def of_type(self, *types: TokenType) -> list[str]:
         return [token for token, kind in zip(self.tokens, self.types, strict=True) if kind in types]
 
@@ -73,6 +81,8 @@ class Vocabulary:
         special = self.of_type(TokenType.CONTROL)
         ends = {*map(self.with_role, ("eos", "eot", "eom")), *_ENDS, "<|end|>"}
         ends.update(token for token in _ENDS_IF_SPECIAL if token in special)
+        listed = self.array("eos_token_ids", int)  # by Ollama
+        ends.update(self.tokens[id_] for id_ in listed if 0 <= id_ < len(self.tokens))
         if "<|return|>" in self.ids:  # in gpt-oss's format, the answer goes on after a message ends
             ends.remove("<|end|>")
         return sorted(self.ids[token] for token in ends if token in self.ids)

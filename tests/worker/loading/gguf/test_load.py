@@ -1,11 +1,13 @@
 """From a GGUF file to a served model, against transformers on the same rounded weights."""
 
 import logging
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
 from harness import vocabulary
 from harness.checkpoints import logits_after, served
@@ -14,8 +16,10 @@ from harness.gguf_files import blocky_model, mixed_types, save_gguf
 from tests.support.gguf_model import smollm_gguf
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
+from tokenloom_worker.checkpoint.gguf.opening import open_gguf
+from tokenloom_worker.checkpoint.quant.as_q8_0 import as_q8_0
 from tokenloom_worker.doctor.examine import examine
-from tokenloom_worker.loading import sizing
+from tokenloom_worker.loading import gguf, sizing
 from tokenloom_worker.loading.layer_check.compare import compare
 from tokenloom_worker.loading.layer_check.outcome import Verdict
 from tokenloom_worker.settings import WorkerSettings
@@ -66,6 +70,27 @@ def test_other_types_are_widened_with_a_note(path, caplog):
     assert "GiB of Q5_1 weights to bfloat16, so the weights take" in caplog.text
 
 
+def test_the_note_tells_q8_0_from_bfloat16(path):
+    save_gguf(path, types=lambda name: {"q": "Q5_0", "k": "Q5_1"}.get(name[-8], "Q8_0"))
+
+    note = gguf.widening(open_gguf(path), "it", "bfloat16", as_stored=True)
+
+    assert re.fullmatch(r"it widens \S+ GiB of Q5_0 \w+ to Q8_0, and .* Q5_1 \w+ to bfloat16", note)
+
+
+@pytest.mark.parametrize("kind", ["Q5_0", "IQ4_NL"])
+def test_q8_0_holds_any_block_of_these_types(kind):
+    block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1]
+    blocks = np.random.default_rng(0).integers(256, size=(5, 7, block_bytes), dtype=np.uint8)
+    blocks[..., 1] &= 0xBF  # a finite scale
+    rows = blocks.reshape(5, -1)
+
+    wide = as_q8_0(torch.from_numpy(rows), kind).numpy()
+
+    expected = dequantize(rows, GGMLQuantizationType[kind])
+    np.testing.assert_array_equal(dequantize(wide, GGMLQuantizationType.Q8_0), expected)
+
+
 @pytest.mark.parametrize("engine", ["tuned", "transformers"])
 def test_a_dtype_widens_every_weight(path, engine):
     save_gguf(path, model := blocky_model(), "Q4_0")
@@ -88,6 +113,21 @@ def test_the_text_side_comes_from_the_file_alone(path):
     assert ours.info.end_token_ids == [vocabulary.EOS, vocabulary.END_OF_TURN]
     assert (ours.info.defaults.temperature, ours.info.defaults.top_k) == (0.7, 20)
     assert ours.chat_format.example_ids[:2] == [vocabulary.BOS, vocabulary.ID["<|im_start|>"]]
+
+
+@pytest.mark.parametrize(
+    ("metadata", "template"),
+    [
+        ({"tokenizer.chat_template": None, "general.name": "Meta Llama 3 8B"}, "llama-3"),
+        ({"tokenizer.chat_template": "mistral-v3"}, "mistral"),
+    ],
+)
+def test_the_metadata_suggests_a_template_where_the_file_has_none(
+    tmp_path_factory, metadata, template
+):
+    blob = save_gguf(tmp_path_factory.mktemp("blobs") / "sha256-01", metadata=metadata)
+
+    assert served(blob).chat_format.template.source == template
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_files(tmp_path):

@@ -180,6 +180,38 @@ def test_end_tokens_that_the_file_does_not_name_are_known(special, plain, ends):
     assert [tokens[id_] for id_ in vocabulary.end_ids()] == ends
 
 
+def test_ollamas_list_of_end_tokens_is_read():
+    metadata = keyed(model="gpt2", tokens=["a", "<|user|>"], eos_token_ids=[1, 9])
+
+    assert Vocabulary(metadata).end_ids() == [1]
+
+
+def test_a_padding_token_that_is_ordinary_text_stays_so(byte_level):
+    plain = built(metadata := byte_level | keyed(pre="qwen2"))
+    id_ = plain.get_vocab()["!"]
+
+    padded = built(metadata | keyed(padding_token_id=id_))
+
+    assert padded.encode(TEXT) == plain.encode(TEXT) and id_ not in padded.all_special_ids
+
+
+def test_a_turn_marker_that_the_file_calls_plain_is_one_token():
+    metadata = keyed(model="llama", tokens=["<unk>", "<s>", "</s>", "<start_of_turn>", "a"])
+
+    tokenizer = built(metadata | keyed(add_space_prefix=False))
+
+    assert tokenizer.encode("<start_of_turn>a") == [1, 3, 4]
+
+
+def test_a_known_vocabulary_needs_no_name_for_its_way_to_split_words():
+    tokens = ["<unk>", "<s>", "</s>", "[INST]", "1", "2", "12"]
+    metadata = keyed(model="gpt2", pre="default", tokens=tokens, merges=["1 2"], bos_token_id=1)
+
+    tokenizer, findings = build_tokenizer(Vocabulary(metadata), metadata)
+
+    assert tokenizer.encode("12") == [1, 4, 5] and not findings  # Tekken's BOS and single digits
+
+
 def test_a_doubtful_tokenizer_is_reported_and_an_unknown_one_refused(byte_level):
     doubtful = byte_level | keyed(merges=[*byte_level["tokenizer.ggml.merges"], "no such"])
 

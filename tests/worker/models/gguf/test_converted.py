@@ -93,6 +93,8 @@ def test_only_the_vision_models_architectures_have_no_case(converted):
     [
         ("llama-fused", Type.Q4_0),
         ("mixtral", Type.Q8_0),
+        ("qwen3.5", Type.Q5_0),
+        ("gemma4-moe", Type.Q5_0),
         ("qwen3-next", Type.Q8_0),
         ("qwen3.5-moe-fused", Type.Q4_0),
         ("gemma4-moe", Type.Q8_0),
@@ -101,6 +103,7 @@ def test_only_the_vision_models_architectures_have_no_case(converted):
 )
 def test_encoded_matrices_hold_the_values_that_are_read(converted, tmp_path, name, kind):
     tensors = GgufTensors(rewritten(converted(name), tmp_path / "m.gguf", lambda name: kind))
+    kind = Type.Q8_0 if kind == Type.Q5_0 else kind
 
     for key, shape in tensors.shapes.items():
         if len(shape) == 1 or key.endswith(("_bias", "conv1d.weight")):
@@ -118,7 +121,7 @@ def test_encoded_matrices_hold_the_values_that_are_read(converted, tmp_path, nam
 
 
 def test_a_matrix_has_no_encoding_if_its_parts_differ_or_the_kernels_lack_it(converted, tmp_path):
-    kinds = {"blk.0.ffn_up_exps.weight": Type.Q4_0, "blk.0.attn_q.weight": Type.Q5_0}
+    kinds = {"blk.0.ffn_up_exps.weight": Type.Q4_0, "blk.0.attn_q.weight": Type.Q5_1}
     file = rewritten(converted("gpt-oss"), tmp_path / "m.gguf", lambda n: kinds.get(n, Type.Q8_0))
     tensors, exact = GgufTensors(file), GgufTensors(converted("gpt-oss"))
 

@@ -54,6 +54,8 @@ ARCHITECTURES = {
     "smollm3": llama.SMOLLM3,
 }
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+# Ollama keeps the encoders of images and sound, and a draft head, in the model's own file.
+_BESIDE_THE_TEXT_MODEL = ("v.", "a.", "mm.", "mtp.")
 _POOLINGS = (gguf.PoolingType.NONE, gguf.PoolingType.MEAN)  # the mean is what any model gets
 
 
@@ -100,7 +102,7 @@ def _renamed(header: Header, names: Mapping[str, str]) -> tuple[Layer, dict[int,
     layers: dict[int, Layer] = {}
     for stored, tensor in header.file.tensors.items():
         group, own, shape = outside, stored, tensor.shape
-        if stored in _IN_THE_CONFIG:
+        if stored in _IN_THE_CONFIG or stored.startswith(_BESIDE_THE_TEXT_MODEL):
             continue
         if match := re.fullmatch(r"blk\.([0-9]{1,9})\.(.+)", stored):
             if header.layers <= (index := int(match[1])) < header.blocks:

@@ -33,6 +33,7 @@ _GEMMA4_NAMES = _NAMES | {
     "ffn_gate_inp": "router.proj",
     "ffn_gate_inp.scale": "router.scale",
     "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_inp.per_expert_scale": "router.per_expert_scale",  # Ollama's name
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",

@@ -36,6 +36,7 @@ _NAMES = {
     "ssm_conv1d.weight": _CONVOLUTION,
     "ssm_a": _DECAY_LOG,
     "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_dt": "linear_attn.dt_bias",  # Ollama's name
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
@@ -62,7 +63,8 @@ _QWEN4_NAMES = _NAMES | {
 def _dense(header: Header, model_type: str = "qwen3_5_text", **given: Any) -> Config:
     heads, marks = header.count("ssm.time_step_rank"), "attention.recurrent_layers"
     key = marks if isinstance(header.get(marks), list) else "full_attention_interval"
-    return common(header, model_type, **given) | {
+    kv_heads = max(header.counts("attention.head_count_kv"))  # Ollama gives linear layers 0
+    return common(header, model_type, num_key_value_heads=kv_heads, **given) | {
         "rope_parameters": {"partial_rotary_factor": 1.0} | rope_parameters(header),
         "layer_types": header.layer_types("linear_attention", key, 4),
         "linear_conv_kernel_dim": header.count("ssm.conv_kernel"),
