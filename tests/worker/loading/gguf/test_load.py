@@ -43,7 +43,7 @@ def test_floats_stay_as_the_file_mixes_them(path, tied):
     model = blocky_model(tie_word_embeddings=tied)
     save_gguf(path, model, lambda name: "BF16" if "attn_q" in name or "down" in name else "F16")
 
-    ours = served(path)
+    ours = served(path, kv_cache_dtype="float32")
 
     assert error(ours, model) < 1e-4
     assert ours.info.dtype == "float16" and ours.backend.description == "the tuned decoder"
