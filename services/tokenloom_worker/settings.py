@@ -127,6 +127,19 @@ class WorkerSettings(Traced, MeshServer):
         scope=_LOADING | Scope.SAME_ANSWERS,
         min=0,
     )
+    kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int8"] = option(
+        "auto",
+        "The precision of cached keys and values. On a CPU, auto is float16, or float32 beside "
+        "float32 weights. A GPU and transformers keep the weights' dtype.",
+        scope=_LOADING,
+    )
+    weight_cache_gb: float = option(
+        64.0,
+        "The most disk space, in GiB, for weights that are ready to run, which make a start quick "
+        "and which replicas share. 0 is off.",
+        scope=Scope.MODEL | Scope.SAME_ANSWERS,
+        min=0,
+    )
     kv_copy_share: float = option(
         0.25,
         "The share of the KV cache that may hold copies of other replicas' long contexts, so that "
