@@ -84,5 +84,5 @@ INTERPRETED = Sizes(
         Load(streams=1, requests=1, prompt_tokens=2, answer_tokens=2),
         Load(streams=2, requests=2, prompt_tokens=2, answer_tokens=3, cached=True, repeats=True),
     ),
-    worker_flags=("--device", "cpu", "--max-running", 2),
+    worker_flags=("--device", "cpu", "--max-running", 2, "--weight-cache-gb", 0),
 )

@@ -43,9 +43,9 @@ def measure_speed(folder: Path, sizes: Sizes, int8: bool) -> None:
 
 def bytes_for_a_step(config: Any, load: Load, weight_bytes: float) -> float:
     """What a step of decoding must read: the matrices, and each stream's average context."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    weights = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
+    layer = heads * config.head_dim + 3 * config.intermediate_size
+    weights = config.hidden_size * (config.num_hidden_layers * layer + config.vocab_size)
     cached = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     tokens = load.streams * (load.prompt_tokens + load.answer_tokens / 2)
     return weights * weight_bytes + tokens * cached * 2  # the cache has 16 bits
