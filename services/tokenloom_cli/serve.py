@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+import socket
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -99,20 +100,33 @@ def start_workers(
     served = [build(WorkerSettings, values, model=model) for model in models]
     served += [_adapter(entry, served[0]) for entry in adapters.split(",") if entry.strip()]
     _check_names(served)
-    registry = supervisor.start(["registry"], build(RegistrySettings, values, **_INTERNAL))
-    supervisor.tend_until(lambda: registry.ports)
-    address = f"127.0.0.1:{registry.ports['port']}"
+    own = _INTERNAL | {"port": (port := _reserve_port())}
+    registry = supervisor.start(["registry"], build(RegistrySettings, values, **own))
+    if values.get("upstream") is not None:  # any other worker takes far longer than the registry
+        supervisor.tend_until(lambda: registry.ports)
+    address = f"127.0.0.1:{port}"
     shared: dict[str, Any] = {
         **_INTERNAL,
         "registry": address,
         "neighbours": len(served) * replicas,
     }
-    return address, [
+    workers = [
         supervisor.start(
             ["worker", "--", one.model], replace(one, place=place, **shared), keep_ports=False
         )
         for place, one in enumerate(one for one in served for _ in range(replicas))
     ]
+    supervisor.tend_until(lambda: registry.ports)
+    return address, workers
+
+
+def _reserve_port() -> int:
+    """Leaves a free port in TIME_WAIT, where only a server that asks for it by number gets it."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        with socket.create_connection(address):
+            server.accept()[0].close()
+    return int(address[1])
 
 
 def _adapter(entry: str, base: WorkerSettings) -> WorkerSettings:

@@ -54,14 +54,18 @@ def cache_shape(spec: DecoderSpec, context: int, ranks: int) -> CacheShape:
     )
 
 
-def record(weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Matrix, Rows]) -> None:
+def record(
+    weights: DecoderWeights,
+    shard: Shard,
+    context: int,
+    graph: Graph[Matrix, Rows],
+    task: str = "loading the layers",
+) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
     r, spec = Recorder(weights, shard, context, graph), weights.spec
     matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
-    with progress.reporting(
-        "loading the layers", lambda: progress.percent(r.packed_weights, total)
-    ):
+    with progress.reporting(task, lambda: progress.percent(r.packed_weights, total)):
         _record(r)
 
 

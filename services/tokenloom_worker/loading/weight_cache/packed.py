@@ -99,7 +99,7 @@ def _write(weights: DecoderWeights, shard: Shard, writer: Writer) -> dict[str, A
 
     unchanged, weights.part = weights.part, write
     try:
-        decoder.record(weights, shard, 1, cast(Graph[Any, Any], _Packer()))
+        decoder.record(weights, shard, 1, cast(Graph[Any, Any], _Packer()), "packing the weights")
     finally:
         weights.part = unchanged
     return index
