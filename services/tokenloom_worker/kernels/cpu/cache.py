@@ -18,6 +18,9 @@ from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
 
+# Between blocks, so that one head's parts do not all compete for the same sets of a CPU cache.
+_GAP_FLOATS = 9 * LANES
+
 
 class CpuCache:
     def __init__(self, shape: CacheShape) -> None:
@@ -50,6 +53,10 @@ class CpuCache:
     def _head_floats(self, layer: HeadsShape) -> int:
         return self._format.head_bytes(layer.head_dim, round_up(layer.head_dim, LANES)) // 4
 
+    def _stride(self, pool: Pool) -> int:
+        floats = self._floats[pool]
+        return floats + _GAP_FLOATS if floats and pool is not Pool.STATE else floats
+
     def heads(self, index: int) -> Heads:
         layer, (pool, offset) = self._shape.layers[index], self._places[index]
         assert isinstance(layer, HeadsShape)
@@ -62,7 +69,7 @@ class CpuCache:
             window=layer.window or self._shape.context,
             in_window_pool=pool is Pool.WINDOW,
             pool=self._addresses[pool],
-            block_floats=self._floats[pool],
+            block_floats=self._stride(pool),
             head_floats=self._head_floats(layer),
             offset=offset,
         )
@@ -78,13 +85,14 @@ class CpuCache:
 
     def allocate(self, sizes: dict[Pool, int]) -> None:
         for pool, blocks in sizes.items():
-            floats = self._floats[pool]
+            stride = self._stride(pool)
             # Anonymous pages are backed by memory only once they are written.
-            pages = mmap.mmap(-1, max(1, blocks * floats * 4), flags=mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, max(1, blocks * stride * 4), flags=mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 with suppress(OSError):  # a kernel without huge pages
                     pages.madvise(mmap.MADV_HUGEPAGE)
-            self._blocks[pool] = np.ndarray((blocks, floats), np.float32, pages)
+            padded = np.ndarray((blocks, stride), np.float32, pages)
+            self._blocks[pool] = padded[:, : self._floats[pool]]
             self._addresses[pool][0] = self._blocks[pool].ctypes.data
 
     def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:

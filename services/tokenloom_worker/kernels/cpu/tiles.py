@@ -6,7 +6,6 @@ The shape of the register tile decides only how many chains run at once, never t
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,7 +26,7 @@ def emit_shape_choice(
 ) -> Iterator[tuple[int, int]]:
     """Yields each shape of tile, with the builder in the branch that runs for that shape."""
     for shape in itertools.product(range(1, most_rows + 1), (1, 2, 4)):
-        if math.prod(shape) <= _ACCUMULATORS:
+        if widest_tile.py_func(*shape) == shape[1]:
             pairs = zip((rows, panels), shape, strict=True)
             same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
             with builder.if_then(builder.and_(*same)):
@@ -39,7 +38,8 @@ def widest_tile(rows: int, panels: int) -> int:
     """Few rows take more panels, to have enough independent chains in flight."""
     if panels >= 4 and rows * 4 <= _ACCUMULATORS:
         return 4
-    return 2 if panels >= 2 and rows * 2 <= _ACCUMULATORS else 1
+    # Three rows of two panels would leave AVX2 too few registers for the operands.
+    return 2 if panels >= 2 and rows * 2 < _ACCUMULATORS else 1
 
 
 @intrinsic
@@ -49,7 +49,7 @@ def _tile(_: Any, tag: Any, rows: Any, panels: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[3])
-        for shape in emit_shape_choice(builder, *args[1:3], weight_format.tile_rows):
+        for shape in emit_shape_choice(builder, args[1], args[2], weight_format.tile_rows):
             weight_format.emit_tile(Tile(builder, *shape, values))
 
     return types.void(tag, types.intp, types.intp, operands), emit

@@ -74,6 +74,14 @@ def floats_at(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def as_ints(_: Any, pointer: Any) -> Any:
+    """The same memory, as 64-bit integers."""
+    kind = ir.IntType(64).as_pointer()
+    signature = types.CPointer(types.int64)(pointer)
+    return signature, _emitter(lambda builder, pointer: builder.bitcast(pointer, kind))
+
+
+@intrinsic
 def _is_set(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), _emitter(cgutils.is_not_null)
 

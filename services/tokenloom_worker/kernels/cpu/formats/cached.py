@@ -57,8 +57,8 @@ class CacheFormat(ABC):
         builder = head.builder
         return self.keys_at(head, builder.add(head.dim, _cell(builder, panel, slot)))
 
-    def emit_keys(self, head: CachedHead, index: Any) -> Any:
-        return self._load(head.builder, self.keys_at(head, index))
+    def emit_keys(self, head: CachedHead, panel: Any, lane: Any) -> Any:
+        return self._load(head.builder, self.keys_at(head, _cell(head.builder, panel, lane)))
 
     def emit_values(self, head: CachedHead, panel: Any, slot: Any) -> Any:
         return self._load(head.builder, self.values_at(head, panel, slot))
@@ -131,11 +131,10 @@ class Int8(CacheFormat):
     def _widen(self, builder: Any, stored: Any) -> Any:
         return builder.sitofp(stored, FLOATS)
 
-    def emit_keys(self, head: CachedHead, index: Any) -> Any:
-        builder = head.builder
-        address = self._scale_at(head, builder.udiv(index, index.type(LANES)), index.type(0))
+    def emit_keys(self, head: CachedHead, panel: Any, lane: Any) -> Any:
+        builder, address = head.builder, self._scale_at(head, panel, panel.type(0))
         scales = _from_bfloat16(builder, emit_load(builder, address, _vector_of(_INT16)))
-        return builder.fmul(super().emit_keys(head, index), scales)
+        return builder.fmul(super().emit_keys(head, panel, lane), scales)
 
     def emit_values(self, head: CachedHead, panel: Any, slot: Any) -> Any:
         builder = head.builder

@@ -13,7 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tokenloom_worker.kernels.cpu.jit import kernel
-from tokenloom_worker.kernels.cpu.ops.attention_tiles import Run, mix, score
+from tokenloom_worker.kernels.cpu.ops.attention_tiles import (
+    STRETCH_BLOCKS,
+    Run,
+    Upcoming,
+    mix,
+    score,
+)
 from tokenloom_worker.kernels.cpu.ops.heads import Heads, block_table
 from tokenloom_worker.kernels.cpu.ops.rows import soft_capped, store_within
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of
@@ -22,6 +28,7 @@ from tokenloom_worker.kernels.cpu.vector import (
     LANES,
     Pointer,
     advance,
+    as_ints,
     exp,
     if_less,
     lane,
@@ -32,8 +39,7 @@ from tokenloom_worker.kernels.cpu.vector import (
     sum_lanes,
 )
 
-# The positions that all of a span's queries pass before any goes on. Their values fit in L1.
-_STRETCH = 8 * LANES
+_STRETCH = STRETCH_BLOCKS * LANES
 
 
 class Selection(NamedTuple):
@@ -83,7 +89,7 @@ def attend(op: Attention, step: Step, task: int, scratch: Pointer) -> None:
     dim, padded, group = heads.head_dim, heads.padded_dim, span.group
     count, offsets = (span.end_row - span.first_row) * group, range(0, span.width, _STRETCH)
     stride = span.width | LANES  # odd, so that a tile's rows do not compete for a set of the cache
-    mixed = advance(scratch, count * padded)  # [count, padded], after the queries
+    mixed = advance(scratch, LANES + count * padded)  # [count, padded], after what _score uses
     weights = advance(mixed, count * padded)  # [count, stride]
     totals = advance(weights, count * stride)  # [count]
 
@@ -107,7 +113,10 @@ def attend(op: Attention, step: Step, task: int, scratch: Pointer) -> None:
             query, row = (row - span.first_row) * group, row + run.queries // group
             if run.start < run.end:
                 own = advance(weights, query * stride + run.start - span.base)
-                mix(heads, run, own, stride, advance(mixed, query * padded), panels)
+                upcoming = Upcoming(
+                    run.start + _STRETCH, dim + panels.start * LANES, as_ints(scratch)
+                )
+                mix(heads, run, own, stride, advance(mixed, query * padded), panels, upcoming)
 
     for query in range(count):
         row, head = span.first_row + query // group, span.kv_head * group + query % group
@@ -147,11 +156,12 @@ def _score(
     step: Step,
     span: _Span,
     offsets: range,
-    queries: Pointer,
+    scratch: Pointer,
     scores: Pointer,
     stride: int,
 ) -> None:
-    """Fills `queries`, and then `scores` at the offsets from the span's base."""
+    """Fills `scores` at the offsets from the span's base."""
+    queries = advance(scratch, LANES)  # [count, padded], after the offsets to prefetch
     heads, group, scale = op.heads, span.group, np.float32(op.scale)
     for query in range((span.end_row - span.first_row) * group):
         row, head = span.first_row + query // group, span.kv_head * group + query % group
@@ -165,7 +175,11 @@ def _score(
             query, row = (row - span.first_row) * group, row + run.queries // group
             if run.start < run.end:
                 own = advance(scores, query * stride + run.start - span.base)
-                score(heads, run, advance(queries, query * heads.padded_dim), own, stride)
+                upcoming = Upcoming(run.start + _STRETCH, 0, as_ints(scratch))
+                if upcoming.start > run.last_block * LANES:  # the first values come next
+                    first = _window_start(heads, step.positions[row - 1])
+                    upcoming = Upcoming(first, heads.head_dim, upcoming.offsets)
+                score(heads, run, advance(queries, query * heads.padded_dim), own, stride, upcoming)
 
 
 @kernel

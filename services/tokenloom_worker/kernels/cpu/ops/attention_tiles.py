@@ -1,8 +1,8 @@
 """Attention's two products, as register tiles over the blocks of a block table.
 
 As in tiles.py, every output is one chain of fused multiply-adds in order, whatever the tile.
-Blocks lie anywhere in memory, where no hardware prefetcher finds them, so each tile fetches the
-blocks that a later tile will read.
+Blocks lie anywhere in memory, where no hardware prefetcher finds them. So the tiles of one stretch
+prefetch the next, from all its blocks in turn: a core reads several pages faster than one.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,7 +29,10 @@ from tokenloom_worker.kernels.cpu.vector import (
 )
 
 _TILE_ROWS = 6
-_BLOCKS_AHEAD = 4
+_UNROLLED = 4
+_LINE_BYTES = 64
+# All of a span's queries pass a stretch before any goes on. Its values should fit in L1.
+STRETCH_BLOCKS = 8
 
 
 class Run(NamedTuple):
@@ -43,11 +46,22 @@ class Run(NamedTuple):
     last_block: int  # the table's last index
 
 
+class Upcoming(NamedTuple):
+    """The stretch to prefetch."""
+
+    start: int  # a position
+    vector: int  # the first to fetch of each head: keys have head_dim vectors, and values follow
+    offsets: Pointer  # room for STRETCH_BLOCKS integers
+
+
 @kernel
-def score(heads: Heads, run: Run, queries: Pointer, scores: Pointer, stride: int) -> None:
+def score(
+    heads: Heads, run: Run, queries: Pointer, scores: Pointer, stride: int, upcoming: Upcoming
+) -> None:
     """scores[queries, positions] = queries[queries, dim] @ keys, for whole blocks."""
     passes = (run.queries + _TILE_ROWS - 1) // _TILE_ROWS
-    first = run.start // LANES
+    first, panels = run.start // LANES, heads.padded_dim // LANES
+    _locate(heads, run, upcoming)
     block, end = first, (run.end + LANES - 1) // LANES
     while block < end:
         width, row = widest_tile((run.queries + passes - 1) // passes, end - block), 0
@@ -56,16 +70,26 @@ def score(heads: Heads, run: Run, queries: Pointer, scores: Pointer, stride: int
             x = advance(queries, row * heads.padded_dim)
             out = advance(scores, row * stride + (block - first) * LANES)
             operands = _operands(heads, run, block, x, heads.padded_dim, out, stride)
-            _score_tile(heads.tag, rows, width, operands)
+            ahead = (upcoming.offsets, upcoming.vector, (block - first) * panels, not index)
+            _score_tile(heads.tag, rows, width, (*operands, *ahead))
             row += rows
         block += width
 
 
 @kernel
-def mix(heads: Heads, run: Run, weights: Pointer, stride: int, mixed: Pointer, part: range) -> None:
+def mix(
+    heads: Heads,
+    run: Run,
+    weights: Pointer,
+    stride: int,
+    mixed: Pointer,
+    part: range,
+    upcoming: Upcoming,
+) -> None:
     """mixed[queries, dim] += weights[queries, positions] @ values, for the panels in `part`."""
     passes = (run.queries + _TILE_ROWS - 1) // _TILE_ROWS
     panel, positions = part.start, run.end - run.start
+    _locate(heads, run, upcoming)
     while panel < part.stop:
         width, row = widest_tile((run.queries + passes - 1) // passes, part.stop - panel), 0
         for index in range(passes):
@@ -73,9 +97,22 @@ def mix(heads: Heads, run: Run, weights: Pointer, stride: int, mixed: Pointer, p
             x = advance(weights, row * stride)
             out = advance(mixed, row * heads.padded_dim + panel * LANES)
             operands = _operands(heads, run, run.start // LANES, x, stride, out, heads.padded_dim)
-            _mix_tile(heads.tag, rows, width, (*operands, panel, positions))
+            ahead = (
+                upcoming.offsets,
+                upcoming.vector,
+                (panel - part.start) * STRETCH_BLOCKS,
+                not index,
+            )
+            _mix_tile(heads.tag, rows, width, (*operands, *ahead, panel, positions))
             row += rows
         panel += width
+
+
+@kernel
+def _locate(heads: Heads, run: Run, upcoming: Upcoming) -> None:
+    for index in range(STRETCH_BLOCKS):
+        block = run.table[min(upcoming.start // LANES + index, run.last_block)]
+        upcoming.offsets[index] = block * heads.block_floats
 
 
 @kernel
@@ -83,15 +120,15 @@ def _operands(
     heads: Heads, run: Run, block: int, x: Pointer, x_stride: int, out: Pointer, out_stride: int
 ) -> tuple[Any, ...]:
     head = (cached_head(heads, 0, run.kv_head), heads.block_floats, heads.head_dim)
-    table = (advance(run.table, block), run.last_block - block)
-    return (*head, heads.padded_dim, *table, x, x_stride, out, out_stride)
+    return (*head, heads.padded_dim, advance(run.table, block), x, x_stride, out, out_stride)
 
 
 class _Tile:
     def __init__(self, builder: Any, rows: int, width: int, operands: list[Any]) -> None:
         self.builder, self.width = builder, width
         self._head, self._block_floats, self.dim, self._padded_dim = operands[:4]
-        self._table, self._last_index, x, x_stride, out, out_stride = operands[4:10]
+        self._table, x, x_stride, out, out_stride = operands[4:9]
+        self._offsets, self._first_vector, self._groups_done, self._prefetches = operands[9:13]
         self._rows = [self._at(x, x_stride, row) for row in range(rows)]
         self._targets = {
             (row, column): self._at(self._at(out, out_stride, row), x_stride.type(LANES), column)
@@ -100,13 +137,41 @@ class _Tile:
         }
         self._sums = {cell: cgutils.alloca_once(builder, FLOATS) for cell in self._targets}
 
-    def head(self, index: Any, ahead: int = 0) -> CachedHead:
-        """In the block at this index of the table, or in the last block."""
+    def head(self, index: Any) -> CachedHead:
+        """In the block at this index of the table."""
         builder = self.builder
-        index = builder.add(index, index.type(ahead))
-        index = _emit_min(builder, index, self._last_index)
-        offset = builder.mul(builder.load(builder.gep(self._table, [index])), self._block_floats)
-        return CachedHead(builder, builder.gep(self._head, [offset]), self.dim, self._padded_dim)
+        block = builder.load(builder.gep(self._table, [index]))
+        return self._head_at(builder.mul(block, self._block_floats))
+
+    def steps(self, cache: Any, count: Any) -> Iterator[tuple[Any, Any]]:
+        """Emits a loop in groups of LANES steps. Yields the group, and the step within it."""
+        builder, number = self.builder, count.type
+        groups = builder.udiv(builder.add(count, number(LANES - 1)), number(LANES))
+        with cgutils.for_range(builder, groups) as group:
+            with builder.if_then(self._prefetches):
+                self._prefetch(cache, group.index)
+            left = builder.sub(count, builder.mul(group.index, number(LANES)))
+            with builder.if_else(builder.icmp_signed(">=", left, number(LANES))) as (whole, short):
+                with whole, cgutils.for_range(builder, number(LANES // _UNROLLED)) as loop:
+                    first = builder.mul(loop.index, number(_UNROLLED))
+                    for step in range(_UNROLLED):
+                        yield group.index, builder.add(first, number(step))
+                with short, cgutils.for_range(builder, left) as loop:
+                    yield group.index, loop.index
+
+    def _prefetch(self, cache: Any, group: Any) -> None:
+        """As many vectors as a group of steps reads, in equal parts from the upcoming blocks."""
+        builder, number, each = self.builder, group.type, LANES // STRETCH_BLOCKS
+        done = builder.add(self._groups_done, builder.mul(group, number(self.width)))
+        first = builder.add(self._first_vector, builder.mul(done, number(each)))
+        for vector in range(0, self.width * each, _LINE_BYTES // (LANES * cache.value_bytes)):
+            for block in range(STRETCH_BLOCKS):
+                head = self._head_at(builder.load(builder.gep(self._offsets, [number(block)])))
+                emit_prefetch(builder, cache.keys_at(head, builder.add(first, number(vector))))
+
+    def _head_at(self, offset: Any) -> CachedHead:
+        start = self.builder.gep(self._head, [offset])
+        return CachedHead(self.builder, start, self.dim, self._padded_dim)
 
     @contextmanager
     def summing(self, from_zero: bool) -> Iterator[None]:
@@ -119,8 +184,9 @@ class _Tile:
         for cell, target in self._targets.items():
             emit_store(builder, target, builder.load(self._sums[cell]))
 
-    def add_products(self, index: Any, columns: list[Any]) -> None:
+    def add_products(self, group: Any, step: Any, columns: list[Any]) -> None:
         builder = self.builder
+        index = builder.add(builder.mul(group, group.type(LANES)), step)
         for row, x in enumerate(self._rows):
             factor = emit_splat(builder, builder.load(builder.gep(x, [index])))
             for column, vector in enumerate(columns):
@@ -133,33 +199,19 @@ class _Tile:
 
 def _emit_scores(cache: Any, tile: _Tile) -> None:
     """The tile's columns are blocks."""
-    builder, indices = tile.builder, [tile.dim.type(index) for index in range(tile.width)]
-    heads = [tile.head(index) for index in indices]
-    upcoming = [tile.head(index, _BLOCKS_AHEAD) for index in indices]
-    with tile.summing(from_zero=True), cgutils.for_range(builder, tile.dim) as loop:
-        for head in upcoming:
-            emit_prefetch(builder, cache.keys_at(head, loop.index))
-        tile.add_products(loop.index, [cache.emit_keys(head, loop.index) for head in heads])
+    heads = [tile.head(tile.dim.type(index)) for index in range(tile.width)]
+    with tile.summing(from_zero=True):
+        for panel, lane in tile.steps(cache, tile.dim):
+            tile.add_products(panel, lane, [cache.emit_keys(head, panel, lane) for head in heads])
 
 
 def _emit_mixture(cache: Any, tile: _Tile, first_panel: Any, positions: Any) -> None:
     """The tile's columns are panels."""
-    builder, lanes = tile.builder, positions.type(LANES)
-    panels = [builder.add(first_panel, lanes.type(index)) for index in range(tile.width)]
-    blocks = builder.sdiv(builder.add(positions, lanes.type(LANES - 1)), lanes)
-    with tile.summing(from_zero=False), cgutils.for_range(builder, blocks) as block:
-        head, upcoming = tile.head(block.index), tile.head(block.index, _BLOCKS_AHEAD)
-        start = builder.mul(block.index, lanes)
-        slots = _emit_min(builder, builder.sub(positions, start), lanes)
-        with cgutils.for_range(builder, slots) as slot:
-            for panel in panels:
-                emit_prefetch(builder, cache.values_at(upcoming, panel, slot.index))
-            columns = [cache.emit_values(head, panel, slot.index) for panel in panels]
-            tile.add_products(builder.add(start, slot.index), columns)
-
-
-def _emit_min(builder: Any, a: Any, b: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", a, b), a, b)
+    panels = [tile.builder.add(first_panel, positions.type(i)) for i in range(tile.width)]
+    with tile.summing(from_zero=False):
+        for block, slot in tile.steps(cache, positions):
+            head = tile.head(block)
+            tile.add_products(block, slot, [cache.emit_values(head, p, slot) for p in panels])
 
 
 def _tile_of(emit_loop: Callable[..., None]) -> Any:
@@ -169,8 +221,8 @@ def _tile_of(emit_loop: Callable[..., None]) -> Any:
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             values = cgutils.unpack_tuple(builder, args[3])
-            for shape in emit_shape_choice(builder, *args[1:3], _TILE_ROWS):
-                emit_loop(cache, _Tile(builder, *shape, values), *values[10:])
+            for shape in emit_shape_choice(builder, args[1], args[2], _TILE_ROWS):
+                emit_loop(cache, _Tile(builder, *shape, values), *values[13:])
 
         return types.void(tag, types.intp, types.intp, operands), emit
 

@@ -40,7 +40,7 @@ class Heads(NamedTuple):
 
     def scratch_floats(self, positions: int) -> int:
         queries = self.span_tokens * (self.query_heads // self.kv_heads)
-        return queries * (2 * self.padded_dim + score_stride(positions) + 1)
+        return queries * (2 * self.padded_dim + score_stride(positions) + 1) + LANES
 
 
 def score_stride(positions: int) -> int:
