@@ -11,7 +11,7 @@ from contextlib import suppress
 import numpy as np
 
 from tokenloom_worker.kernels.cpu.formats.cached import CACHE_FORMATS, cache_tag_of
-from tokenloom_worker.kernels.cpu.ops.heads import Heads
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads
 from tokenloom_worker.kernels.cpu.ops.recurrence import Slots, State
 from tokenloom_worker.kernels.cpu.packing import round_up
 from tokenloom_worker.kernels.cpu.vector import LANES
@@ -60,13 +60,17 @@ class CpuCache:
     def heads(self, index: int) -> Heads:
         layer, (pool, offset) = self._shape.layers[index], self._places[index]
         assert isinstance(layer, HeadsShape)
+        part_positions, softmax_positions = self._format.cuts
         return Heads(
             tag=cache_tag_of(self._shape.dtype),
             query_heads=layer.query_heads,
             kv_heads=layer.kv_heads,
             head_dim=layer.head_dim,
             padded_dim=round_up(layer.head_dim, LANES),
+            state_floats=round_up(layer.head_dim, LANES) + 2 * LANES,
             window=layer.window or self._shape.context,
+            part_positions=part_positions,
+            softmax_positions=softmax_positions,
             in_window_pool=pool is Pool.WINDOW,
             pool=self._addresses[pool],
             block_floats=self._stride(pool),

@@ -7,14 +7,14 @@ from functools import cached_property
 import torch
 
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
+from tokenloom_worker.kernels.cpu.ops import experts as moe
 from tokenloom_worker.kernels.cpu.ops import (
-    attention,
     linear,
     recurrence,
     rows,
 )
-from tokenloom_worker.kernels.cpu.ops import experts as moe
-from tokenloom_worker.kernels.cpu.ops import indexer as indexing
+from tokenloom_worker.kernels.cpu.ops.attention import indexer as indexing
+from tokenloom_worker.kernels.cpu.ops.attention import softmax
 from tokenloom_worker.kernels.cpu.ops.linear import Ending, Epilogue
 from tokenloom_worker.kernels.cpu.packing import Packed, matrices_of
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Tasks
@@ -82,7 +82,7 @@ class FullCpuGraph(CpuGraph):
         heads, norm, table = self.cache.heads(layer), indexer.key_norm, indexer.rotations
         assert heads.window == self._shape.context
         masks = self._shared("masks", self._shape.context // indexer.group, 1)
-        selection = attention.Selection(masks, indexer.group, indexer.chosen)
+        selection = softmax.Selection(masks, indexer.group, indexer.chosen)
         self._selections[layer] = selection
         index = indexing.Index(
             source=x,

@@ -15,7 +15,8 @@ from tokenloom_worker.kernels.cpu.formats import FORMATS, int8
 from tokenloom_worker.kernels.cpu.formats.base import RowForm
 from tokenloom_worker.kernels.cpu.formats.coded.rows import RUN, RUN_FLOATS
 from tokenloom_worker.kernels.cpu.layout import Layout
-from tokenloom_worker.kernels.cpu.ops import attention, linear, rope, rows
+from tokenloom_worker.kernels.cpu.ops import linear, rows
+from tokenloom_worker.kernels.cpu.ops.attention import attend, rope, softmax
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Ending, Epilogue
 from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, matrices_of, round_up
 from tokenloom_worker.kernels.cpu.program import Count, Program, Rows, Step, Tasks
@@ -45,7 +46,7 @@ class CpuGraph:
         self._program = Program()
         self._slabs = packing.Slabs()
         self._shared_rows: dict[tuple[str, int, int], Rows] = {}
-        self._selections: dict[int, attention.Selection] = {}  # by layer
+        self._selections: dict[int, softmax.Selection] = {}  # by layer
         self._wholes: dict[int, Rows] = {}  # by the id of their part
         self._stages: list[tuple[NDArray[np.void], Rows, Rows]] = []  # operations, then a join
 
@@ -130,15 +131,13 @@ class CpuGraph:
         sinks: torch.Tensor | None = None,
     ) -> None:
         heads = self.cache.heads(layer)
-        selection = self._selections.get(layer, attention.Selection())
-        scores = self._layout.shared_scores
-        op = attention.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection, scores)
-        scratch_floats = heads.scratch_floats(self._shape.context)
-        for task, count in (
-            (attention.score_part, Count.SCORE_PARTS),
-            (attention.attend, Count.SPAN_SLICES),
-        ):
-            self._program.add(task, op, Tasks(count, size=1, parts=heads.kv_heads), scratch_floats)
+        selection = self._selections.get(layer, softmax.Selection())
+        states = self._layout.part_states
+        op = attend.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection, states)
+        tasks = Tasks(Count.SPAN_PARTS, size=1, parts=heads.kv_heads)
+        self._program.add(attend.attend, op, tasks, heads.scratch_floats(self._shape.context))
+        if heads.part_positions < self._shape.context:
+            self._program.add(attend.merge_parts, op, tasks._replace(counted=Count.SPLIT_SPANS))
 
     def output(
         self, x: Rows, norm: Norm | None, head: Packed, scale: float, softcap: float | None

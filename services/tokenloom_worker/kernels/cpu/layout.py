@@ -6,14 +6,12 @@ import numpy as np
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
 from tokenloom_worker.kernels.cpu.cache import CpuCache
-from tokenloom_worker.kernels.cpu.ops.heads import score_stride
 from tokenloom_worker.kernels.cpu.packing import aligned_zeros
-from tokenloom_worker.kernels.cpu.program import Count, Rows, Step
+from tokenloom_worker.kernels.cpu.program import Count, Step
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
 _EVEN_TASKS_PER_THREAD = 3  # with so many, a task more or less hardly matters
-_SPLIT_FROM_POSITION = 192
 
 
 class Layout:
@@ -27,12 +25,11 @@ class Layout:
         heads = [cache.heads(index) for index, layer in layers if isinstance(layer, HeadsShape)]
         self._span_tokens = min((layer.span_tokens for layer in heads), default=1)
         self._kv_heads = min((layer.kv_heads for layer in heads), default=1)
-        self._slices = min([threads, *(layer.most_slices for layer in heads)])
+        self._part_positions = min((layer.part_positions for layer in heads), default=shape.context)
         self._most_split_spans = (_EVEN_TASKS_PER_THREAD * threads - 1) // self._kv_heads
-        queries = max((layer.query_heads for layer in heads), default=0) * self._span_tokens
-        stride = score_stride(shape.context)
-        floats = aligned_zeros(self._most_split_spans * queries * stride)
-        self.shared_scores = Rows(floats, stride, shape.context)  # for each row and query head
+        rows, parts = self._most_split_spans * self._span_tokens, self._parts(shape.context - 1)
+        floats = max((layer.query_heads * layer.state_floats for layer in heads), default=0)
+        self.part_states = aligned_zeros(rows * parts * floats)
 
     def step(self, chunks: Sequence[Chunk], counts: int) -> Step:
         """`counts` is the length of `Step.counts`."""
@@ -66,9 +63,12 @@ class Layout:
     def _attention_counts(self, spans: int, last_position: int) -> tuple[int, int, int]:
         """A few long spans are split, if whole ones would leave threads idle."""
         uneven = spans <= self._most_split_spans and spans * self._kv_heads % self._threads
-        if uneven and self._slices > 1 and last_position >= _SPLIT_FROM_POSITION:
-            return spans, spans * self._slices, spans * self._slices
+        if uneven and (parts := self._parts(last_position)) > 1:
+            return spans, spans * parts, spans
         return spans, spans, 0
+
+    def _parts(self, last_position: int) -> int:
+        return last_position // self._part_positions + 1
 
     def _add(self, chunk: Chunk, columns: Step) -> None:
         needed, count = blocks_for(chunk.end), len(chunk.token_ids)

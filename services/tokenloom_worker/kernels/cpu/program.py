@@ -24,8 +24,8 @@ class Count(IntEnum):
     OUTPUT_ROWS = 3
     CHUNKS = 4
     SPANS = 5
-    SPAN_SLICES = 6  # the spans, times the number of tasks into which each is split
-    SCORE_PARTS = 7  # the same, but 0 if spans are not split
+    SPAN_PARTS = 6  # the spans, times the number of tasks into which each is split
+    SPLIT_SPANS = 7  # all of them, or 0
 
 
 class Step(NamedTuple):

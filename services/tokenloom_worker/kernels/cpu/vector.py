@@ -174,12 +174,18 @@ def sum_lanes(vector: Vector) -> np.float32:
     return total
 
 
-@kernel
-def max_lanes(vector: Vector) -> np.float32:
-    top: np.float32 = lane(vector, 0)
-    for index in range(1, LANES):
-        top = max(top, lane(vector, index))
-    return top
+@intrinsic
+def spread_max(_: Any, vector: Any) -> Any:
+    """The greatest lane, in every lane. None may be NaN."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        for distance in (8, 4, 2, 1):
+            partners = ir.Constant(INTS, [index ^ distance for index in range(LANES)])
+            other = builder.shuffle_vector(vector, vector, partners)
+            vector = builder.select(builder.fcmp_ordered("<", vector, other), other, vector)
+        return vector
+
+    return _vector(_vector), _emitter(emit)
 
 
 @kernel

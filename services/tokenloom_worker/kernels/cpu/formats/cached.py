@@ -36,6 +36,9 @@ class CachedHead(NamedTuple):
 class CacheFormat(ABC):
     element: Any  # an IR type
     value_bytes: int
+    # The positions in a part of a context, and in a run of its softmax. They are part of the
+    # numerics. A short run reads a block's keys and values in one go, and keeps its scores in L1.
+    cuts = 512, 128
 
     def head_bytes(self, dim: int, padded_dim: int) -> int:
         return (dim + padded_dim) * LANES * self.value_bytes
@@ -83,6 +86,7 @@ class CacheFormat(ABC):
 
 class Float32(CacheFormat):
     element, value_bytes = ir.FloatType(), 4
+    cuts = 2**40, 2**40  # none, so that its bits are those of the releases with no other cache
 
     def _narrow(self, builder: Any, floats: Any) -> Any:
         return floats

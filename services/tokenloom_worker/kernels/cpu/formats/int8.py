@@ -32,9 +32,10 @@ from tokenloom_worker.kernels.cpu.vector import (
     emit_store,
     fma,
     if_less,
+    lane,
     load,
-    max_lanes,
     splat,
+    spread_max,
     sum_lanes,
 )
 from tokenloom_worker.kernels.quantize import BLOCK, quantize
@@ -138,7 +139,7 @@ def quantize_row(x: Pointer, width: int, out: Pointer) -> None:
             largest = if_less(largest, size, size, largest)
             # Integers cannot carry a NaN, so the scale does.
             poison = fma(value, splat(0.0), poison)
-        scale = max_lanes(largest) / np.float32(32767)
+        scale = lane(spread_max(largest), 0) / np.float32(32767)
         inverse = splat(np.float32(1) / scale)
         for index in range(0, BLOCK, LANES):
             # Adding 1.5 * 2 ** 23 rounds to an integer, and leaves it in the low bits.

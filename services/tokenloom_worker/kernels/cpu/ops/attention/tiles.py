@@ -1,6 +1,6 @@
 """Attention's two products, as register tiles over the blocks of a block table.
 
-As in tiles.py, every output is one chain of fused multiply-adds in order, whatever the tile.
+As in ../../tiles.py, every output is one chain of fused multiply-adds in order, whatever the tile.
 Blocks lie anywhere in memory, where no hardware prefetcher finds them. So the tiles of one stretch
 prefetch the next, from all its blocks in turn: a core reads several pages faster than one.
 """
@@ -15,7 +15,8 @@ from numba.core import cgutils
 from tokenloom_worker.kernels.cpu.formats.cached import CachedHead, cache_format_numbered
 from tokenloom_worker.kernels.cpu.formats.tile_ir import emit_prefetch
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
-from tokenloom_worker.kernels.cpu.ops.heads import Heads, cached_head
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, cached_head
+from tokenloom_worker.kernels.cpu.ops.attention.spans import STRETCH_BLOCKS, Run
 from tokenloom_worker.kernels.cpu.tiles import emit_shape_choice, widest_tile
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
@@ -31,27 +32,13 @@ from tokenloom_worker.kernels.cpu.vector import (
 _TILE_ROWS = 6
 _UNROLLED = 4
 _LINE_BYTES = 64
-# All of a span's queries pass a stretch before any goes on. Its values should fit in L1.
-STRETCH_BLOCKS = 8
-
-
-class Run(NamedTuple):
-    """Queries that read the same blocks of one KV head."""
-
-    queries: int
-    table: Pointer
-    kv_head: int
-    start: int  # the first block's first position
-    end: int  # slots from this position on hold a previous owner's values
-    last_block: int  # the table's last index
 
 
 class Upcoming(NamedTuple):
     """The stretch to prefetch."""
 
-    start: int  # a position
-    vector: int  # the first to fetch of each head: keys have head_dim vectors, and values follow
-    offsets: Pointer  # room for STRETCH_BLOCKS integers
+    offsets: Pointer  # of its blocks
+    vector: int  # the first to fetch of each: keys have head_dim vectors, and values follow
 
 
 @kernel
@@ -61,7 +48,6 @@ def score(
     """scores[queries, positions] = queries[queries, dim] @ keys, for whole blocks."""
     passes = (run.queries + _TILE_ROWS - 1) // _TILE_ROWS
     first, panels = run.start // LANES, heads.padded_dim // LANES
-    _locate(heads, run, upcoming)
     block, end = first, (run.end + LANES - 1) // LANES
     while block < end:
         width, row = widest_tile((run.queries + passes - 1) // passes, end - block), 0
@@ -78,41 +64,21 @@ def score(
 
 @kernel
 def mix(
-    heads: Heads,
-    run: Run,
-    weights: Pointer,
-    stride: int,
-    mixed: Pointer,
-    part: range,
-    upcoming: Upcoming,
+    heads: Heads, run: Run, weights: Pointer, stride: int, states: Pointer, upcoming: Upcoming
 ) -> None:
-    """mixed[queries, dim] += weights[queries, positions] @ values, for the panels in `part`."""
+    """states[queries, :padded_dim] += weights[queries, positions] @ values."""
     passes = (run.queries + _TILE_ROWS - 1) // _TILE_ROWS
-    panel, positions = part.start, run.end - run.start
-    _locate(heads, run, upcoming)
-    while panel < part.stop:
-        width, row = widest_tile((run.queries + passes - 1) // passes, part.stop - panel), 0
+    panel, panels, floats = 0, heads.padded_dim // LANES, heads.state_floats
+    while panel < panels:
+        width, row = widest_tile((run.queries + passes - 1) // passes, panels - panel), 0
         for index in range(passes):
             rows = (run.queries - row) // (passes - index)
-            x = advance(weights, row * stride)
-            out = advance(mixed, row * heads.padded_dim + panel * LANES)
-            operands = _operands(heads, run, run.start // LANES, x, stride, out, heads.padded_dim)
-            ahead = (
-                upcoming.offsets,
-                upcoming.vector,
-                (panel - part.start) * STRETCH_BLOCKS,
-                not index,
-            )
-            _mix_tile(heads.tag, rows, width, (*operands, *ahead, panel, positions))
+            x, out = advance(weights, row * stride), advance(states, row * floats + panel * LANES)
+            operands = _operands(heads, run, run.start // LANES, x, stride, out, floats)
+            ahead = (upcoming.offsets, upcoming.vector, panel * STRETCH_BLOCKS, not index)
+            _mix_tile(heads.tag, rows, width, (*operands, *ahead, panel, run.end - run.start))
             row += rows
         panel += width
-
-
-@kernel
-def _locate(heads: Heads, run: Run, upcoming: Upcoming) -> None:
-    for index in range(STRETCH_BLOCKS):
-        block = run.table[min(upcoming.start // LANES + index, run.last_block)]
-        upcoming.offsets[index] = block * heads.block_floats
 
 
 @kernel

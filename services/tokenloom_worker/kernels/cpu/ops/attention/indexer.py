@@ -11,9 +11,9 @@ import numpy as np
 
 from tokenloom_worker.kernels.cpu.formats import tag_of
 from tokenloom_worker.kernels.cpu.jit import kernel
-from tokenloom_worker.kernels.cpu.ops.attention import Selection
-from tokenloom_worker.kernels.cpu.ops.heads import Heads, block_table, cached_head
-from tokenloom_worker.kernels.cpu.ops.rope import rotate
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, block_table, cached_head
+from tokenloom_worker.kernels.cpu.ops.attention.rope import rotate
+from tokenloom_worker.kernels.cpu.ops.attention.softmax import Selection
 from tokenloom_worker.kernels.cpu.ops.rows import copy_floats, rms_norm
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Floats

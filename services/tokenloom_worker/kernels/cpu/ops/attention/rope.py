@@ -6,7 +6,7 @@ from numba import types
 
 from tokenloom_worker.kernels.cpu.formats.cached import CachedHead, cache_format_numbered
 from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
-from tokenloom_worker.kernels.cpu.ops.heads import Heads, block_table, cached_head
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, block_table, cached_head
 from tokenloom_worker.kernels.cpu.ops.rows import copy_floats, rms_norm
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
 from tokenloom_worker.kernels.cpu.structs import Floats

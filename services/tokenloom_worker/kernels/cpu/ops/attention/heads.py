@@ -21,7 +21,10 @@ class Heads(NamedTuple):
     kv_heads: int
     head_dim: int
     padded_dim: int
+    state_floats: int  # see softmax.py
     window: int
+    part_positions: int  # see attend.py
+    softmax_positions: int
     in_window_pool: int
     pool: Ints  # [1]: the pool's address
     block_floats: int
@@ -33,19 +36,10 @@ class Heads(NamedTuple):
         """How many tokens attend together, so that their queries share each read of the cache."""
         return max(1, _SPAN_QUERIES // (self.query_heads // self.kv_heads))
 
-    @property
-    def most_slices(self) -> int:
-        """Each slice of a head's values repeats the softmax, so it should have two panels."""
-        return max(1, self.padded_dim // (2 * LANES))
-
-    def scratch_floats(self, positions: int) -> int:
+    def scratch_floats(self, context: int) -> int:
         queries = self.span_tokens * (self.query_heads // self.kv_heads)
-        return queries * (2 * self.padded_dim + score_stride(positions) + 1) + LANES
-
-
-def score_stride(positions: int) -> int:
-    """Room for a query's scores: whole blocks, and the one that keeps their number odd."""
-    return (-(-positions // LANES) | 1) * LANES
+        scores = min(context, self.softmax_positions) + 2 * LANES
+        return LANES + queries * (self.padded_dim + 2 * self.state_floats + scores)
 
 
 @kernel
