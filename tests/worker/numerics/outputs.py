@@ -22,6 +22,7 @@ from tokenloom_worker.batch import Chunk
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
+from tokenloom_worker.kernels.cpu.formats.cached import CACHE_FORMATS
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear
 
@@ -38,14 +39,15 @@ def stored_buffers(model):
     return sorted(pair for pair in model.named_buffers() if pair[0] in model.state_dict())
 
 
-def logits(family, weight_format="float32", **options):
+def logits(family, weight_format="float32", cache_dtype="float32", tokens=40, **options):
     model = tiny_model(family, **{"head_dim": 16, "rope_parameters": rope()} | options)
     random = np.random.RandomState(0)
     for _, weight in sorted(model.named_parameters()) + stored_buffers(model):
         weight.copy_(torch.from_numpy(random.randint(-999, 1000, weight.shape) / 4096))
-    graph = tuned(model, format_of=WeightFormat.named(weight_format))
-    chunk = Chunk(random.randint(0, 250, 40).tolist(), 0, range(3), True, wants_all_logits=True)
-    rows = graph.forward([chunk])
+    limits = {"step_tokens": 640, "context": 640, "cache_dtype": cache_dtype}
+    graph = tuned(model, format_of=WeightFormat.named(weight_format), **limits)
+    ids = random.randint(0, 250, tokens).tolist()
+    rows = graph.forward([Chunk(ids, 0, range(40), True, wants_all_logits=True)])
     assert np.isfinite(rows).all()
     return rows.tobytes()
 
@@ -93,6 +95,10 @@ STRETCHED = {"factor": 4.0, "original_max_position_embeddings": 64}
 CASES = {
     **{f.label: partial(logits, "llama", f.label) for f in WeightFormat if f.name not in ENCODED},
     **{encoding.label: partial(encoded_product, encoding) for encoding in Encoding},
+    **{
+        f"{dtype} cache": partial(logits, "llama", cache_dtype=dtype, tokens=600)
+        for dtype in CACHE_FORMATS
+    },
     "llama3 rope": partial(
         logits,
         "llama",

@@ -10,7 +10,8 @@ from tokenloom_worker.models.families import FAMILIES
 from tokenloom_worker.models.recording import attention
 
 RECORD = "run `python -m tests.worker.numerics.outputs`"
-SLOW = {*outputs.ENCODED, "int4"} - {"Q4_K", "Q6_K"}  # each has kernels of its own to compile
+# Each has kernels of its own to compile.
+SLOW = {*outputs.ENCODED, "int4", "bfloat16 cache", "int8 cache"} - {"Q4_K", "Q6_K"}
 
 
 @pytest.mark.parametrize(

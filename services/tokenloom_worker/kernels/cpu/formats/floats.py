@@ -23,6 +23,8 @@ from tokenloom_worker.kernels.cpu.vector import (
 
 
 class _Floats(CpuFormat):
+    short_panel = 1024 * LANES
+
     def panel_elements(self, depth: int) -> int:
         return depth * LANES
 
