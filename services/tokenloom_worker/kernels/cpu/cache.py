@@ -11,12 +11,15 @@ from contextlib import suppress
 import numpy as np
 
 from tokenloom_worker.kernels.cpu.formats.cached import CACHE_FORMATS, cache_tag_of
-from tokenloom_worker.kernels.cpu.ops.heads import Heads
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads
 from tokenloom_worker.kernels.cpu.ops.recurrence import Slots, State
 from tokenloom_worker.kernels.cpu.packing import round_up
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
+
+# Between blocks, so that one head's parts do not all compete for the same sets of a CPU cache.
+_GAP_FLOATS = 9 * LANES
 
 
 class CpuCache:
@@ -50,19 +53,27 @@ class CpuCache:
     def _head_floats(self, layer: HeadsShape) -> int:
         return self._format.head_bytes(layer.head_dim, round_up(layer.head_dim, LANES)) // 4
 
+    def _stride(self, pool: Pool) -> int:
+        floats = self._floats[pool]
+        return floats + _GAP_FLOATS if floats and pool is not Pool.STATE else floats
+
     def heads(self, index: int) -> Heads:
         layer, (pool, offset) = self._shape.layers[index], self._places[index]
         assert isinstance(layer, HeadsShape)
+        part_positions, softmax_positions = self._format.cuts
         return Heads(
             tag=cache_tag_of(self._shape.dtype),
             query_heads=layer.query_heads,
             kv_heads=layer.kv_heads,
             head_dim=layer.head_dim,
             padded_dim=round_up(layer.head_dim, LANES),
+            state_floats=round_up(layer.head_dim, LANES) + 2 * LANES,
             window=layer.window or self._shape.context,
+            part_positions=part_positions,
+            softmax_positions=softmax_positions,
             in_window_pool=pool is Pool.WINDOW,
             pool=self._addresses[pool],
-            block_floats=self._floats[pool],
+            block_floats=self._stride(pool),
             head_floats=self._head_floats(layer),
             offset=offset,
         )
@@ -78,13 +89,14 @@ class CpuCache:
 
     def allocate(self, sizes: dict[Pool, int]) -> None:
         for pool, blocks in sizes.items():
-            floats = self._floats[pool]
+            stride = self._stride(pool)
             # Anonymous pages are backed by memory only once they are written.
-            pages = mmap.mmap(-1, max(1, blocks * floats * 4), flags=mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, max(1, blocks * stride * 4), flags=mmap.MAP_PRIVATE)
             if hasattr(mmap, "MADV_HUGEPAGE"):
                 with suppress(OSError):  # a kernel without huge pages
                     pages.madvise(mmap.MADV_HUGEPAGE)
-            self._blocks[pool] = np.ndarray((blocks, floats), np.float32, pages)
+            padded = np.ndarray((blocks, stride), np.float32, pages)
+            self._blocks[pool] = padded[:, : self._floats[pool]]
             self._addresses[pool][0] = self._blocks[pool].ctypes.data
 
     def export_block(self, block: int, pool: Pool = Pool.FULL) -> bytes:

@@ -74,6 +74,14 @@ def floats_at(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def as_ints(_: Any, pointer: Any) -> Any:
+    """The same memory, as 64-bit integers."""
+    kind = ir.IntType(64).as_pointer()
+    signature = types.CPointer(types.int64)(pointer)
+    return signature, _emitter(lambda builder, pointer: builder.bitcast(pointer, kind))
+
+
+@intrinsic
 def _is_set(_: Any, pointer: Any) -> Any:
     return types.boolean(pointer), _emitter(cgutils.is_not_null)
 
@@ -166,12 +174,18 @@ def sum_lanes(vector: Vector) -> np.float32:
     return total
 
 
-@kernel
-def max_lanes(vector: Vector) -> np.float32:
-    top: np.float32 = lane(vector, 0)
-    for index in range(1, LANES):
-        top = max(top, lane(vector, index))
-    return top
+@intrinsic
+def spread_max(_: Any, vector: Any) -> Any:
+    """The greatest lane, in every lane. None may be NaN."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        for distance in (8, 4, 2, 1):
+            partners = ir.Constant(INTS, [index ^ distance for index in range(LANES)])
+            other = builder.shuffle_vector(vector, vector, partners)
+            vector = builder.select(builder.fcmp_ordered("<", vector, other), other, vector)
+        return vector
+
+    return _vector(_vector), _emitter(emit)
 
 
 @kernel
