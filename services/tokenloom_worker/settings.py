@@ -74,7 +74,7 @@ class WorkerSettings(Traced, MeshServer):
     engine: Literal["auto", "tuned", "transformers"] = option(
         "auto",
         "What runs the model. auto takes the tuned decoder where it can, and otherwise "
-        "transformers. At a first start it also compares some layers of the two.",
+        "transformers. A first start compares some layers of the two, on a GPU too.",
         scope=_LOADING,
     )
     tensor_parallel: int = option(

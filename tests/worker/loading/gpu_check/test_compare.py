@@ -15,7 +15,7 @@ from tests.worker.models.families.published import PUBLISHED
 from tests.worker.models.families.test_published import shrunk
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler
-from tokenloom_worker.kernels.cuda import attention, layout, linear
+from tokenloom_worker.kernels.cuda import attention, attention_plan, layout, linear
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.gpu_check import compare, draws, random_model
 from tokenloom_worker.loading.gpu_check.trial import Trial
@@ -40,7 +40,7 @@ class Skipped:
 @pytest.fixture
 def short_parts(monkeypatch):
     """So that 20 tokens are a split context. In float32, heads of 128 have tiles of 16 keys."""
-    for module in (attention, layout):
+    for module in (attention, attention_plan, layout):
         monkeypatch.setattr(module, "SPLIT", 16)
     monkeypatch.setattr(random_model, "_DISTINCT_TOKENS", 101)
     config = tiny_model("qwen3", head_dim=128, tie_word_embeddings=True, **SMALL).config
