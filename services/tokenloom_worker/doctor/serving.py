@@ -27,6 +27,9 @@ def compare(model: LoadedModel, reference: Reference) -> Finding:
     full_precision = reference.dtype.itemsize == 4 and (
         model.info.dtype == "float32" or (widened and model.info.dtype == reference.lossless_dtype)
     )
+    network = model.backend.network
+    coarse_cache = widened and network and network.cache.spec.dtype in ("bfloat16", "int8")
+    full_precision = full_precision and not coarse_cache
     what = "logits" if model.backend.network else "embeddings"
     figure = f"its {what} differ by {error:.1e} of their spread"
     rounded = _INT4_TOLERANCE if model.info.dtype == "int4" else _ROUNDED_TOLERANCE
@@ -35,6 +38,7 @@ def compare(model: LoadedModel, reference: Reference) -> Finding:
     widen = (
         "Leave --quantize out." if model.info.dtype in ("int8", "int4") else "Pass --dtype float32."
     )
+    widen = "Leave --kv-cache-dtype out." if coarse_cache else widen
     remedy = "Report this as a bug." if full_precision else widen
     message = f"the serving path disagrees with plain transformers: {figure}"
     return Finding("agreement", message, remedy, SETUP)

@@ -11,6 +11,7 @@ from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding, in_ha
 
 METHODS = ("fp8", "mxfp4")  # as config.json names them
 
+_USUAL_BLOCK = 128
 _FP8_SCALES = ("weight_scale_inv", "qscale_weight", "scale")
 _ACTIVATION_SCALES = ("activation_scale", "qscale_act")  # of no use, since activations stay wide
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
@@ -56,11 +57,17 @@ def find_scaled(tensors: Mapping[str, torch.Tensor]) -> dict[str, Scaled]:
         if (scale := next((n for n in spellings if n in tensors), None)) is None:
             continue
         grid = _grid(values, tensors[scale])
-        divides = all(n and size % n == 0 for size, n in zip(values.shape[-2:], grid, strict=True))
+        divides = all(map(_has_equal_blocks, values.shape[-2:], grid))
         if divides and tensors[scale].numel() == math.prod((*values.shape[:-2], *grid)):
             unused = (f"{name}_activation_scale", *(module + s for s in _ACTIVATION_SCALES))
             found[name] = Scaled(name, scale, tuple(values.shape), unused)
     return found
+
+
+def _has_equal_blocks(size: int, blocks: int) -> bool:
+    """960 rows in 8 blocks are seven of 128 and a short one, although 8 divides 960."""
+    ragged = blocks > 1 and size % _USUAL_BLOCK and blocks == math.ceil(size / _USUAL_BLOCK)
+    return blocks > 0 and size % blocks == 0 and not ragged
 
 
 def _grid(values: torch.Tensor, scales: torch.Tensor) -> tuple[int, ...]:
