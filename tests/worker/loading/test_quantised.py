@@ -21,6 +21,7 @@ from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.quant import quantised
+from tokenloom_worker.checkpoint.quant.scaled import find_scaled
 from tokenloom_worker.doctor.examine import examine
 from tokenloom_worker.loading import sizing
 from tokenloom_worker.loading.checkpoint import locate, open_checkpoint
@@ -224,3 +225,12 @@ def test_a_method_without_a_name_is_not_taken_for_bitsandbytes(
         served(folder, quantize="int8")
 
     assert refusal.value.finding.blame == SETUP
+
+
+@pytest.mark.parametrize(("rows", "found"), [(1024, True), (960, False)])
+def test_fp8_blocks_with_a_short_last_one_are_not_taken_for_equal_ones(rows, found):
+    weight = torch.empty(rows, 128, dtype=torch.float8_e4m3fn)
+
+    scaled = find_scaled({"a.weight": weight, "a.weight_scale_inv": torch.ones(8, 1)})
+
+    assert ("a.weight" in scaled) == found
