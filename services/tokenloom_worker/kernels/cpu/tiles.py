@@ -26,20 +26,22 @@ def emit_shape_choice(
 ) -> Iterator[tuple[int, int]]:
     """Yields each shape of tile, with the builder in the branch that runs for that shape."""
     for shape in itertools.product(range(1, most_rows + 1), (1, 2, 4)):
-        if widest_tile.py_func(*shape) == shape[1]:
+        if _widest_tile(*shape) == shape[1]:
             pairs = zip((rows, panels), shape, strict=True)
             same = [builder.icmp_signed("==", given, given.type(size)) for given, size in pairs]
             with builder.if_then(builder.and_(*same)):
                 yield shape
 
 
-@kernel
-def widest_tile(rows: int, panels: int) -> int:
+def _widest_tile(rows: int, panels: int) -> int:
     """Few rows take more panels, to have enough independent chains in flight."""
     if panels >= 4 and rows * 4 <= _ACCUMULATORS:
         return 4
     # Three rows of two panels would leave AVX2 too few registers for the operands.
     return 2 if panels >= 2 and rows * 2 < _ACCUMULATORS else 1
+
+
+widest_tile = kernel(_widest_tile)
 
 
 @intrinsic
