@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,20 +19,22 @@ _MEMORY_FILES = (
         ("total_inactive_file", "total_active_file", "total_mapped_file"),
     ),
 )
+# A line of /proc/PID/maps for an entry of the weight cache: its addresses, then device and inode.
+_MAPPED_WEIGHTS = re.compile(r"^(\w+)-(\w+) r--s \w+ (\S+ \d+) .*/\w{32}\.(?:entry|partial)", re.M)
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    """Linux counts mapped files as available. Here they are not, as workers map their weights."""
-    mapped, shared = _fields(root / "proc/meminfo", "Mapped:", "Shmem:")
-    (own,) = _fields(root / "proc/self/status", "RssFile:")
-    # Mapped includes some of the shared memory, which never was available.
-    room = [psutil.virtual_memory().available - 1024 * max(mapped - shared, own)]
+    """Linux counts every mapped file as available. Workers' mapped weights are not."""
+    room = [psutil.virtual_memory().available - _mapped_weight_bytes(root, "[0-9]*")]
+    # Their pages may be charged to another container, but become ours once that has gone.
+    own = _mapped_weight_bytes(root, "self")
     for group in _control_groups(root, "memory"):
         for limit_file, usage_file, keys in _MEMORY_FILES:
             limit, usage = _words(group / limit_file), _words(group / usage_file)
             if limit and usage and limit[0].isdigit():
                 inactive, active, mapped = _fields(group / "memory.stat", *keys)
-                room.append(int(limit[0]) - int(usage[0]) + max(0, inactive + active - mapped))
+                reclaimable = max(0, inactive + active - mapped) - max(0, own - mapped)
+                room.append(int(limit[0]) - int(usage[0]) + reclaimable)
     return max(0, min(room))
 
 
@@ -60,6 +63,16 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def _mapped_weight_bytes(root: Path, processes: str) -> int:
+    """An entry counts once, however many of these processes have it mapped."""
+    sizes = {
+        file: int(end, 16) - int(start, 16)
+        for process in (root / "proc").glob(processes)
+        for start, end, file in _MAPPED_WEIGHTS.findall(_read(process / "maps"))
+    }
+    return sum(sizes.values())
+
+
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's groups and their ancestors, any of which can hold the limit."""
     for line in _read(root / "proc/self/cgroup").splitlines():
@@ -82,6 +95,6 @@ def _words(path: Path) -> list[str]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return path.read_text(errors="replace")
     except OSError:
         return ""

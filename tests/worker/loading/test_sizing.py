@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from harness.checked_cache import cache_spec
@@ -112,11 +115,34 @@ V1 = {
 }
 
 
+def write_all(root, files):
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(content)
+
+
+def mapping(size, inode, name=f"{'a' * 32}.entry"):
+    return f"7f000000-{0x7F000000 + size:x} r--s 00000000 08:01 {inode}    /cache/{name}\n"
+
+
+def test_of_all_mapped_files_only_weights_count_and_only_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    maps = [mapping(100, 1), mapping(100, 1) + mapping(20, 2), mapping(900, 3, "database")]
+    write_all(tmp_path, {f"proc/{pid}/maps": lines for pid, lines in enumerate(maps)})
+
+    assert resources.available_memory_bytes(tmp_path) == 880
+
+
+@pytest.mark.parametrize(("own", "available"), [(50, 500), (350, 200)])
+def test_weights_count_even_if_another_container_is_charged(tmp_path, own, available):
+    write_all(tmp_path, V2 | {"proc/self/maps": mapping(own, 1)})
+
+    assert resources.available_memory_bytes(tmp_path) == available
+
+
 @pytest.mark.parametrize("files", [V1, V2], ids=["v1", "v2"])
 def test_container_limits_count(tmp_path, files):
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
+    write_all(tmp_path, files)
 
     assert resources.available_memory_bytes(tmp_path) == 500
     assert resources.available_cores(tmp_path) == 1

@@ -17,7 +17,7 @@ import psutil
 from tokenloom_worker.resources import GIB
 
 ENTRY, PARTIAL = ".entry", ".partial"
-SILENT_SECONDS = 20.0  # a builder that has written nothing for this long is frozen or dead
+SILENT_SECONDS = 20.0  # a builder that has not touched its file for this long is frozen or dead
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LOCK_TRIES = 20
 

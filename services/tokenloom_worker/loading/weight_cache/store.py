@@ -9,9 +9,10 @@ import json
 import logging
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _UNLOCKED_SECONDS = 2.0  # a builder locks its file just after it has created it
+_HEARTBEAT_SECONDS = 0.5
 _GROWTH_BYTES = 2**16
 
 Build = Callable[[Writer], object]  # adds the tensors, and returns the index
@@ -109,7 +111,8 @@ class Store:
 
         reserve(expected_bytes)
         writer = Writer(file, key, reserve)
-        writer.finish(build(writer))
+        with _heartbeat(file):
+            writer.finish(build(writer))
         if _is_same(partial, os.fstat(file.fileno())):
             partial.rename(self._path(key))
         elif theirs := self.find(key):  # this process was frozen, and another took over
@@ -129,6 +132,24 @@ class Store:
                 cause,
             )
         self._has_warned = True
+
+
+@contextmanager
+def _heartbeat(file: IO[bytes]) -> Iterator[None]:
+    """Touches the file. A large matrix or a slow disk's flush would pass for a frozen builder."""
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(_HEARTBEAT_SECONDS):
+            with suppress(OSError):  # the builder's next write reports it
+                os.utime(file.fileno())
+
+    (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _wait_for_builder(partial: Path) -> None:

@@ -185,6 +185,7 @@ def test_a_replica_needs_no_memory_for_weights_that_are_mapped(tmp_path, monkeyp
     first = start(folder)
     mapped = [m for m in psutil.Process().memory_maps(False) if Path(m.path).parent == cache]
     assert len(mapped) == 1 and mapped[0].perms == "r--s" and mapped[0].rss > 2**22
+    assert resources._mapped_weight_bytes(Path("/"), "self") >= mapped[0].size
     monkeypatch.setattr(resources, "available_memory_bytes", lambda: 2**21)
 
     second = start(folder)

@@ -137,6 +137,24 @@ def test_those_that_start_together_build_once(tmp_path):
     assert len(builders) == 1 and names(tmp_path) == ["a.entry"]
 
 
+def test_a_slow_builder_is_not_replaced(tmp_path, monkeypatch):
+    builders, has_begun = [], threading.Event()
+    monkeypatch.setattr(room, "SILENT_SECONDS", 1.0)
+    monkeypatch.setattr(store, "_HEARTBEAT_SECONDS", 0.02)
+
+    def slow(writer):
+        builders.append(writer)
+        has_begun.set()
+        time.sleep(1.3)
+        return build(writer)
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(fetch, tmp_path, build=slow)
+        assert has_begun.wait(60)
+        assert torch.equal(fetch(tmp_path, build=slow), first.result())
+    assert len(builders) == 1
+
+
 BUILDER = """
 import pathlib, sys, torch
 from tokenloom_worker.loading.weight_cache.store import Store
