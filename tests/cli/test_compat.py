@@ -181,6 +181,7 @@ def test_shards_and_gpus_become_ranks():
         (launcher, "--model-id m --sharded true", "needs --num-shard"),
         (program, "vllm_worker --model-path a", "--upstream URL"),
         (launcher, "--model-id m --quantize fp8", "--quantize fp8"),
+        (launcher, "--model-id m --kv-cache-dtype fp8_e5m2", "use int8"),
         (launcher, "--model-id m --max-concurrent-requests many", "'many'"),
         (program, "model_worker --enable-xft", "--enable-xft"),
         (program, "model_worker --cpu-offloading", "--cpu-offloading"),

@@ -32,6 +32,12 @@ def _quantize(translation: Translation, flag: str, value: str) -> None:
     rule.apply(translation, flag, value)
 
 
+def _cache_dtype(translation: Translation, flag: str, value: str) -> None:
+    eight_bits = refused("on a CPU, use int8; a GPU's cache has the weights' dtype")
+    rule = eight_bits if value.startswith("fp8") else becomes("kv_cache_dtype")
+    rule.apply(translation, flag, value)
+
+
 _RULES: dict[str, Rule] = {
     "--model-id": becomes("model"),
     "--lora-adapters": becomes("lora_adapters", repeats=True),
@@ -54,7 +60,7 @@ _RULES: dict[str, Rule] = {
     "--sharded": becomes("sharded", str.lower),  # settled last, since it depends on the number
     "--rope-scaling": refused("set rope_scaling in the checkpoint's config.json"),
     "--rope-factor": refused("set rope_scaling in the checkpoint's config.json"),
-    "--kv-cache-dtype": refused("the cache is not quantised"),
+    "--kv-cache-dtype": Rule(_cache_dtype),
     "--weights-cache-override": refused("give the folder as --model-id"),
     "--ngrok": refused("run ngrok beside it", switch=True),
     "--max-input-tokens --max-input-length": pointless("a prompt may fill the context"),

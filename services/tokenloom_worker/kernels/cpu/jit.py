@@ -15,6 +15,7 @@ import numba
 from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,12 @@ def kernel(function: Function) -> Function:
 def intrinsic(typer: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a kernel from a function that maps argument types to a signature and an IR emitter."""
     return cast(Callable[..., Any], numba.extending.intrinsic(typer))
+
+
+@cache
+def target_has(feature: str) -> bool:
+    """Whether the processor that Numba compiles for has a feature, as LLVM names it."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
 @cache

@@ -12,6 +12,7 @@ from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
 _EVEN_TASKS_PER_THREAD = 3  # with so many, a task more or less hardly matters
+_PART_STATES_FLOATS = 2**23
 
 
 class Layout:
@@ -27,9 +28,8 @@ class Layout:
         self._kv_heads = min((layer.kv_heads for layer in heads), default=1)
         self._part_positions = min((layer.part_positions for layer in heads), default=shape.context)
         self._most_split_spans = (_EVEN_TASKS_PER_THREAD * threads - 1) // self._kv_heads
-        rows, parts = self._most_split_spans * self._span_tokens, self._parts(shape.context - 1)
-        floats = max((layer.query_heads * layer.state_floats for layer in heads), default=0)
-        self.part_states = aligned_zeros(rows * parts * floats)
+        self._row_floats = max((h.query_heads * h.state_floats for h in heads), default=0)
+        self.part_states = aligned_zeros(_PART_STATES_FLOATS)
 
     def step(self, chunks: Sequence[Chunk], counts: int) -> Step:
         """`counts` is the length of `Step.counts`."""
@@ -53,22 +53,21 @@ class Layout:
         logit_rows = len(outputs)
         outputs += (r for c, e in placed if c.wants_states for r in range(e - len(c.token_ids), e))
         columns.counts.extend([1, tokens, logit_rows, len(outputs), len(chunks)])
-        columns.counts.extend(self._attention_counts(len(spans) - 1, max(columns.positions)))
+        columns.counts.extend(self._attention_counts(len(spans) - 1, columns.positions))
         columns.counts.extend([0] * (counts - len(Count)))
         step = Step._make(np.array(column, np.int64) for column in columns)
         assert self._cache.has(Pool.FULL, step.blocks)
         assert self._cache.has(Pool.WINDOW, step.window_blocks)
         return step
 
-    def _attention_counts(self, spans: int, last_position: int) -> tuple[int, int, int]:
+    def _attention_counts(self, spans: int, positions: list[int]) -> tuple[int, int, int]:
         """A few long spans are split, if whole ones would leave threads idle."""
         uneven = spans <= self._most_split_spans and spans * self._kv_heads % self._threads
-        if uneven and (parts := self._parts(last_position)) > 1:
+        parts = max(positions) // self._part_positions + 1
+        fits = len(positions) * parts * self._row_floats <= len(self.part_states)
+        if uneven and parts > 1 and fits:
             return spans, spans * parts, spans
         return spans, spans, 0
-
-    def _parts(self, last_position: int) -> int:
-        return last_position // self._part_positions + 1
 
     def _add(self, chunk: Chunk, columns: Step) -> None:
         needed, count = blocks_for(chunk.end), len(chunk.token_ids)

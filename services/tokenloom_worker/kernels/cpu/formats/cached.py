@@ -11,6 +11,14 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from tokenloom_worker.kernels.cpu.formats import Tag
+from tokenloom_worker.kernels.cpu.formats.halves import (
+    SHORTS,
+    constant,
+    emit_from_bfloat16,
+    emit_from_float16,
+    emit_to_bfloat16,
+    emit_to_float16,
+)
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
     INT32,
@@ -99,21 +107,20 @@ class Float16(CacheFormat):
     element, value_bytes = _INT16, 2
 
     def _narrow(self, builder: Any, floats: Any) -> Any:
-        halves = builder.fptrunc(floats, _vector_of(ir.HalfType()))
-        return builder.bitcast(halves, _vector_of(_INT16))
+        return emit_to_float16(builder, floats)
 
     def _widen(self, builder: Any, stored: Any) -> Any:
-        return builder.fpext(builder.bitcast(stored, _vector_of(ir.HalfType())), FLOATS)
+        return emit_from_float16(builder, stored)
 
 
 class BFloat16(CacheFormat):
     element, value_bytes = _INT16, 2
 
     def _narrow(self, builder: Any, floats: Any) -> Any:
-        return _to_bfloat16(builder, floats)
+        return emit_to_bfloat16(builder, floats)
 
     def _widen(self, builder: Any, stored: Any) -> Any:
-        return _from_bfloat16(builder, stored)
+        return emit_from_bfloat16(builder, stored)
 
 
 class Int8(CacheFormat):
@@ -129,7 +136,7 @@ class Int8(CacheFormat):
         return super().head_bytes(dim, padded_dim) + 2 * padded_dim * 2
 
     def _narrow(self, builder: Any, floats: Any) -> Any:
-        rounded = builder.fadd(floats, _constant(FLOATS, _ROUNDER))
+        rounded = builder.fadd(floats, constant(FLOATS, _ROUNDER))
         return builder.trunc(builder.bitcast(rounded, INTS), _vector_of(_INT8))
 
     def _widen(self, builder: Any, stored: Any) -> Any:
@@ -137,7 +144,7 @@ class Int8(CacheFormat):
 
     def emit_keys(self, head: CachedHead, panel: Any, lane: Any) -> Any:
         builder, address = head.builder, self._scale_at(head, panel, panel.type(0))
-        scales = _from_bfloat16(builder, emit_load(builder, address, _vector_of(_INT16)))
+        scales = emit_from_bfloat16(builder, emit_load(builder, address, SHORTS))
         return builder.fmul(super().emit_keys(head, panel, lane), scales)
 
     def emit_values(self, head: CachedHead, panel: Any, slot: Any) -> Any:
@@ -167,16 +174,16 @@ class Int8(CacheFormat):
     def _scaled(self, builder: Any, floats: Any, scale_address: Any) -> Any:
         """Stores the scale, and returns the floats in units of it."""
         # Compared as integers, so that a NaN is the largest and reaches the scale.
-        sizes = builder.and_(builder.bitcast(floats, INTS), _constant(INTS, 2**31 - 1))
+        sizes = builder.and_(builder.bitcast(floats, INTS), constant(INTS, 2**31 - 1))
         kind, name = ir.FunctionType(INT32, [INTS]), f"llvm.vector.reduce.umax.v{LANES}i32"
         largest = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [sizes])
         tops = emit_splat(builder, builder.bitcast(largest, ir.FloatType()))
         # Rounding lowers the scale by under 1 / 256, which keeps the largest code under 127.5.
         # The addition keeps it above zero.
-        steps = builder.fdiv(tops, _constant(FLOATS, 127.0))
-        scales = _to_bfloat16(builder, builder.fadd(steps, _constant(FLOATS, 2.0**-100)))
+        steps = builder.fdiv(tops, constant(FLOATS, 127.0))
+        scales = emit_to_bfloat16(builder, builder.fadd(steps, constant(FLOATS, 2.0**-100)))
         builder.store(builder.extract_element(scales, INT32(0)), scale_address)
-        return builder.fdiv(floats, _from_bfloat16(builder, scales))
+        return builder.fdiv(floats, emit_from_bfloat16(builder, scales))
 
 
 CACHE_FORMATS = {"float32": Float32(), "float16": Float16(), "bfloat16": BFloat16(), "int8": Int8()}
@@ -196,19 +203,3 @@ def _cell(builder: Any, panel: Any, slot: Any) -> Any:
 
 def _vector_of(element: Any) -> Any:
     return ir.VectorType(element, LANES)
-
-
-def _constant(kind: Any, value: float) -> Any:
-    return ir.Constant(kind, [value] * LANES)
-
-
-def _to_bfloat16(builder: Any, floats: Any) -> Any:
-    """Rounds to the nearest, and a tie to even."""
-    bits, sixteen = builder.bitcast(floats, INTS), _constant(INTS, 16)
-    odd = builder.and_(builder.lshr(bits, sixteen), _constant(INTS, 1))
-    rounded = builder.add(bits, builder.add(odd, _constant(INTS, 2**15 - 1)))
-    return builder.trunc(builder.lshr(rounded, sixteen), _vector_of(_INT16))
-
-
-def _from_bfloat16(builder: Any, stored: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(stored, INTS), _constant(INTS, 16)), FLOATS)

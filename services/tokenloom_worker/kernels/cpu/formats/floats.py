@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from tokenloom_worker.kernels.cpu.formats.base import CpuFormat
+from tokenloom_worker.kernels.cpu.formats.halves import SHORTS, emit_from_float16
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
@@ -60,8 +61,7 @@ class Float16(_Floats):
     storage, element = torch.float16, types.uint16  # Numba has no 16-bit floats
 
     def emit_step(self, builder: Any, panel: Any, index: Any) -> Any:
-        halves = _emit_vector(builder, panel, index, ir.VectorType(ir.HalfType(), LANES))
-        return builder.fpext(halves, FLOATS)
+        return emit_from_float16(builder, _emit_vector(builder, panel, index, SHORTS))
 
 
 class BFloat16(_Floats):

@@ -21,6 +21,7 @@ from tokenloom_worker.kernels.cpu.formats.coded import planes
 from tokenloom_worker.kernels.cpu.formats.coded.dots import usable_kinds
 from tokenloom_worker.kernels.cpu.formats.coded.planes import VECTOR_BYTES, words
 from tokenloom_worker.kernels.cpu.formats.coded.rows import HALF_SUMS, RUN, RUN_FLOATS, SCALE, SUM
+from tokenloom_worker.kernels.cpu.formats.halves import emit_from_float16
 from tokenloom_worker.kernels.cpu.formats.tile_ir import Tile
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
@@ -178,7 +179,7 @@ def emit_lanes(builder: Any, header: Any, start: Any, element: Any) -> Any:
 
 
 def emit_halves(builder: Any, header: Any, start: int) -> Any:
-    return builder.fpext(emit_lanes(builder, header, start, ir.HalfType()), FLOATS)
+    return emit_from_float16(builder, emit_lanes(builder, header, start, ir.IntType(16)))
 
 
 def emit_times(builder: Any, vector: Any, factor: float) -> Any:

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
+from tokenloom_worker.kernels.cpu.jit import target_has
 from tokenloom_worker.kernels.cpu.vector import INT32, INTS, LANES
 
 LARGEST_ACTIVATION = 127
@@ -149,9 +149,7 @@ KINDS = (Avx512Vnni, AvxVnni, Avx512, Avx2, ArmDots, Dots)  # the fastest first
 
 @cache
 def usable_kinds() -> list[type[Dots]]:
-    """For the processor that Numba compiles for."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    return [kind for kind in KINDS if all(f"+{need}" in features for need in kind.needs)]
+    return [kind for kind in KINDS if all(map(target_has, kind.needs))]
 
 
 def _pick(builder: Any, first: Any, second: Any, lanes: range) -> Any:
