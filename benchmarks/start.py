@@ -1,8 +1,9 @@
 """How long `tokenloom serve` takes to be ready with warm caches, and its memory when idle.
 
-python -m benchmarks.start [COMMAND...]
+[MODEL=FILE.gguf] python -m benchmarks.start [COMMAND...]
 """
 
+import os
 import statistics
 import sys
 import time
@@ -16,7 +17,8 @@ from harness.cluster import SMOLLM, TOKENLOOM
 def start(command: list[str]) -> tuple[float, float]:
     with quiet_cluster() as cluster:
         started = time.perf_counter()
-        server = cluster.start([*command, "serve", SMOLLM, "--port", 0, "--grpc-port", 0])
+        model = os.environ.get("MODEL", SMOLLM)
+        server = cluster.start([*command, "serve", model, "--port", 0, "--grpc-port", 0])
         server.logged("tokenloom is ready")
         seconds, parent = time.perf_counter() - started, psutil.Process(server.process.pid)
         time.sleep(1)
