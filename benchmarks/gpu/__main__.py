@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import gpu
-from benchmarks.gpu.runner import DEADLINES, run_parts
+from benchmarks.gpu.runner import DEADLINES, own_deadlines, run_parts
 
 # What a worker needs beyond a usual image of PyTorch and transformers: modules, and their packages.
 NEEDED = {
@@ -38,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folders = [scratch, str(folder.resolve()) if folder else f"{scratch}/model"]
         part = [sys.executable, "-m", "benchmarks.gpu.parts"]
-        failed = run_parts({name: [*part, name, *folders] for name in DEADLINES}, DEADLINES)
+        failed = run_parts({name: [*part, name, *folders] for name in DEADLINES}, own_deadlines())
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
     print("all parts passed")

@@ -3,20 +3,19 @@
 Each part imports its own modules, so that a missing package fails only the parts that need it.
 """
 
-import os
 import sys
 from pathlib import Path
 
 import transformers
 
-from benchmarks.gpu.runner import DEADLINES, NO_CARD
+from benchmarks.gpu.runner import NO_CARD, is_interpreted, own_deadlines
 from benchmarks.gpu.sizes import INTERPRETED, ON_A_CARD, Sizes
 from tokenloom_service.findings import Fault
 from tokenloom_worker.loading.placement import choose_placement
 
 
 def choose_sizes() -> Sizes:
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if is_interpreted():
         return INTERPRETED
     try:
         obstacle = choose_placement(str(ON_A_CARD.device)).warning
@@ -38,7 +37,9 @@ def check_correctness(sizes: Sizes) -> None:
         config, sizes.device, sizes.dtype, sizes.step_tokens, vocab_size=config.vocab_size
     )
     # The check gives up before this part is ended, since it can say at which stage it hung.
-    finding, lack = check_kernels(trial, afresh=True, limit_seconds=DEADLINES["correctness"] - 20)
+    finding, lack = check_kernels(
+        trial, afresh=True, limit_seconds=own_deadlines()["correctness"] - 20
+    )
     print(finding)
     sys.exit(bool(lack))
 

@@ -15,6 +15,15 @@ DEADLINES = {"correctness": 170, "equal bits": 220, "failover": 290, "speed": 42
 NO_CARD = 3  # the exit status of a part which found that no part can run here
 
 
+def is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def own_deadlines() -> dict[str, float]:
+    """The interpreter borrows no card, and may share a few cores with other tests."""
+    return {name: seconds * (3 if is_interpreted() else 1) for name, seconds in DEADLINES.items()}
+
+
 def run_part(command: list[str], seconds: float) -> str:
     """Returns why it failed, or "". It ends every process that the part has started."""
     # The project need not be installed.

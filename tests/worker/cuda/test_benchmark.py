@@ -48,7 +48,7 @@ def modules_that_a_worker_lacks():
 
 @pytest.mark.slow
 @pytest.mark.triton
-@pytest.mark.timeout(500)
+@pytest.mark.timeout(900)
 def test_it_runs_to_the_end_in_the_interpreter_with_only_a_workers_packages(tmp_path):
     lacking = modules_that_a_worker_lacks()
     assert {"fastapi", "openai", "pytest", "uvicorn"} <= set(lacking)
