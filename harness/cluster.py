@@ -191,6 +191,11 @@ class Cluster(ExitStack):
             self.registries.append(registry.address)
         return registry
 
+    def store(self, database, *flags, port=0):
+        """Starts one and does not wait for it. A gateway takes its `address` as --store."""
+        own = ["--database", database, "--registry", self.addresses, "--port", port]
+        return self.start([*TOKENLOOM, "store", *own, *self.flags, *flags])
+
     def worker(self, *flags, command=STUB_WORKER):
         """Starts one and does not wait for it."""
         return self.start(

@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 import signal
+import tempfile
 from importlib.metadata import version
 from types import SimpleNamespace
 
@@ -19,6 +20,9 @@ os.environ.setdefault("TOKENLOOM_DEVICE", "cpu")
 # No test's model belongs in the user's weight cache, whether a command or this process loads it.
 os.environ["TOKENLOOM_WEIGHT_CACHE_GB"] = "0"
 WorkerSettings.__init__.__kwdefaults__["weight_cache_gb"] = 0
+# Nor do stored responses belong in the user's database.
+_data_home = tempfile.TemporaryDirectory()
+os.environ["XDG_DATA_HOME"] = _data_home.name
 # Several tests share the cores, so the threads of torch and NumPy must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

@@ -1,5 +1,7 @@
 """What the middlewares and the route of one HTTP request share."""
 
+import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -21,6 +23,10 @@ class RequestState:
     path_model: str | None  # the NAME in /models/NAME/ROUTE
     # From the name in a body, or None, to the model that is meant. None means the only model.
     model_for: Callable[[str | None], str | None]
+
+    # What the reply's ids and times are made of. A resumed stream has those of its first request.
+    reply_key: str = field(default_factory=lambda: secrets.token_hex(16))
+    created_at: int = field(default_factory=lambda: int(time.time()))
 
     # Set by Observation.
     request_id: str = ""

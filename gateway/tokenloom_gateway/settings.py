@@ -11,6 +11,7 @@ from tokenloom_gateway.keys.keyring import Keyring
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import (
     MeshAccess,
+    Scope,
     Traced,
     grace_option,
     host_option,
@@ -19,12 +20,19 @@ from tokenloom_service.settings import (
     reader_timeout_option,
     registry_option,
     security_option,
+    store_token_option,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings(Traced, MeshAccess):
     registry: str = registry_option()
+    store: str | None = option(
+        None,
+        "The store's replicas. Default: nothing is stored.",
+        scope=Scope.SET_BY_SERVE,
+        metavar="HOST:PORT,...",
+    )
     host: str = host_option()
     port: int = port_option(8000, "The HTTP port.", "GATEWAY")
     grpc_port: int = port_option(50051, "The gRPC port.", "GATEWAY_GRPC")
@@ -45,6 +53,7 @@ class GatewaySettings(Traced, MeshAccess):
     api_keys: str | None = security_option(
         None, "Keys, one of which every caller must send.", secret=True, metavar="KEY,..."
     )
+    store_token: str | None = store_token_option()
     keys_file: str | None = security_option(
         None, "Named keys and their limits, as YAML. Changes apply as it runs.", metavar="FILE"
     )

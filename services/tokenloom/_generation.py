@@ -11,7 +11,7 @@ from typing import Self, Unpack
 from tokenloom._move import Move
 from tokenloom.internal import requests
 from tokenloom.internal.mesh.inbox import Inbox
-from tokenloom.internal.mesh.mesh import Mesh
+from tokenloom.internal.mesh.source import Source
 from tokenloom.internal.parameters import Parameters
 from tokenloom.internal.rpc.enums import FINISH_NAMES
 from tokenloom.v1 import generate_pb2 as pb
@@ -41,7 +41,7 @@ class Result:
 
 
 class _Generation:
-    def __init__(self, mesh: Mesh, start: pb.Start, wake: Callable[[], None]) -> None:
+    def __init__(self, mesh: Source, start: pb.Start, wake: Callable[[], None]) -> None:
         self._inbox = Inbox(mesh, start, wake)
         weakref.finalize(self, self._inbox.cancel)
 
@@ -92,7 +92,7 @@ class Generation(_Generation):
     It is cancelled when it is dropped, or at the end of a `with` block.
     """
 
-    def __init__(self, mesh: Mesh, start: pb.Start) -> None:
+    def __init__(self, mesh: Source, start: pb.Start) -> None:
         self._ready = threading.Event()
         super().__init__(mesh, start, self._ready.set)
 
@@ -133,7 +133,7 @@ class Generation(_Generation):
 class AsyncGeneration(_Generation):
     """Generation, for `async for`. It belongs to the event loop that started it."""
 
-    def __init__(self, mesh: Mesh, start: pb.Start) -> None:
+    def __init__(self, mesh: Source, start: pb.Start) -> None:
         self._loop = asyncio.get_running_loop()
         readers: list[asyncio.Future[None]] = []
 

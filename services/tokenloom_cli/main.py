@@ -19,6 +19,7 @@ from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import Scope, option_names
+from tokenloom_store.settings import StoreSettings
 from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
 
 app = typer.Typer(
@@ -54,7 +55,7 @@ def main(
 
 
 @app.command()
-@with_options(GatewaySettings, WorkerSettings, without=Scope.SET_BY_SERVE)
+@with_options(GatewaySettings, WorkerSettings, StoreSettings, without=Scope.SET_BY_SERVE)
 def serve(
     models: Annotated[
         list[str] | None,
@@ -64,7 +65,7 @@ def serve(
     lora_adapters: Annotated[str, flag("lora_adapters", hidden=True)] = "",
     **values: Any,
 ) -> None:
-    """Run a registry, workers and a gateway, and restart any that crashes."""
+    """Run a registry, workers, a store and a gateway, and restart any that crashes."""
     from tokenloom_cli.serve import check_upstream_use, serve
 
     with _reporting_errors():
@@ -102,6 +103,17 @@ def worker(
         else:
             from tokenloom_worker.runtimes.upstream.server import serve
     run_service("worker", partial(serve, settings), settings)
+
+
+@app.command()
+@with_options(StoreSettings)
+def store(**values: Any) -> None:
+    """Run a store, which keeps responses, files and batches."""
+    from tokenloom_store.server import serve
+
+    with _reporting_errors():
+        settings = build(StoreSettings, values)
+    run_service("store", partial(serve, settings), settings)
 
 
 @app.command()

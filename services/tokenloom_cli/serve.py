@@ -1,6 +1,8 @@
 """`tokenloom serve`: a whole mesh on this machine."""
 
 import json
+import logging
+import secrets
 import shlex
 import signal
 import socket
@@ -21,7 +23,11 @@ from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_registry.settings import RegistrySettings
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import Traced
+from tokenloom_store.database.location import SqliteFile, locate
+from tokenloom_store.settings import StoreSettings
 from tokenloom_worker.settings import NO_TOKENIZER, WorkerSettings
+
+log = logging.getLogger(__name__)
 
 # --host and the ports are the gateway's. The rest of the mesh stays on loopback.
 _INTERNAL = {"host": "127.0.0.1", "port": 0, "metrics_port": None}
@@ -62,19 +68,24 @@ def check_upstream_use(
 def _supervise(
     models: Sequence[str], replicas: int, values: Mapping[str, Any], adapters: str
 ) -> None:
-    supervisor, gateway = Supervisor(), None
+    supervisor, gateway, storage = Supervisor(), None, _storage(values)
     signal.signal(signal.SIGTERM, _raise_terminated)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
     try:
         try:
             registry, workers = start_workers(supervisor, models, replicas, values, adapters)
             settings = build(GatewaySettings, values, registry=registry)
+            children = [*workers]
+            if storage:
+                children.append(store := _start_store(supervisor, storage, registry))
+                address = f"127.0.0.1:{store.settings.port}"
+                settings = replace(settings, store=address, store_token=store.settings.store_token)
             if adapters and not settings.default_model:
                 settings = replace(settings, default_model=workers[0].settings.names()[0])
             gateway = supervisor.start(["gateway"], settings)
-            supervisor.tend_until(lambda: gateway.ports and all(w.ports for w in workers))
+            supervisor.tend_until(lambda: gateway.ports and all(c.ports for c in children))
             supervisor.tend_until(lambda: gateway.workers >= len(workers))
-            print(_ready_message(gateway, workers), flush=True)
+            print(_ready_message(gateway, workers, storage), flush=True)
             supervisor.tend_until(lambda: False)
         except _Terminated:
             if gateway:
@@ -120,6 +131,29 @@ def start_workers(
     return address, workers
 
 
+def _storage(values: Mapping[str, Any]) -> StoreSettings | None:
+    settings = build(StoreSettings, values, **_INTERNAL)
+    if settings.stores_nothing:
+        return None
+    settings.retention_seconds()
+    try:
+        if isinstance(location := locate(settings.database), SqliteFile):
+            location.create()
+    except OSError as error:
+        if settings.database:
+            raise ServiceError(f"--database {location}: {error.strerror}") from error
+        # Nobody asked for that file, so a read-only home must not keep a model from serving.
+        log.warning("storing nothing: %s: %s. See --database", location, error.strerror)
+        return None
+    return settings
+
+
+def _start_store(supervisor: Supervisor, settings: StoreSettings, registry: str) -> Child:
+    # Any user of this machine can reach loopback, so the store demands a secret of its own.
+    own = replace(settings, store_token=secrets.token_urlsafe(), port=_reserve_port())
+    return supervisor.start(["store"], replace(own, registry=registry))
+
+
 def _reserve_port() -> int:
     """Leaves a free port in TIME_WAIT, where only a server that asks for it by number gets it."""
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -148,7 +182,7 @@ def _check_names(models: Sequence[WorkerSettings]) -> None:
             )
 
 
-def _ready_message(gateway: Child, workers: Sequence[Child]) -> str:
+def _ready_message(gateway: Child, workers: Sequence[Child], storage: StoreSettings | None) -> str:
     settings: GatewaySettings = gateway.settings
     http = addresses.local_address(settings.host, gateway.ports["port"])
     url = f"{'https' if settings.tls_cert else 'http'}://{http}/v1"
@@ -157,10 +191,15 @@ def _ready_message(gateway: Child, workers: Sequence[Child]) -> str:
     body = json.dumps({"model": names[0], "messages": [message], "max_tokens": 100})
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.demands_key else ""
     grpc = addresses.local_address(settings.host, gateway.ports["grpc_port"])
+    stored = "Nothing is stored"
+    if storage:
+        location = locate(storage.database)
+        stored = f"Responses, files and batches are kept for {storage.retention} in {location}"
     return (
         f"\ntokenloom is ready at {url} (gRPC at {grpc}), serving {', '.join(names)}\n\n"
         f"  curl {shlex.quote(f'{url}/chat/completions')}{key} -d {shlex.quote(body)}\n\n"
         f"A browser can watch it and chat at {url.removesuffix('v1')}ui\n"
+        f"{stored}\n"
     )
 
 

@@ -69,6 +69,11 @@ def security_option(default: Any, help: str, **options: Any) -> Any:
     return option(default, help, rich_help_panel="Security", **options)
 
 
+def store_token_option() -> Any:
+    help = "The secret that the store demands. Default: the mesh token, which workers have too."
+    return security_option(None, help, scope=Scope.SET_BY_SERVE, secret=True)
+
+
 def monitoring_option(default: Any, help: str, **options: Any) -> Any:
     return option(default, help, rich_help_panel="Monitoring", **options)
 
@@ -156,7 +161,7 @@ class MeshAccess:
 
 @dataclass(frozen=True, kw_only=True)
 class MeshServer(Monitored, MeshAccess):
-    """A registry or a worker."""
+    """A registry, a worker or a store."""
 
     host: str = host_option()
     mesh_mutual_tls: bool = security_option(

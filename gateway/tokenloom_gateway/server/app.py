@@ -57,7 +57,7 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.origins(),
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[*_OWN_HEADERS, "retry-after", *RATE_LIMIT_HEADERS],
         )

@@ -7,15 +7,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tokenloom import TokenloomError
-from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.registry import DIALECTS
+from tokenloom_gateway.keys.mesh import KeyedMesh
+from tokenloom_gateway.store.client import StoreClient
 
 
 class Dialects:
-    def __init__(self, mesh: Mesh, ping_seconds: float) -> None:
+    def __init__(self, mesh: KeyedMesh, store: StoreClient, ping_seconds: float) -> None:
         adapters = [dialect.stream_adapter for dialect in DIALECTS if dialect.stream_adapter]
-        context = RouteContext(mesh, ping_seconds, adapters)
+        context = RouteContext(mesh, store, ping_seconds, adapters)
         self.routers = [dialect.routes(context) for dialect in DIALECTS]
         self.health_paths = ["/health", *(path for d in DIALECTS for path in d.health_paths)]
         self.key_headers = [dialect.key_header for dialect in DIALECTS if dialect.key_header]

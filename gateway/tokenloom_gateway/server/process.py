@@ -18,6 +18,7 @@ from tokenloom_gateway.server.dialects import Dialects
 from tokenloom_gateway.server.http_server import HttpServer
 from tokenloom_gateway.server.middleware import Traffic
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.store.client import StoreClient
 from tokenloom_gateway.telemetry.generations import GenerationObserver
 from tokenloom_gateway.telemetry.monitor import GatewayMonitor
 from tokenloom_service.process import OnReady, Shutdown
@@ -50,7 +51,8 @@ async def serve(
     loop_calls = mesh.calls_into(asyncio.get_running_loop())
     mesh.new_observer = partial(GenerationObserver, monitor, loop_calls)
     door = FrontDoor(mesh, monitor)
-    dialects = Dialects(mesh, settings.sse_ping_interval)
+    store = StoreClient(settings)
+    dialects = Dialects(mesh, store, settings.sse_ping_interval)
     app = create_app(mesh, dialects, settings, traffic, monitor, authenticator)
     http = HttpServer(app, dialects, settings)
     await door.open_on(rpc)

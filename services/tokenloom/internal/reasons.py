@@ -94,6 +94,20 @@ class Reason(StrEnum):
     DRAINING = "draining", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
     SHUT_DOWN = "shut_down", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
 
+    # Resuming a stream
+    INVALID_EVENT_ID = "invalid_event_id", _INVALID, 400
+    REQUEST_CHANGED = "request_changed", _INVALID, 400
+    CALLER_CHANGED = "caller_changed", Code.PERMISSION_DENIED, 403
+    # Not 409, which OpenAI's and Anthropic's clients send again.
+    NOT_REPRODUCIBLE = "not_reproducible", Code.FAILED_PRECONDITION, 410
+
+    # The store
+    NO_STORE = "no_store", Code.FAILED_PRECONDITION, 400
+    NOT_STORED = "not_stored", Code.NOT_FOUND, 404
+    STORE_UNAVAILABLE = "store_unavailable", Code.UNAVAILABLE, 503, _RETRY
+    DATABASE_UNAVAILABLE = "database_unavailable", Code.UNAVAILABLE, 503, _RETRY
+    STORAGE_FULL = "storage_full", _EXHAUSTED, 507
+
     # A worker's lease
     ADDRESS_CONFLICT = "address_conflict", Code.ALREADY_EXISTS, 500, _RETRY
     LEASE_EXPIRED = "lease_expired", Code.UNAVAILABLE, 503, _RETRY, _MOVE

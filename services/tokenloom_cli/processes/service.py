@@ -1,4 +1,4 @@
-"""Runs a registry, worker or gateway in this process, alone or under a supervisor."""
+"""Runs a service in this process, alone or under a supervisor."""
 
 import asyncio
 import importlib.util
@@ -32,7 +32,7 @@ def configure_logging(role: str, settings: Monitored = _PLAIN) -> None:
     logging.captureWarnings(as_json)
     if isinstance(settings, Traced) and settings.no_request_log:
         REQUEST_LOG.setLevel(logging.WARNING)
-    for package in ("", "_cli", "_gateway", "_registry", "_service", "_worker"):
+    for package in ("", "_cli", "_gateway", "_registry", "_service", "_store", "_worker"):
         logging.getLogger(f"tokenloom{package}").setLevel(logging.INFO)
 
 

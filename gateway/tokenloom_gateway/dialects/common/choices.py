@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tokenloom import AsyncGeneration, Move, Result
 from tokenloom.internal.deltas import Answer
-from tokenloom.internal.mesh.mesh import Mesh
+from tokenloom.internal.mesh.source import Source
 from tokenloom.v1.generate_pb2 import Delta, Start
 from tokenloom_gateway.limits.answers import Recording, ReplyBudget, Unkept, check_logprobs
 from tokenloom_gateway.limits.lanes import LANES
@@ -51,7 +51,7 @@ class Choices:
         self.keep(Unkept)
 
     @classmethod
-    async def start(cls, mesh: Mesh, starts: Starts, n: int, streamed: bool) -> "Choices":
+    async def start(cls, mesh: Source, starts: Starts, n: int, streamed: bool) -> "Choices":
         """Returns once `n` choices of each input are accepted. If one is refused, none goes on."""
         tasks: dict[tuple[int, int], asyncio.Task[AsyncGeneration]] = {}
 

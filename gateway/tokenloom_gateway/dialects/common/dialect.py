@@ -8,9 +8,10 @@ from fastapi import APIRouter
 from starlette.responses import JSONResponse, Response
 
 from tokenloom import TokenloomError
-from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom_gateway.dialects.common.choices import Choices
 from tokenloom_gateway.dialects.common.errors import http_headers, http_status
+from tokenloom_gateway.keys.mesh import KeyedMesh
+from tokenloom_gateway.store.client import StoreClient
 
 
 class Reply(Protocol):
@@ -29,7 +30,8 @@ StreamAdapter = Callable[[Reply, bytes, frozenset[str]], Reply]
 
 @dataclass(frozen=True)
 class RouteContext:
-    mesh: Mesh  # as the current caller's key lets it be seen and used
+    mesh: KeyedMesh  # as the current caller's key lets it be seen and used
+    store: StoreClient
     ping_seconds: float
     stream_adapters: Sequence[StreamAdapter]  # of all dialects
 

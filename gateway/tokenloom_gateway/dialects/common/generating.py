@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from tokenloom import ChatOptions, Options, TokenloomError
 from tokenloom.internal.mesh.mesh import Mesh
+from tokenloom.internal.mesh.source import Source
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.requests import (
     Messages,
@@ -39,7 +40,7 @@ Route = Callable[[Request], Awaitable[Response]]
 
 async def start(
     request: Request,
-    mesh: Mesh,
+    mesh: Source,
     body: SamplingBody,
     starts_with: Callable[[ChatOptions], Starts],
     n: int = 1,
@@ -71,7 +72,7 @@ def _as_spelt(request: Request, body: SamplingBody, names: Mapping[str, str]) ->
 
 async def begin(
     request: Request,
-    mesh: Mesh,
+    mesh: Source,
     starts: Starts,
     n: int,
     stream: bool,

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from tokenloom._move import Move
 from tokenloom.internal.deltas import Answer, JoinedDeltas
-from tokenloom.internal.mesh.mesh import CallHandle, Mesh
+from tokenloom.internal.mesh.source import Handle, Source
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
@@ -36,7 +36,7 @@ class _PackedEvents:
 class Inbox:
     """Credit is granted as events are taken, so a reader that stalls pauses the generation."""
 
-    def __init__(self, mesh: Mesh, start: pb.Start, wake: Callable[[], None]) -> None:
+    def __init__(self, mesh: Source, start: pb.Start, wake: Callable[[], None]) -> None:
         self.accepted = pb.Accepted()
         self.moves: list[Move] = []
         self.finished: pb.Finished | None = None
@@ -52,7 +52,7 @@ class Inbox:
         self._updates: deque[Future[int]] = deque()
         self._update_lock = threading.Lock()
         start.window = _WINDOW_TOKENS
-        self._call: CallHandle | None = mesh.start(start, self._put)
+        self._call: Handle | None = mesh.start(start, self._put)
         if self._ended:
             self._call = None
 

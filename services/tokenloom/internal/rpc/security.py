@@ -1,7 +1,7 @@
 """The token and the TLS credentials that a caller presents."""
 
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ class Security:
     """What a caller presents. Raises ValueError if the token or the files are unusable."""
 
     def __init__(self, token: str | None = None, tls: TLS | None = None) -> None:
-        self._token = clean_token(token) if token else None
+        self.metadata = (("authorization", f"Bearer {clean_token(token)}"),) if token else ()
         self._server_name = tls.server_name if tls else None
         self._credentials = None
         if tls:
@@ -30,7 +30,18 @@ class Security:
             channel = grpc.secure_channel(address, self._credentials, [*CHANNEL_OPTIONS, *override])
         else:
             channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        return grpc.intercept_channel(channel, _Bearer(self._token)) if self._token else channel
+        return grpc.intercept_channel(channel, _Bearer(self.metadata)) if self.metadata else channel
+
+    def open_async_channel(
+        self, address: str, options: Sequence[tuple[str, Any]]
+    ) -> grpc.aio.Channel:
+        """Each call on it must pass `metadata`."""
+        options = [*CHANNEL_OPTIONS, *options]
+        if not self._credentials:
+            return grpc.aio.insecure_channel(address, options)
+        if self._server_name:
+            options = [*options, ("grpc.ssl_target_name_override", self._server_name)]
+        return grpc.aio.secure_channel(address, self._credentials, options)
 
 
 def clean_token(token: str) -> str:
@@ -64,8 +75,8 @@ class _Bearer(
 ):
     """gRPC's own call credentials are sent over TLS only."""
 
-    def __init__(self, token: str) -> None:
-        self._metadata = (("authorization", f"Bearer {token}"),)
+    def __init__(self, metadata: Sequence[tuple[str, str]]) -> None:
+        self._metadata = metadata
 
     def _intercept(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
         metadata = (*(client_call_details.metadata or ()), *self._metadata)

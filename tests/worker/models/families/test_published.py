@@ -110,7 +110,7 @@ def test_logits_match_transformers(tmp_path, published):
     model = save_as_published(tmp_path, published)
     ids = np.random.default_rng(0).integers(11, 260, size=TOKENS).tolist()
 
-    loaded = served(tmp_path, engine="tuned", max_model_len=256)
+    loaded = served(tmp_path, engine="tuned", max_model_len=256, kv_cache_dtype="float32")
 
     expected = model(torch.tensor([ids]), use_cache=False).logits[0]
     np.testing.assert_allclose(logits_in_steps(loaded.backend.network, ids), expected, atol=2e-4)

@@ -1,0 +1,116 @@
+"""Calls the store, and tries again at any replica while it restarts."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from tokenloom import TokenloomError
+from tokenloom.internal.reasons import Reason
+from tokenloom.internal.rpc import addresses, failures
+from tokenloom.internal.rpc.security import Security
+from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_service.process import ServiceError
+
+Reply = TypeVar("Reply")
+Channel = grpc.aio.Channel
+
+PATIENCE_SECONDS = 10.0  # enough for a store to restart
+_SILENCE_SECONDS = 6
+_PAUSE_SECONDS = 0.1
+_OPTIONS = (
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    ("grpc.lb_policy_name", "round_robin"),  # over a name's addresses
+)
+_PASSING = (Reason.STORE_UNAVAILABLE, Reason.DATABASE_UNAVAILABLE)
+
+
+class StoreClient:
+    """Every call of the store may be repeated. Its methods raise TokenloomError."""
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        try:
+            self._addresses = addresses.parse_list(settings.store) if settings.store else []
+            security = Security(settings.store_token or settings.mesh_token, settings.mesh_tls)
+        except ValueError as error:
+            raise ServiceError(f"--store: {error}") from error
+        self._channels = [security.open_async_channel(a, _OPTIONS) for a in self._addresses]
+        self._metadata = security.metadata
+        self._current = 0
+        # A stream that has begun waits as long for a store as it would for a worker.
+        self.stream_patience = max(PATIENCE_SECONDS, settings.replica_wait)
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._channels)
+
+    def require(self, what: str, field: str = "") -> None:
+        if not self.exists:
+            message = (
+                f"{what} needs a store, and this server has none: it was started with "
+                "--database none, or its gateway without --store"
+            )
+            raise Reason.NO_STORE.error(message, field)
+
+    async def call(
+        self,
+        method_on: Callable[[Channel], Callable[..., Awaitable[Reply]]],
+        request: object,
+        patience: float = PATIENCE_SECONDS,
+    ) -> Reply:
+        deadline = time.monotonic() + patience
+        while True:
+            method = method_on(self._channels[replica := self._current])
+            try:
+                return await method(request, timeout=_SILENCE_SECONDS, metadata=self._metadata)
+            except grpc.aio.AioRpcError as error:
+                await self._prepare_retry(replica, _failure_of(error), deadline)
+
+    async def stream(
+        self,
+        method_on: Callable[[Channel], Callable[..., Any]],
+        request: Callable[[], object],
+        patience: float = PATIENCE_SECONDS,
+    ) -> AsyncGenerator[Any]:
+        """For each try, `request` asks for what follows the replies that have been taken."""
+        deadline = None
+        while True:
+            method = method_on(self._channels[replica := self._current])
+            call = method(request(), metadata=self._metadata)
+            try:
+                while (reply := await _next_of(call)) is not grpc.aio.EOF:
+                    deadline = None
+                    yield reply
+                return
+            except (grpc.aio.AioRpcError, TimeoutError) as error:
+                deadline = deadline or time.monotonic() + patience
+                await self._prepare_retry(replica, _failure_of(error), deadline)
+            finally:
+                call.cancel()
+
+    async def _prepare_retry(self, replica: int, failure: TokenloomError, deadline: float) -> None:
+        if failure.reason not in _PASSING or time.monotonic() > deadline:
+            raise failure from None
+        self._current = (replica + 1) % len(self._channels)
+        await asyncio.sleep(_PAUSE_SECONDS)
+
+
+async def _next_of(call: Any) -> Any:
+    async with asyncio.timeout(_SILENCE_SECONDS):
+        return await call.read()
+
+
+def _failure_of(error: Any) -> TokenloomError:
+    if isinstance(error, TimeoutError) or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Reason.STORE_UNAVAILABLE.error("the store has stopped answering")
+    failure = failures.from_rpc(error, "the store")
+    if failure.reason == Reason.UNREACHABLE:
+        return Reason.STORE_UNAVAILABLE.error(failure.message)
+    if failure.reason == Reason.INVALID_MESH_TOKEN:
+        message = "the store refuses this gateway: their --store-token or --mesh-token differ"
+        return Reason.INVALID_MESH_TOKEN.error(message)
+    return failure

@@ -1,0 +1,1 @@
+"""The store: responses, files and batches, in SQLite or PostgreSQL."""

@@ -1,0 +1,80 @@
+"""The store process."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from tokenloom import TokenloomError
+from tokenloom.internal.mesh.mesh import Mesh
+from tokenloom.internal.rpc import addresses
+from tokenloom.internal.rpc.transport import DEFAULT_REPLICA_WAIT
+from tokenloom.v1 import store_pb2, store_pb2_grpc
+from tokenloom_service.process import OnReady, ServiceError, Shutdown
+from tokenloom_service.rpc.server import RpcServer
+from tokenloom_service.settings import parse_registries
+from tokenloom_store.database.database import Database
+from tokenloom_store.database.location import locate
+from tokenloom_store.responses import queries
+from tokenloom_store.responses.runner import Runner
+from tokenloom_store.responses.service import StoreService
+from tokenloom_store.settings import StoreSettings
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 2
+_SWEEP_SECONDS = 60
+_SWEEPS = (queries.delete_expired,)
+
+
+async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
+    if settings.stores_nothing:
+        raise ServiceError("--database none needs no store: give the gateways no --store")
+    retention = settings.retention_seconds()
+    database = Database(locate(settings.database), retention)
+    server = RpcServer(settings.host, settings.port, settings.authenticator())
+    mesh = Mesh(parse_registries(settings.registry), settings.security(), DEFAULT_REPLICA_WAIT)
+    runner = Runner(database, mesh)
+    store_pb2_grpc.add_StoreServiceServicer_to_server(StoreService(database, runner), server.grpc)
+    shutdown = Shutdown()
+    # A database that is down is no reason to exit: callers are told, and it may come back.
+    await server.start([store_pb2.DESCRIPTOR], healthy=await _is_usable(database))
+    chores = (
+        runner.keep_saving(),
+        runner.keep_taking_over(),
+        _keep_reporting_health(database, server),
+        _keep_sweeping(database, min(_SWEEP_SECONDS, retention)),
+    )
+    tasks = [asyncio.create_task(chore) for chore in (*chores, shutdown.requested.wait())]
+    log.info("storing in %s, for %s", database.location, settings.retention)
+    log.info("ready on %s", addresses.join(settings.host, server.port))
+    on_ready({"port": server.port})
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in ended:
+        task.result()  # a chore ends only by an error, which must end the process
+    await server.stop()
+
+
+async def _is_usable(database: Database) -> bool:
+    try:
+        await database.read(lambda db: db.execute(sa.select(1)).all())
+    except TokenloomError:
+        return False
+    return True
+
+
+async def _keep_reporting_health(database: Database, server: RpcServer) -> None:
+    while True:
+        await asyncio.sleep(_CHECK_SECONDS)
+        await server.set_healthy(await _is_usable(database))
+
+
+async def _keep_sweeping(database: Database, seconds: float) -> None:
+    """What has expired is hidden at once. This frees its room."""
+    while True:
+        for sweep in _SWEEPS:
+            with suppress(TokenloomError):
+                while await database.write(sweep):
+                    pass
+        await asyncio.sleep(seconds)
