@@ -1,6 +1,7 @@
 """The worker's options. This module stays light, for `--help`."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -17,6 +18,7 @@ from tokenloom_service.settings import (
     reader_timeout_option,
     registry_option,
 )
+from tokenloom_worker.checkpoint.lora.entries import AdapterEntry, parse_adapters
 from tokenloom_worker.text.chat.built_in_templates import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -64,6 +66,12 @@ class WorkerSettings(Traced, MeshServer):
         "An adapter's base, in place of the one that it names.",
         scope=_LOADING,
         metavar="MODEL[@REVISION]",
+    )
+    adapters: str | None = option(
+        None,
+        "LoRA adapters of MODEL. Each is served as a model of its own, on one copy of the weights.",
+        scope=Scope.OWN_ENGINE,
+        metavar="[NAME=]PATH_OR_ID[@REVISION],...",
     )
     device: str = option(
         "auto",
@@ -184,17 +192,36 @@ class WorkerSettings(Traced, MeshServer):
                 )
 
     def names(self) -> list[str]:
-        if self.name:
-            names = [name.strip() for name in self.name.split(",")]
-        else:
-            given = self.model.rstrip("/")
-            names = [given, Path(os.path.abspath(given)).name]  # noqa: PTH100 (a link keeps its name)
-        names = list(dict.fromkeys(filter(None, names)))
-        if not names or not all(name.isprintable() for name in names):
+        if not (names := _names(self.model, self.name)):
             raise ServiceError("the model needs a printable name: give one with --name")
         return names
+
+    def adapter_names(self) -> dict[AdapterEntry, list[str]]:
+        """Each adapter's names, the main one first. An alias that two share names neither."""
+        own, named = self.names(), {}
+        taken = {own[0]}
+        for entry in parse_adapters(self.adapters):
+            if not (names := _names(entry.model, entry.name)):
+                raise ServiceError(f"the adapter {str(entry)!r} needs a printable name")
+            if names[0] in taken:
+                raise ServiceError(f"--adapters: two models would be named {names[0]}")
+            taken.add(names[0])
+            named[entry] = names
+        uses = Counter(name for names in (own, *named.values()) for name in names)
+        return {e: [ns[0], *(n for n in ns[1:] if uses[n] == 1)] for e, ns in named.items()}
 
     def batch_limits(self, on_gpu: bool) -> tuple[int, int]:
         """The most generations in a step, and the most tokens."""
         running = self.max_running or (GPU_MAX_RUNNING if on_gpu else CPU_MAX_RUNNING)
         return running, running + (_GPU_PREFILL_TOKENS if on_gpu else _CPU_PREFILL_TOKENS)
+
+
+def _names(model: str, given: str | None) -> list[str]:
+    """Empty unless all are printable."""
+    if given:
+        names = [name.strip() for name in given.split(",")]
+    else:
+        path = model.rstrip("/")
+        names = [path, Path(os.path.abspath(path)).name]  # noqa: PTH100 (a link keeps its name)
+    names = list(dict.fromkeys(filter(None, names)))
+    return names if all(name.isprintable() for name in names) else []

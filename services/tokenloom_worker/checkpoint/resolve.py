@@ -10,6 +10,7 @@ from tokenloom_worker.checkpoint.download import (
     Snapshot,
     download,
     download_gguf,
+    download_text_files,
 )
 from tokenloom_worker.checkpoint.faults import read_json
 from tokenloom_worker.checkpoint.gguf import names as gguf_names
@@ -59,6 +60,21 @@ def resolve(
         remedy = "If they are not, name the adapter's base with --base-model."
         findings.append(Finding("files", message, remedy))
     return Source(_with_config(folder, model), findings=tuple(findings), failed_download=failure)
+
+
+def locate_adapter(model: str, revision: str | None) -> Path:
+    """Its own folder, whatever base it names."""
+    if revision and Path(model).expanduser().exists():
+        raise _not_found(f"a revision is for hub models, and {model} is local", "Leave it out.")
+    return _locate(model, revision, with_code=False).folder
+
+
+def locate_text_files(model: str, revision: str | None) -> Path:
+    """Downloads no weights. For a GGUF model, the result holds no config.json or does not exist."""
+    path, tag = _split_tag(model)
+    if path.exists() or path.suffix == ".gguf" or model.startswith((".", "/", "~")):
+        return _locate(model, None, with_code=False).folder
+    return Path(model) if tag else download_text_files(model, revision or None, with_code=False)
 
 
 def _with_base(adapter: Path, name: str, base_model: str | None, with_code: bool) -> Source:

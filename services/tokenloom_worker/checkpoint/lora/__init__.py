@@ -1,0 +1,1 @@
+"""LoRA adapters that run beside their base, unmerged. Nothing here imports torch."""

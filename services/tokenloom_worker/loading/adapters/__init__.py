@@ -1,0 +1,1 @@
+"""The adapters of `--adapters`: which can be batched, and how a worker takes them in."""
