@@ -255,9 +255,18 @@ def weights_of(model, format_of=None):
     return DecoderWeights(decoder_spec(model.config), ModelTensors(model), model.dtype, format_of)
 
 
-def tuned(model, threads=2, blocks=64, step_tokens=256, context=256, format_of=None, **limits):
+def tuned(
+    model,
+    threads=2,
+    blocks=64,
+    step_tokens=256,
+    context=256,
+    format_of=None,
+    targets=None,
+    **limits,
+):
     placement = Placement(torch.device("cpu"), threads)
     limits = Limits(context, step_tokens, **limits)
-    graph = record(weights_of(model, format_of), placement, limits, Ranks())
+    graph = record(weights_of(model, format_of), placement, limits, Ranks(), targets=targets)
     graph.allocate_cache(blocks)
     return graph

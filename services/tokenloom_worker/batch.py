@@ -1,8 +1,8 @@
 """What the scheduler hands to a network for one step, and what a network is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tokenloom_worker.kv_cache import BLOCK_TOKENS as BLOCK_TOKENS
 from tokenloom_worker.kv_cache import KvCache
@@ -59,6 +59,7 @@ class Chunk:
     window_blocks: Sequence[int] | None = None
     slots: StateSlots = StateSlots()
     is_long: bool = False  # its sequence has more tokens than `CacheSpec.long_after`
+    adapter: Any = None  # from the backend's `AdapterLoader`
 
     @property
     def end(self) -> int:
@@ -102,7 +103,7 @@ class ForeignNetwork:
 
     # If True, a step's chunks share a pass, which may be repeated after an error.
     # If False, each chunk has its own pass, and only one try.
-    batches: ClassVar[bool] = False
+    batches: bool = False
 
 
 class Network(Protocol):
@@ -120,3 +121,11 @@ class Network(Protocol):
 
     def final_states(self) -> Floats:
         """The last step's output before the head: [tokens of chunks that want states, width]."""
+
+
+class AdapterLoader(Protocol):
+    def load(self, pairs: Mapping[str, Any]) -> Any:
+        """Readies a LoRA's pairs of factors for `Chunk.adapter`. Safe to call during a step.
+
+        The memory is freed with the last reference to the result.
+        """

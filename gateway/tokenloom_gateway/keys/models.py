@@ -16,7 +16,7 @@ class AllowedModels:
 
     def __init__(self, listed: Sequence[str], directory: Directory) -> None:
         self._listed = listed
-        self._served = {n for r in directory.routes for m in r.worker.models for n in m.names}
+        self._served = {name for route in directory.routes for name in route.names}
         self._listed_name: dict[str, str] = {}  # by a model's main name
         self._main_names: dict[str, set[str]] = {}  # by any of a model's names
         for name in self._served.intersection(listed):

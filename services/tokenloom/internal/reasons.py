@@ -117,6 +117,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out_of_memory", Code.INTERNAL, 500, _RETRY
     NON_FINITE_LOGITS = "non_finite_logits", Code.INTERNAL, 500
     MODEL_FAILED = "model_failed", Code.INTERNAL, 500
+    ADAPTER_UNAVAILABLE = "adapter_unavailable", Code.UNAVAILABLE, 503, _RETRY, _AVOID
     KILLS_WORKERS = "kills_workers", Code.INTERNAL, 500
     INTERNAL_ERROR = "internal_error", Code.INTERNAL, 500
     ENGINE_CRASHED = "engine_crashed", Code.UNAVAILABLE, 503, _RETRY, _CRASHED

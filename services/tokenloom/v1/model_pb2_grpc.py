@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ModelServiceStub(object):
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -59,7 +59,7 @@ class ModelServiceStub(object):
 
 
 class ModelServiceServicer(object):
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -123,7 +123,7 @@ def add_ModelServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ModelService(object):
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 

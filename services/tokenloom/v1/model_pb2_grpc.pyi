@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ModelServiceStub:
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -46,7 +46,7 @@ class ModelServiceStub:
 
 @_typing.type_check_only
 class ModelServiceAsyncStub(ModelServiceStub):
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -61,7 +61,7 @@ class ModelServiceAsyncStub(ModelServiceStub):
     """Gives the text of token ids, control tokens included."""
 
 class ModelServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Tells what is served. A worker answers for its own model, the gateway for the whole mesh.
+    """Tells what is served. A worker answers for its own models, the gateway for the whole mesh.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 

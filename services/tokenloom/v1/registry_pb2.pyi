@@ -70,7 +70,9 @@ class Worker(_message.Message):
     version: _builtins.str
     """The tokenloom release that it runs."""
     @_builtins.property
-    def models(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]: ...
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]:
+        """The base comes before its adapters."""
+
     @_builtins.property
     def load(self) -> Global___Load: ...
     def __init__(
@@ -108,6 +110,7 @@ class Load(_message.Message):
     RECENT_PREFIXES_FIELD_NUMBER: _builtins.int
     STANDBY_FOR_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_COPIED_FIELD_NUMBER: _builtins.int
+    LOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Generations in the batch."""
     waiting: _builtins.int
@@ -134,6 +137,10 @@ class Load(_message.Message):
     def standby_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Checksums of other workers' generations whose contexts it holds. A routing hint, as above."""
 
+    @_builtins.property
+    def loaded_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Checksums of the adapters that are in memory. A routing hint, as above."""
+
     def __init__(
         self,
         *,
@@ -147,10 +154,11 @@ class Load(_message.Message):
         recent_prefixes: _abc.Iterable[_builtins.int] | None = ...,
         standby_for: _abc.Iterable[_builtins.int] | None = ...,
         cache_tokens_copied: _builtins.int = ...,
+        loaded_adapters: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "generated_tokens", b"generated_tokens", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "generated_tokens", b"generated_tokens", "loaded_adapters", b"loaded_adapters", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -156,6 +156,7 @@ class Scheduler:
             sequence=sequence,
             wants_all_logits=bool(sequence.unscored) and end >= sequence.unscored.start,
             is_long=sequence.is_long,
+            adapter=sequence.adapter,
         )
 
     def _read_prompts(self, reading: list[Sequence], decoding: list[Chunk]) -> Plan:

@@ -57,6 +57,7 @@ class Sequence:
         owner: Owner = Owner(),  # noqa: B008 (a tuple)
         priority: int = 0,
         cache_salt: str = "",
+        adapter_id: str = "",
         guide: Guide | None = None,
         top_logprobs: int | None = None,
         first_unscored: int | None = None,
@@ -93,7 +94,11 @@ class Sequence:
         # For an embedding: the sum of the final states of the first `pooled` tokens.
         self.state_sum: Any = None
         self.pooled = 0
-        self._digests = [hashlib.sha256(cache_salt.encode()).digest()]
+        self.adapter_id = adapter_id  # its fingerprint
+        self.adapter: Any = None  # its weights, for as long as the sequence is in the engine
+        # No text holds the byte 0xFF, so no salt can name an adapter's blocks.
+        root = b"\xff%b\xff" % adapter_id.encode() if adapter_id else b""
+        self._digests = [hashlib.sha256(root + cache_salt.encode()).digest()]
 
     @property
     def generated(self) -> int:
@@ -124,7 +129,7 @@ class Sequence:
         self._digests = [hashlib.sha256(self._digests[0] + b"long").digest()]
 
     def digest(self, block_index: int) -> bytes:
-        """Names a full block by the salt and every token up to its end."""
+        """Names a full block by the adapter, the salt and every token up to its end."""
         for index in range(len(self._digests) - 1, block_index + 1):
             tokens = self.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
             self._digests.append(hashlib.sha256(self._digests[-1] + tokens.tobytes()).digest())

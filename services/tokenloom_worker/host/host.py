@@ -12,11 +12,18 @@ from tokenloom.internal.rpc.deadlines import deadline_of
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import registry_pb2
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.rpc.session import Emit
 from tokenloom_service.telemetry.logs import RequestLog
 from tokenloom_worker.host.admission import Admission, CallLimit
 from tokenloom_worker.host.monitor import WorkerMonitor
-from tokenloom_worker.host.runtime import TICK_SECONDS, BaseGeneration, Runtime, log_failure
+from tokenloom_worker.host.runtime import (
+    TICK_SECONDS,
+    BaseGeneration,
+    Runtime,
+    ServesAdapters,
+    log_failure,
+)
 from tokenloom_worker.host.threads import current_owner
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.settings import WorkerSettings
@@ -41,7 +48,8 @@ class Host:
         self.runtime = runtime
         self.monitor = monitor
         self.draining = False
-        self._by_name = dict.fromkeys(runtime.info.names, runtime)
+        self._adapters = runtime.adapters if isinstance(runtime, ServesAdapters) else ()
+        self._adapter_by_name = {name: info for info in self._adapters for name in info.names}
         self._embed_calls = CallLimit("Embed", MAX_EMBED_CALLS)
         self._reader_timeout = settings.reader_timeout
         self._loop = asyncio.get_running_loop()
@@ -64,15 +72,25 @@ class Host:
             return registry_pb2.WORKER_STATE_DRAINING
         return registry_pb2.WORKER_STATE_READY
 
+    @property
+    def models(self) -> list[Model]:
+        """The runtime's own comes first."""
+        return [self.runtime.info, *self._adapters]
+
     def check_healthy(self) -> None:
         if ailment := self.runtime.ailment:
             raise Reason.UNHEALTHY.error(ailment)
 
-    def runtime_for(self, name: str) -> Runtime:
+    def model_named(self, name: str) -> Model:
         """A request that was sent straight to a worker may leave the model's name out."""
-        if name and name not in self._by_name:
-            raise failures.unknown_model(name, list(self._by_name))
-        return self._by_name[name] if name else self.runtime
+        own = self.runtime.info
+        if name and name not in own.names and name not in self._adapter_by_name:
+            raise failures.unknown_model(name, [*own.names, *self._adapter_by_name])
+        return self._adapter_by_name.get(name, own)
+
+    def runtime_for(self, name: str) -> Runtime:
+        self.model_named(name)
+        return self.runtime
 
     def load(self) -> registry_pb2.Load:
         load = self.runtime.load()

@@ -57,7 +57,7 @@ async def run_worker(
     listing = registry_pb2.Worker(
         id=host.id,
         address=address,
-        models=[host.runtime.info],
+        models=host.models,
         state=host.state,
         load=host.load(),
         version=__version__,

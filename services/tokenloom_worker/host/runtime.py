@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, runtime_checkable
 
 import grpc
@@ -73,6 +73,14 @@ class SharesBlocks(Protocol):
         """Until this is called, the runtime knows of no replica."""
 
     async def stand_by(self, request: StandByRequest) -> StandByResponse: ...
+
+
+@runtime_checkable
+class ServesAdapters(Protocol):
+    """A runtime that finds a request's adapter by the name of the request's model."""
+
+    @property
+    def adapters(self) -> Sequence[model_pb2.Model]: ...
 
 
 class BaseGeneration(ABC):

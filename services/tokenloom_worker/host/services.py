@@ -26,11 +26,11 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=[self._host.runtime.info])
+        return pb.ListModelsResponse(models=self._host.models)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         async with reports_failures(context):
-            return pb.DescribeResponse(model=self._host.runtime_for(request.model).info)
+            return pb.DescribeResponse(model=self._host.model_named(request.model))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._host.monitor.unary("Tokenize", context):

@@ -117,6 +117,15 @@ class Indexer:
 
 
 @dataclass(frozen=True)
+class Adaptable:
+    """The projections in one matrix, of which a chunk's adapter may change some."""
+
+    targets: tuple[int | None, ...]  # each one's number among the adapters' targets
+    outputs: tuple[int, ...]
+    most_rank: int
+
+
+@dataclass(frozen=True)
 class Experts(Generic[Matrix]):
     gated: Sequence[Matrix]  # from `pack_gated`
     down: Sequence[Matrix]
@@ -187,6 +196,9 @@ class FullGraph(Graph[Matrix, Rows], Protocol[Matrix, Rows]):
     def output(
         self, x: Rows, norm: Norm | None, head: Matrix, scale: float, softcap: float | None
     ) -> None: ...
+
+    def adaptable(self, matrix: Matrix, parts: Adaptable) -> Matrix:
+        """A product with the result adds each row's low-rank update, before any activation."""
 
     def copy(self, x: Rows, out: Rows) -> None: ...
 

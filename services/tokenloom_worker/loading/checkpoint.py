@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from tokenloom.v1.generate_pb2 import Parameters
 from tokenloom_service.findings import SETUP, Fault, Finding
+from tokenloom_worker import progress
 from tokenloom_worker.checkpoint import defaults
 from tokenloom_worker.checkpoint.config import (
     Kind,
@@ -25,6 +27,8 @@ from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.resolve import Source, resolve
 from tokenloom_worker.checkpoint.stored import StoredModel
 from tokenloom_worker.loading import gguf, sizing
+from tokenloom_worker.loading.adapters.batching import batched_folders, naming
+from tokenloom_worker.loading.adapters.stored import Intake, StoredAdapter
 from tokenloom_worker.loading.backends import choice
 from tokenloom_worker.loading.gpu_check.check import check_kernels
 from tokenloom_worker.loading.gpu_check.trial import Trial
@@ -46,6 +50,7 @@ log = logging.getLogger(__name__)
 class Location(NamedTuple):
     source: Source
     placement: Placement
+    adapters: Sequence[StoredAdapter] = ()  # of --adapters
 
 
 @dataclass
@@ -98,15 +103,26 @@ def place(settings: WorkerSettings) -> Placement:
 @explaining("files", "finding the checkpoint")
 def locate(settings: WorkerSettings, placement: Placement | None = None) -> Location:
     """Call it in the main thread, where a signal can clean up after a download."""
-    settings.names()  # a bad name or device is refused before the download
+    settings.adapter_names()  # a bad name or device is refused before the download
     if placement is None:  # a caller that has one reports its warning itself
         placement = place(settings)
         if placement.warning:
             log.warning("%s", placement.warning)
     trust = settings.trust_remote_code
+    source = resolve(settings.model, settings.revision, settings.base_model, trust)
     return Location(
-        resolve(settings.model, settings.revision, settings.base_model, trust), placement
+        source, placement, _take_adapters(settings, source) if settings.adapters else ()
     )
+
+
+def _take_adapters(settings: WorkerSettings, source: Source) -> list[StoredAdapter]:
+    intake, adapters = Intake(default_folder().parent), []
+    folders = batched_folders(settings, source.adapter or source.folder)
+    with progress.reporting("reading the adapters", lambda: f"{len(adapters)} of {len(folders)}"):
+        for folder, names in folders:
+            with naming(names[0]):
+                adapters.append(intake.take(folder, names))
+    return adapters
 
 
 @explaining("files", "opening the checkpoint")
@@ -119,7 +135,7 @@ def open_checkpoint(
     reference is a transformers model. It is not hashed, and is widened to float32 if there is room.
     `afresh` reads the weights, and compares layers with transformers, whatever is remembered.
     """
-    (source, placement), trust = location, settings.trust_remote_code
+    (source, placement, adapters), trust = location, settings.trust_remote_code
     placement.configure_libraries()
     opened_ns = time.time_ns()
     in_gguf = open_gguf(source.folder) if source.is_gguf else None
@@ -127,6 +143,11 @@ def open_checkpoint(
     if not quantised.packing_of(config):
         quantised.check_loadable(config)
     lack = choice.lack_for_adapters(config) if source.adapter else ""
+    if adapters and kind != Kind.CAUSAL:
+        message = f"--adapters needs a causal language model, and {settings.model} is not one"
+        raise Fault("adapter", message, "Serve each as a MODEL, which merges it.", SETUP)
+    if adapters and placement.on_gpu:
+        lack = "GPU kernels for --adapters"
     why_not_tuned = choice.why_not_tuned(
         config, kind, placement, settings.engine, settings.quantize, lack
     )

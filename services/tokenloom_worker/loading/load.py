@@ -2,6 +2,8 @@
 
 import logging
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.engine.cache.states import SLOTS_PER_SEQUENCE
 from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
+from tokenloom_worker.loading.adapters import fitting
+from tokenloom_worker.loading.adapters.stored import StoredAdapter
 from tokenloom_worker.loading.backends import pooling, tuned
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import (
@@ -27,6 +31,7 @@ from tokenloom_worker.loading.fingerprint import fingerprint, short_digest
 from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.loading.weights import dtype_name
+from tokenloom_worker.models.adapters import Targets, adaptable_shapes
 from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -37,11 +42,11 @@ _ASK_THE_DOCTOR = "Run `tokenloom doctor` on it, which tells a fault in the chec
 
 def load(settings: WorkerSettings, location: Location | None = None) -> LoadedModel:
     started = time.monotonic()
-    checkpoint = open_checkpoint(settings, location or locate(settings))
+    checkpoint = open_checkpoint(settings, location := location or locate(settings))
     _report(checkpoint.findings)
     remedy = _ASK_THE_DOCTOR if checkpoint.why_not_tuned else REPORT_IT
     with explaining("serving path", f"starting this {checkpoint.config.model_type} model", remedy):
-        model = serve_checkpoint(checkpoint, settings)
+        model = serve_checkpoint(checkpoint, settings, location.adapters)
     placement = checkpoint.placement
     where = placement.device if placement.on_gpu else f"{placement.threads} threads"
     log.info(
@@ -50,13 +55,18 @@ def load(settings: WorkerSettings, location: Location | None = None) -> LoadedMo
         *(model.info.context_length, _cache_in_words(model)),
         model.backend.description,
     )
+    if model.adapters:
+        size = sum(adapter.size for adapter in model.adapters) / 2**20
+        log.info("%d adapters, of %.0f MiB, load as they are used", len(model.adapters), size)
     return model
 
 
-def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> LoadedModel:
+def serve_checkpoint(
+    checkpoint: Checkpoint, settings: WorkerSettings, adapters: Sequence[StoredAdapter] = ()
+) -> LoadedModel:
     """The backend takes `checkpoint.model` over, so it is None afterwards."""
     info, loaded_dtype = _describe(checkpoint, settings), dtype_name(checkpoint.model.dtype)
-    backend = _build_backend(checkpoint, info.context_length, settings)
+    backend = _build_backend(checkpoint, info.context_length, settings, adapters)
     checkpoint.model, on_gpu = None, checkpoint.placement.on_gpu
     _warn_of_idle_options(checkpoint, backend, settings)
     info.capabilities.extend([*backend.capabilities, *_text_capabilities(checkpoint)])
@@ -80,7 +90,7 @@ def serve_checkpoint(checkpoint: Checkpoint, settings: WorkerSettings) -> Loaded
     info.embedding_dimensions = len(vector)
     info.capabilities.extend([pb.CAPABILITY_EMBED] if len(vector) else [])
     info.load_time.GetCurrentTime()
-    return model
+    return replace(model, adapters=[fitting.describe(adapter, info) for adapter in adapters])
 
 
 def _describe(checkpoint: Checkpoint, settings: WorkerSettings) -> pb.Model:
@@ -105,15 +115,23 @@ def _form_of_weights(checkpoint: Checkpoint) -> str:
     return dtype_name(checkpoint.model.dtype)
 
 
-def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSettings) -> Backend:
+def _build_backend(
+    checkpoint: Checkpoint,
+    context: int,
+    settings: WorkerSettings,
+    adapters: Sequence[StoredAdapter],
+) -> Backend:
     cache_dtype = _cache_dtype(checkpoint, settings)
     if checkpoint.why_not_tuned:
         from tokenloom_worker.loading.backends import hf  # its imports take most of a second
 
-        return hf.build(checkpoint)
+        return hf.build(checkpoint, adapters)
     placement = checkpoint.placement
     limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
-    weights, stored = checkpoint.model, checkpoint.stored
+    weights, stored, targets = checkpoint.model, checkpoint.stored, None
+    if adapters:
+        modules = fitting.targets_of(adapters, adaptable_shapes(weights.spec))
+        targets = Targets(weights.spec, modules, max(adapter.rank for adapter in adapters))
     return tuned.build(
         weights,
         stored,
@@ -122,6 +140,7 @@ def _build_backend(checkpoint: Checkpoint, context: int, settings: WorkerSetting
         limits,
         checkpoint.vocab_size,
         checkpoint.cached,
+        targets,
     )
 
 

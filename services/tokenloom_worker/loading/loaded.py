@@ -1,7 +1,8 @@
 """What loading hands to a runtime. Importing this module does not import torch."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.findings import Finding
@@ -24,6 +25,15 @@ class EngineConfig:
     draft_tokens: int = 0  # only a batch-invariant network can check drafts and change no token
 
 
+@dataclass(frozen=True)
+class ServedAdapter:
+    """It is in memory only while it is in use."""
+
+    info: Model
+    size: int  # in bytes
+    read: Callable[[], Mapping[str, Any]]  # for the backend's AdapterLoader. May raise a Fault
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     info: Model
@@ -33,3 +43,4 @@ class LoadedModel:
     engine: EngineConfig
     on_gpu: bool
     non_finite: Finding  # what to tell the user if the model gives NaN or infinite values
+    adapters: Sequence[ServedAdapter] = ()

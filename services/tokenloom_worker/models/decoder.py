@@ -17,6 +17,7 @@ from tokenloom_worker.kernels.interface import (
     RecurrenceShape,
     Rows,
 )
+from tokenloom_worker.models.adapters import Targets
 from tokenloom_worker.models.recording.attention import attend, recur
 from tokenloom_worker.models.recording.feed_forward import feed_forward
 from tokenloom_worker.models.recording.recorder import Recorder
@@ -60,9 +61,10 @@ def record(
     context: int,
     graph: Graph[Matrix, Rows],
     task: str = "loading the layers",
+    targets: Targets | None = None,
 ) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
-    r, spec = Recorder(weights, shard, context, graph), weights.spec
+    r, spec = Recorder(weights, shard, context, graph, targets), weights.spec
     matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     with progress.reporting(task, lambda: progress.percent(r.packed_weights, total)):

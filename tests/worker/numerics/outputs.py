@@ -19,12 +19,16 @@ from harness.checkpoints import tiny_model, tuned
 from harness.encoded import product, random_blocks
 from tokenloom_worker import numerics
 from tokenloom_worker.batch import Chunk
+from tokenloom_worker.checkpoint.files import DTYPES
+from tokenloom_worker.checkpoint.lora.files import Factor, Pair
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kernels.cpu.formats.cached import CACHE_FORMATS
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear
+from tokenloom_worker.models.adapters import Targets, adaptable_shapes
+from tokenloom_worker.models.families import decoder_spec
 
 RECORDED = Path(__file__).with_name("recorded.json")
 ENCODED = Encoding.__members__
@@ -56,6 +60,29 @@ def encoded_product(encoding):
     linear = Linear(random_blocks(encoding, 40, 512), None, WeightFormat.named(encoding.label))
     x = np.random.RandomState(0).randint(-999, 1000, (7, 512)) / 1024
     return product([linear], x).numpy().tobytes()
+
+
+def adapted_logits():
+    """A row with no adapter, and then factors of each width and of several ranks."""
+    model, random = tiny_model(head_dim=16, rope_parameters=rope()), np.random.RandomState(0)
+    for _, weight in sorted(model.named_parameters()):
+        weight.copy_(torch.from_numpy(random.randint(-999, 1000, weight.shape) / 4096))
+
+    def factor(dtype, *shape):
+        values = torch.from_numpy(random.randint(-99, 100, shape) / 512).to(DTYPES[dtype])
+        return Factor(values.view(torch.uint8).numpy().view(f"<u{values.itemsize}"), dtype)
+
+    shapes = adaptable_shapes(spec := decoder_spec(model.config))
+    graph = tuned(model, targets=(targets := Targets(spec, shapes, most_rank=19)))
+    ids = random.randint(0, 250, 12).tolist()
+    chunks = [Chunk(ids, 0, [0], True)]
+    for block, (dtype, rank) in enumerate({"F32": 19, "BF16": 8, "F16": 3}.items(), 1):
+        pairs = {
+            name: Pair(factor(dtype, rank, inputs), factor(dtype, outputs, rank), 1.7)
+            for name, (outputs, inputs) in shapes.items()
+        }
+        chunks.append(Chunk(ids, 0, [block], True, adapter=targets.load(pairs)))
+    return graph.forward(chunks).tobytes()
 
 
 def draws(**params):
@@ -136,6 +163,7 @@ CASES = {
         global_head_dim=32,
         rope_parameters={"sliding_attention": rope(2.0**8), "full_attention": rope()},
     ),
+    "adapters": adapted_logits,
     "draws": draws,
     "draws of another choice": partial(draws, choice_index=3),
     "top_k": partial(draws, top_k=50),

@@ -17,4 +17,4 @@ async def served_models(mesh: Mesh) -> list[Model]:
 
 async def replicas_of(mesh: Mesh, model: Model) -> list[Worker]:
     workers = await asyncio.to_thread(mesh.workers)
-    return [worker for worker in workers if worker.models[0].names[0] == model.names[0]]
+    return [w for w in workers if any(served.names[0] == model.names[0] for served in w.models)]

@@ -42,7 +42,7 @@ def model_entry(name: str, model: Model) -> shapes.ModelEntry:
         "owned_by": "tokenloom",
         "root": model.names[0],
         "max_model_len": model.context_length or None,
-        "parent": None,
+        "parent": model.parent or None,
         "permission": [],
         "providers": [provider],
         "architecture": {"input_modalities": ["text"]},

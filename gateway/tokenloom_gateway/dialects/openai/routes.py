@@ -1,6 +1,7 @@
 """OpenAI's routes, and the two for the tokenizer."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 
@@ -94,11 +95,18 @@ def _add_model_routes(router: APIRouter, mesh: Mesh) -> None:
         # chat-ui uses the first model by default.
         default = state_of(request).model_for(None)
         models = await served_models(mesh)
-        models.sort(key=lambda m: (default not in m.names, CAPABILITY_CHAT not in m.capabilities))
-        entries = {}
-        for name in (name for model in models for name in model.names):
+        models.sort(
+            key=lambda m: (
+                default not in m.names,
+                CAPABILITY_CHAT not in m.capabilities,
+                bool(m.parent),
+            )
+        )
+        entries, uses = {}, Counter(name for model in models for name in model.names)
+        for name, model in ((name, one) for one in models for name in one.names):
+            is_plain = model.parent and uses[name] == 1  # there may be a thousand such
             with suppress(TokenloomError):  # an alias that two models share names neither
-                entries[name] = model_entry(name, await describe(mesh, name))
+                entries[name] = model_entry(name, model if is_plain else await describe(mesh, name))
         return JSONResponse(shapes.ModelList(object="list", data=list(entries.values())))
 
     @router.get("/v1/models/{name:path}", **_gives(shapes.ModelEntry))

@@ -34,7 +34,7 @@ class ModelEntry(TypedDict):
     root: str
     max_model_len: int | None
     # FastChat's clients read these two, and chat-ui the next two.
-    parent: SkipJsonSchema[None]
+    parent: str | None
     permission: SkipJsonSchema[list[str]]
     providers: list[dict[str, Any]]
     architecture: dict[Literal["input_modalities"], list[str]]

@@ -101,7 +101,7 @@ class Mesh:
         """That model, or any."""
         with self._lock:
             usable = filter(self._replicas.usable, self._directory.routes)
-            return any(not name or name in m.names for r in usable for m in r.worker.models)
+            return any(route.models_named(name or "") for route in usable)
 
     def usable_workers(self) -> int:
         with self._lock:
@@ -110,7 +110,7 @@ class Mesh:
     def is_served(self, name: str) -> bool:
         """Never waits."""
         with self._lock:
-            return any(name in m.names for r in self._directory.routes for m in r.worker.models)
+            return any(name in route.names for route in self._directory.routes)
 
     def await_settled(self) -> None:
         """Waits until the list of workers is complete."""

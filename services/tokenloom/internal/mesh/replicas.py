@@ -7,7 +7,7 @@ from tokenloom.internal.mesh.call import Call
 from tokenloom.internal.mesh.links import Links
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.directory import Directory
-from tokenloom.internal.routing.prefixes import generation_checksum
+from tokenloom.internal.routing.prefixes import adapter_checksum, for_model, generation_checksum
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.internal.rpc.failures import broke_off
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
@@ -47,7 +47,10 @@ class Replicas:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
-        return choose_route(_standbys(call, suitable) or suitable, call.prefixes)
+        model = replicas[suitable[0]]
+        adapter = adapter_checksum(model) if model.parent else None
+        prefixes = for_model(call.prefixes, model)
+        return choose_route(_standbys(call, suitable) or suitable, prefixes, adapter)
 
     def awake(self, call: Call, may_restart: bool = True) -> Route | None:
         """A replica that is not silent, if there is any."""

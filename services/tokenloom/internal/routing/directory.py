@@ -98,12 +98,7 @@ class Directory:
 
     def replicas(self, name: str) -> dict[Route, Model]:
         """The workers that serve a model, at least one. An empty name means the only model."""
-        found = {
-            route: model
-            for route in self.routes
-            for model in route.worker.models
-            if not name or name in model.names
-        }
+        found = {route: model for route in self.routes for model in route.models_named(name)}
         if not found:
             raise self._missing(name)
         main_names = {model.names[0] for model in found.values()}

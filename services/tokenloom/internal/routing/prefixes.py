@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tokenloom.internal.rpc.transport import MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import Accepted, GenerationSpec
+from tokenloom.v1.model_pb2 import Model
 
 # About one block of tokens: nothing shorter is ever cached.
 SHORTEST_USEFUL_BYTES = 64
@@ -43,6 +44,19 @@ def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
         done, checksum = length, zlib.crc32(data[done:length], checksum)
         prefixes.append(Prefix(length, checksum))
     return prefixes
+
+
+def adapter_checksum(model: Model) -> int:
+    """Names an adapter in Load.loaded_adapters."""
+    return zlib.crc32(model.names[0].encode())
+
+
+def for_model(prefixes: list[Prefix], model: Model) -> list[Prefix]:
+    """An adapter shares no cached block with its base or with another adapter."""
+    if not model.parent:
+        return prefixes
+    own = adapter_checksum(model)
+    return [Prefix(length, checksum ^ own) for length, checksum in prefixes]
 
 
 def generation_checksum(spec: GenerationSpec, accepted: Accepted) -> int:

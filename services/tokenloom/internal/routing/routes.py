@@ -1,15 +1,16 @@
-"""Chooses a replica: the one that has the input cached, unless it is much busier."""
+"""Chooses a replica: one with the input cached or the adapter loaded, unless it is much busier."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenloom.internal.routing.prefixes import SHORTEST_USEFUL_BYTES, Prefix, RecentPrefixes
-from tokenloom.v1.model_pb2 import CAPABILITY_RESUME
+from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, Model
 from tokenloom.v1.registry_pb2 import Worker
 
 # How many more generations than the idlest replica a cached prefix is worth.
 _LEAST_SLACK, _MOST_SLACK, _BYTES_PER_SLACK = 2, 8, 512
+_ADAPTER_SLACK = 4  # and a loaded adapter
 
 
 @dataclass(eq=False)
@@ -24,6 +25,9 @@ class Route:
     last_chosen: int = 0
     reported_prefixes: frozenset[int] | None = None
     own_prefixes: RecentPrefixes = field(default_factory=lambda: RecentPrefixes(128))
+    # Those that it was sent to since the report before last, which may not show them yet.
+    own_adapters: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
+    _places: dict[str, int] | None = None  # in `worker.models`, by name
 
     @property
     def address(self) -> str:
@@ -46,8 +50,30 @@ class Route:
     def full(self) -> bool:
         return 0 < self.worker.load.max_running <= self.load
 
+    @property
+    def names(self) -> Mapping[str, int]:
+        """All that it serves, each with its model's place."""
+        if self._places is None:
+            named = [list(model.names) for model in self.worker.models]
+            aliases = {name: place for place, names in enumerate(named) for name in names[1:]}
+            self._places = aliases | {names[0]: place for place, names in enumerate(named)}
+        return self._places
+
+    def models_named(self, name: str) -> Sequence[Model]:
+        """An empty name means all, except adapters that are listed after their base."""
+        models = self.worker.models
+        if name:
+            return [models[self.names[name]]] if name in self.names else []
+        return (
+            models[:1] if len(models) > 1 and models[1].parent and not models[0].parent else models
+        )
+
     def take_report(self, worker: Worker) -> None:
         load = worker.load
+        # A worker's adapters are fixed, and may be a thousand. A gateway may show other ones.
+        if self.gateway or not 1 < len(worker.models) == len(self.worker.models):
+            self._places = None
+        self.own_adapters = self.own_adapters[1], set()
         self.worker, self.reported_prefixes = worker, None
         self.others_calls = max(0, load.running + load.waiting + load.paused - self.own_calls)
 
@@ -59,26 +85,41 @@ class Route:
                 return length
         return 0
 
+    def has_loaded(self, adapter: int) -> bool:
+        return any(
+            adapter in known for known in (*self.own_adapters, self.worker.load.loaded_adapters)
+        )
 
-def choose_route(routes: Sequence[Route], prefixes: Sequence[Prefix]) -> Route:
+
+def choose_route(
+    routes: Sequence[Route], prefixes: Sequence[Prefix], adapter: int | None = None
+) -> Route:
+    """`adapter` is the checksum of the request's model, if that is one."""
     idlest = min(routes, key=lambda route: (route.full, route.load, route.last_chosen))
     chosen = idlest
-    if len(routes) > 1 and prefixes and prefixes[-1].length >= SHORTEST_USEFUL_BYTES:
+    # The tie-break depends on the request alone, so gateways agree before any report tells them.
+    heads = (p.checksum for p in prefixes if p.length >= SHORTEST_USEFUL_BYTES)
+    head = next(heads, None) if adapter is None else adapter
+    if len(routes) > 1 and head is not None:
         cached = {route: route.cached_bytes(prefixes) for route in routes}
-        worthwhile = [r for r in routes if _worth_the_wait(r, cached[r], idlest)]
-        # The tie-break depends on the input alone, so gateways agree before any report tells them.
-        head = next(p.checksum for p in prefixes if p.length >= SHORTEST_USEFUL_BYTES)
-        chosen = min(worthwhile, key=lambda r: (-cached[r], r.load, _rendezvous(r, head)))
+        loaded = {route for route in routes if adapter is not None and route.has_loaded(adapter)}
+        worthwhile = [r for r in routes if _worth_the_wait(r, cached[r], r in loaded, idlest)]
+        chosen = min(
+            worthwhile, key=lambda r: (-cached[r], r not in loaded, r.load, _rendezvous(r, head))
+        )
+    if adapter is not None:
+        chosen.own_adapters[1].add(adapter)
     chosen.last_chosen = max(route.last_chosen for route in routes) + 1
     chosen.own_prefixes.add(prefixes)
     return chosen
 
 
-def _worth_the_wait(route: Route, cached_bytes: int, idlest: Route) -> bool:
+def _worth_the_wait(route: Route, cached_bytes: int, has_adapter: bool, idlest: Route) -> bool:
     if route.full and not idlest.full:
         return False
-    slack = min(_MOST_SLACK, _LEAST_SLACK + cached_bytes // _BYTES_PER_SLACK) + idlest.load // 4
-    return route.load <= idlest.load + (slack if cached_bytes else 0)
+    slack = min(_MOST_SLACK, _LEAST_SLACK + cached_bytes // _BYTES_PER_SLACK) if cached_bytes else 0
+    slack = max(slack, _ADAPTER_SLACK * has_adapter)
+    return route.load <= idlest.load + (slack and slack + idlest.load // 4)
 
 
 def _rendezvous(route: Route, checksum: int) -> bytes:

@@ -18,6 +18,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 UNSUPPORTED = ("unsupported_parameter", "unsupported_operation")
 
 # In a message, the names of models follow this. A gateway replaces them for a key with `models`.
+_MOST_NAMED = 20  # a worker may have a thousand adapters
 MODELS_SERVED = "; these are: "
 
 _TRAILER = "tokenloom-failed-bin"
@@ -102,7 +103,8 @@ def unknown_model(name: str, served: list[str]) -> TokenloomError:
 
 
 def models_served(names: list[str]) -> str:
-    return f"{MODELS_SERVED}{', '.join(names)}" if names else ""
+    more = f" and {rest} more" if (rest := len(names[_MOST_NAMED:])) else ""
+    return f"{MODELS_SERVED}{', '.join(names[:_MOST_NAMED])}{more}" if names else ""
 
 
 def quoted(text: str) -> str:

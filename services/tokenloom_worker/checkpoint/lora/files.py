@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
+import mmap
 import re
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tokenloom_service.findings import SETUP, Fault
 from tokenloom_worker.checkpoint.faults import COPY_AGAIN, blaming, read_json, refuse_pointers
@@ -39,6 +39,22 @@ class StoredPair(NamedTuple):
     scale: float
 
 
+class Factor(NamedTuple):
+    bits: Any  # a NumPy array of unsigned integers, since NumPy has no bfloat16
+    dtype: str
+
+
+class Pair(NamedTuple):
+    """A StoredPair that has been read."""
+
+    a: Factor
+    b: Factor
+    scale: float
+
+
+Shapes = dict[str, tuple[int, int]]  # modules' outputs and inputs, by bare name
+
+
 def bare_name(module: str) -> str:
     """The same whether the decoder was trained alone, under its head or in a vision model."""
     return _WRAPPERS.sub("", module, count=1)
@@ -56,19 +72,22 @@ def read_config(folder: Path) -> LoraConfig:
     return LoraConfig(read_json(path))
 
 
-def read_header(file: BinaryIO) -> dict[str, StoredTensor]:
-    size, tensors = os.fstat(file.fileno()).st_size, {}
-    damaged = Fault("files", f"{file.name} is cut short or damaged, at {size} bytes", COPY_AGAIN)
+def read_header(file: BinaryIO | mmap.mmap, path: Path) -> dict[str, StoredTensor]:
+    file.seek(0, 2)
+    size, tensors = file.tell(), {}
+    file.seek(0)
+    damaged = Fault("files", f"{path} is cut short or damaged, at {size} bytes", COPY_AGAIN)
     if (length := int.from_bytes(file.read(8), "little")) > min(size - 8, _MOST_HEADER_BYTES):
         raise damaged
-    with blaming("files", file.name, we_parse=True):
+    with blaming("files", path, we_parse=True):
         for name, entry in json.loads(file.read(length)).items():
             if name == "__metadata__":
                 continue
             start, end = (8 + length + offset for offset in entry["data_offsets"])
             tensor = StoredTensor(entry["dtype"], tuple(entry["shape"]), start, end - start)
-            wanted = math.prod(tensor.shape) * VALUE_BYTES.get(tensor.dtype, 0)
-            if not 8 + length <= start <= end <= size or wanted not in (0, tensor.size):
+            width = VALUE_BYTES.get(tensor.dtype)
+            fills = not width or width * math.prod(tensor.shape) == tensor.size
+            if not (fills and 8 + length <= start <= end <= size):
                 raise damaged
             tensors[name] = tensor
     return tensors
@@ -86,7 +105,7 @@ def why_not_pairs(tensors: dict[str, StoredTensor]) -> str:
             return f"it holds a whole tensor, {name}"
         if _ROUTED.search(factor["module"]):
             return "it changes experts or their router"
-        if len(tensor.shape) != 2 or tensor.dtype not in VALUE_BYTES:
+        if len(tensor.shape) != 2 or not tensor.size or tensor.dtype not in VALUE_BYTES:
             return f"its {name} is not a matrix of 16-bit or 32-bit floats"
     return ""
 

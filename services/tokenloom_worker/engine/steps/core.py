@@ -39,6 +39,7 @@ class EngineCore:
     def remove(self, sequence: Sequence) -> None:
         self._unscheduled.discard(sequence)
         self._scheduler.remove(sequence)
+        sequence.adapter = None  # the sequence itself may linger until a garbage collection
 
     def grant(self, sequence: Sequence, tokens: int) -> None:
         sequence.credit += tokens

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -20,6 +21,7 @@ from tokenloom_worker.kernels.cpu.packing import Packed, matrices_of
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Tasks
 from tokenloom_worker.kernels.interface import (
     Activation,
+    Adaptable,
     Experts,
     Indexer,
     RecurrenceShape,
@@ -31,6 +33,9 @@ class FullCpuGraph(CpuGraph):
     def columns(self, x: Rows, first: int, width: int) -> Rows:
         assert first + width <= x.width
         return Rows(x.values[:, first:], x.stride, width)
+
+    def adaptable(self, matrix: Packed, parts: Adaptable) -> Packed:
+        return replace(matrix, adaptable=parts)
 
     def copy(self, x: Rows, out: Rows) -> None:
         assert x.width == out.width

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from tokenloom_worker.kernels.cpu.formats import FORMATS, int8
 from tokenloom_worker.kernels.cpu.formats.base import RowForm
 from tokenloom_worker.kernels.cpu.formats.coded.rows import RUN, RUN_FLOATS
 from tokenloom_worker.kernels.cpu.layout import Layout
-from tokenloom_worker.kernels.cpu.ops import linear, rows
+from tokenloom_worker.kernels.cpu.ops import linear, low_rank, rows
 from tokenloom_worker.kernels.cpu.ops.attention import attend, rope, softmax
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Ending, Epilogue
 from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, matrices_of, round_up
@@ -84,21 +85,25 @@ class CpuGraph:
         self._program.add(rows.add_normed_rows, normed, Tasks())
 
     def linear(self, x: Rows, matrix: Packed, out: Rows) -> None:
+        updates = self._updates(x, matrix)
         first = 0  # from left to right, since a product also stores its padding
         for part in (matrix, *matrix.following):
-            self._multiply(x, part, Rows(out.values[:, first:], out.stride, part.width), Epilogue())
+            own = Rows(out.values[:, first:], out.stride, part.width)
+            self._multiply(x, part, own, Epilogue(), _from_column(updates, first))
             first += part.width
         assert first == out.width
 
     def add_linear(self, x: Rows, matrix: Packed, total: Rows, scale: float) -> None:
-        self._multiply(x, matrix, total, Epilogue(Ending.ADD, scale))
+        self._multiply(x, matrix, total, Epilogue(Ending.ADD, scale), self._updates(x, matrix))
 
     def gated_linear(self, x: Rows, matrix: Packed, out: Rows, activation: Activation) -> None:
         if not matrix.following:
-            self._multiply(x, matrix, out, Epilogue(Ending.GATE, activation=activation))
+            updates = self._updates(x, matrix, (0, LANES), GROUP_COLUMNS)
+            self._multiply(x, matrix, out, Epilogue(Ending.GATE, activation=activation), updates)
             return
-        self._multiply(x, matrix, gate := self._shared("gate", out.width, 1), Epilogue())
-        self._multiply(x, matrix.following[0], out, Epilogue())
+        updates = self._updates(x, matrix, (0, second := round_up(out.width, GROUP_COLUMNS)))
+        self._multiply(x, matrix, gate := self._shared("gate", out.width, 1), Epilogue(), updates)
+        self._multiply(x, matrix.following[0], out, Epilogue(), _from_column(updates, second))
         self._program.add(rows.gate_rows, rows.Gated(gate, out, activation), Tasks())
 
     def rotate_and_cache(
@@ -147,7 +152,7 @@ class CpuGraph:
         self._logits = self._own_logits = self.rows(head.width)
         program.add(rows.norm_output_rows, _normed(x, norm, self._normed), Tasks(Count.OUTPUT_ROWS))
         epilogue = Epilogue(scale=scale, limit=softcap or 0)
-        self._multiply(self._normed, head, self._logits, epilogue, Count.LOGIT_ROWS)
+        self._multiply(self._normed, head, self._logits, epilogue, count=Count.LOGIT_ROWS)
         if self.ranks.count > 1:
             self._logits = self._whole_of(self._own_logits, self._vocab_size)
         self._last_stage = program.cut()
@@ -189,16 +194,45 @@ class CpuGraph:
     def _join(self, part: Rows, whole: Rows, count: int) -> None:
         self.ranks.join(*(torch.from_numpy(_filled(rows, count)) for rows in (part, whole)))
 
+    def _updates(
+        self, x: Rows, matrix: Packed, firsts: Sequence[int] = (), spacing: int = LANES
+    ) -> Rows | None:
+        """What adapters add to the matrix's sums. By default its parts lie side by side there."""
+        if not (parts := matrix.adaptable):
+            return None
+        firsts = firsts or list(accumulate(parts.outputs[:-1], initial=0))
+        numbers = (-1 if number is None else number for number in parts.targets)
+        table = [(*part, spacing) for part in zip(numbers, parts.outputs, firsts, strict=True)]
+        # Only matrices of one layout share a buffer, so that its padding stays zero.
+        width = sum(round_up(outputs, GROUP_COLUMNS) for outputs in parts.outputs)
+        updates = self._shared(f"updates {parts.outputs} {firsts}", width, 1)
+        self._program.add(
+            low_rank.find_updates,
+            low_rank.Updates(x, updates, np.array(table, np.int64), len(table)),
+            Tasks(Count.ADAPTER_BATCHES, size=1, parts=len(table)),
+            low_rank.scratch_floats(x.width, parts.most_rank),
+        )
+        return updates
+
     def _multiply(
-        self, x: Rows, matrix: Packed, out: Rows, epilogue: Epilogue, count: int = Count.TOKENS
+        self,
+        x: Rows,
+        matrix: Packed,
+        out: Rows,
+        epilogue: Epilogue,
+        updates: Rows | None = None,
+        count: int = Count.TOKENS,
     ) -> None:
         assert (matrix.depth, matrix.width) == (x.width, out.width)
         x = self._as_input(x, matrix, Tasks(count))
         self._program.keep(matrix)
         task_groups = linear.groups_per_task(matrix.groups, self._threads)
+        product = linear.Product(x, out, matrices_of([matrix]), epilogue, task_groups, count)
+        if updates:
+            product = product._replace(updates=updates.values, update_stride=updates.stride)
         self._program.add(
             linear.multiply,
-            linear.Product(x, out, matrices_of([matrix]), epilogue, task_groups, count),
+            product,
             Tasks(count, linear.TASK_ROWS, matrix.groups // task_groups),
             linear.PRODUCT_SCRATCH_FLOATS,
         )
@@ -223,6 +257,10 @@ class CpuGraph:
 def _filled(x: Rows, count: int) -> NDArray[np.float32]:
     values: NDArray[np.float32] = x.values[:count, : x.width]
     return values
+
+
+def _from_column(x: Rows | None, first: int) -> Rows | None:
+    return x and x._replace(values=x.values[:, first:])
 
 
 def _floats(tensor: torch.Tensor) -> torch.Tensor:

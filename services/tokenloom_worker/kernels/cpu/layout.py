@@ -1,13 +1,14 @@
 """Lays a step's chunks out as rows, and groups the rows into the spans that attend together."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
 from tokenloom_worker.kernels.cpu.cache import CpuCache
 from tokenloom_worker.kernels.cpu.packing import aligned_zeros
-from tokenloom_worker.kernels.cpu.program import Count, Step
+from tokenloom_worker.kernels.cpu.program import ADAPTER_ROWS, Count, Step
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
 
@@ -39,7 +40,11 @@ class Layout:
         longest = min(self._span_tokens, max(2, tokens * self._kv_heads // (2 * self._threads)))
         ends, first_block, spans = [0] * len(chunks), None, columns.spans
         # Sequences with a common prefix become neighbours, and so can share a span.
-        for index, chunk in sorted(enumerate(chunks), key=lambda pair: pair[1].blocks[0]):
+        ordered = sorted(enumerate(chunks), key=lambda pair: pair[1].blocks[0])
+        if any(chunk.adapter for chunk in chunks):
+            ordered.sort(key=lambda pair: _adapter_address(pair[1]))
+            _add_adapters([chunk for _, chunk in ordered], columns)
+        for index, chunk in ordered:
             row = len(columns.token_ids)
             ends[index] = end = row + len(chunk.token_ids)
             self._add(chunk, columns)
@@ -54,6 +59,7 @@ class Layout:
         outputs += (r for c, e in placed if c.wants_states for r in range(e - len(c.token_ids), e))
         columns.counts.extend([1, tokens, logit_rows, len(outputs), len(chunks)])
         columns.counts.extend(self._attention_counts(len(spans) - 1, columns.positions))
+        columns.counts.append(len(columns.adapter_batches) // 2)
         columns.counts.extend([0] * (counts - len(Count)))
         step = Step._make(np.array(column, np.int64) for column in columns)
         assert self._cache.has(Pool.FULL, step.blocks)
@@ -95,3 +101,16 @@ class Layout:
         columns.chunks.extend([row, len(chunk.token_ids), chunk.drafted])
         columns.chunks.extend([slots.source, slots.target, len(columns.saves)])
         columns.saves.extend([*(number for pair in slots.saves for number in pair), -1])
+
+
+def _adapter_address(chunk: Chunk) -> int:
+    return chunk.adapter.address if chunk.adapter else 0
+
+
+def _add_adapters(chunks: list[Chunk], columns: Step) -> None:
+    for address, run in groupby(chunks, _adapter_address):
+        first = len(columns.adapters)
+        columns.adapters.extend(address for chunk in run for _ in chunk.token_ids)
+        end = len(columns.adapters)
+        for row in range(first, end, ADAPTER_ROWS) if address else ():
+            columns.adapter_batches.extend([row, min(ADAPTER_ROWS, end - row)])

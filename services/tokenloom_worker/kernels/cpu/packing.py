@@ -17,7 +17,7 @@ from tokenloom_worker.kernels.cpu.formats import FORMATS, tag_of
 from tokenloom_worker.kernels.cpu.ops.linear import GROUP_COLUMNS, Matrices
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.formats import WeightFormat
-from tokenloom_worker.kernels.interface import Linear, biases_of
+from tokenloom_worker.kernels.interface import Adaptable, Linear, biases_of
 
 _CACHE_LINE_BYTES = 64
 _PIECE_PANELS = 32
@@ -35,6 +35,7 @@ class Packed:
     order: torch.Tensor | None = None  # see Encoded
     # Further outputs, in other formats or orders. Each takes a product of its own.
     following: tuple["Packed", ...] = ()
+    adaptable: Adaptable | None = None
 
     @property
     def groups(self) -> int:

@@ -13,6 +13,7 @@ from tokenloom_worker.kernels.cpu.structs import Floats, Ints, type_of, words_of
 from tokenloom_worker.kernels.cpu.vector import Pointer, advance
 
 ROWS_PER_TASK = 8
+ADAPTER_ROWS = 8  # the most that share a pass over an adapter's weights
 
 
 class Count(IntEnum):
@@ -26,6 +27,7 @@ class Count(IntEnum):
     SPANS = 5
     SPAN_PARTS = 6  # the spans, times the number of tasks into which each is split
     SPLIT_SPANS = 7  # all of them, or 0
+    ADAPTER_BATCHES = 8
 
 
 class Step(NamedTuple):
@@ -42,6 +44,8 @@ class Step(NamedTuple):
     output_rows: Ints  # the rows that want logits, then those that want states
     chunks: Ints  # [chunks, len(ChunkField)], for recurrent layers
     saves: Ints  # each chunk's pairs of a position and a slot, and then a position of -1
+    adapters: Ints  # [rows]: the address of the row's adapter, or 0. Empty if no row has one
+    adapter_batches: Ints  # [batches, 2]: a first row, and a number of rows with one adapter
 
 
 class ChunkField(IntEnum):

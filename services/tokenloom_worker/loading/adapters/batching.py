@@ -1,10 +1,11 @@
 """Says which adapters can share a worker with their base. `serve` asks too, so no torch here."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tokenloom_service.findings import CHECKPOINT, Fault
+from tokenloom_service.findings import CHECKPOINT, SETUP, Fault
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.lora import files
 from tokenloom_worker.checkpoint.lora.entries import AdapterEntry
@@ -25,18 +26,29 @@ def why_not_batched(
     if not (entries := list(entries)):
         return {}
     folder = locate_text_files(base.model, base.revision)
-    return unbatched({entry: folder_of(entry) for entry in entries}, base, folder)
+    return _unbatched({entry: _folder_of(entry) for entry in entries}, base, folder)
 
 
-def folder_of(entry: AdapterEntry) -> Path:
+def batched_folders(base: WorkerSettings, base_folder: Path) -> list[tuple[Path, list[str]]]:
+    """Those of `base.adapters`, each with its names. Refuses one that must be merged."""
+    names = base.adapter_names()
+    folders = {entry: _folder_of(entry) for entry in names}
+    for entry, reason in _unbatched(folders, base, base_folder).items():
+        command = shlex.join(["tokenloom", "worker", entry.model, "--base-model", base.model])
+        remedy = f"Merge it in a worker of its own, as `tokenloom serve` does: `{command}`."
+        message = f"the adapter {entry.label} cannot be batched, as {reason}"
+        raise Fault("adapter", message, remedy, SETUP)
+    return [(folders[entry], names[entry]) for entry in names]
+
+
+def _folder_of(entry: AdapterEntry) -> Path:
     with naming(entry.label):
         return locate_adapter(entry.model, entry.revision)
 
 
-def unbatched(
+def _unbatched(
     folders: dict[AdapterEntry, Path], base: WorkerSettings, base_folder: Path
 ) -> dict[AdapterEntry, str]:
-    """As `why_not_batched`, for files that have been found."""
     with_config = base_folder if (base_folder / "config.json").is_file() else None
     text = BaseText(with_config, base.model, bool(base.chat_template))
     lack, reasons = _lack_of_base(base, base_folder), {}
@@ -66,7 +78,7 @@ def _lack_of(folder: Path) -> str:
     if not (path := folder / files.WEIGHTS).exists() and any(folder.glob("adapter_model.*")):
         return f"its weights are not in {files.WEIGHTS}"
     with blaming("files", path), path.open("rb") as file:
-        tensors = files.read_header(file)
+        tensors = files.read_header(file, path)
     if not (reason := files.why_not_pairs(tensors)):
         files.pairs_of(tensors, config)
     return reason
@@ -80,6 +92,8 @@ def _lack_of_base(base: WorkerSettings, folder: Path) -> str:
     if on_gpu and (base.quantize != "none" or base.engine == "tuned"):
         option = "--engine tuned" if base.engine == "tuned" else f"--quantize {base.quantize}"
         return f"{option} needs the tuned decoder, which batches adapters only on a CPU"
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        return "its base is itself an adapter"
     config = read_json(folder / "config.json") if folder.is_dir() else {}
     classes = [str(name) for name in config.get("architectures") or _CAUSAL_CLASSES]
     causal = any(name.endswith(_CAUSAL_CLASSES) for name in classes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tokenloom.v1 import model_pb2 as pb
-from tokenloom_worker.batch import Network
+from tokenloom_worker.batch import AdapterLoader, Network
 from tokenloom_worker.engine.sampling.readout import Runner
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.ranks.group import Ranks
@@ -26,6 +26,7 @@ class Backend:
     numerics: str  # what its bits depend on, besides the model and the dtype of its weights
     network: Network | None = None
     encoder: Encoder | None = None
+    adapters: AdapterLoader | None = None
     batch_invariant: bool = False
     device_runner: Runner | None = None  # without one, tokens are sampled on the CPU
     ranks: Ranks = field(default_factory=Ranks)

@@ -1,5 +1,6 @@
 """Runs a model in transformers, in the fastest way that computes it correctly."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,10 +8,13 @@ import transformers
 
 from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.config import Kind
+from tokenloom_worker.loading.adapters.fitting import targets_of
+from tokenloom_worker.loading.adapters.stored import StoredAdapter
 from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf import generic
+from tokenloom_worker.models.hf.adapters import MixedBatches, adaptable_shapes
 from tokenloom_worker.models.hf.cpu_products import pack_weights, speed_up_16_bit_products
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_prefix
@@ -20,8 +24,9 @@ from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_p
 _REVISION = 3
 
 
-def build(checkpoint: Checkpoint) -> Backend:
+def build(checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = ()) -> Backend:
     model, placement = checkpoint.model, checkpoint.placement
+    targets = targets_of(adapters, adaptable_shapes(model)) if adapters else None
     if not placement.on_gpu:
         speed_up_16_bit_products(model)
     elif native := getattr(torch.backends, "python_native", None):
@@ -44,4 +49,6 @@ def build(checkpoint: Checkpoint) -> Backend:
         encoder = Encoder(model.get_encoder())
         return backend("transformers, one sequence at a time", network=network, encoder=encoder)
     causal, how = generic.network_for(model, checkpoint.vocab_size)
-    return backend(f"transformers, {how}, as {checkpoint.why_not_tuned}", network=causal)
+    mixed = MixedBatches(causal, model, targets) if targets else None
+    description = f"transformers, {how}, as {checkpoint.why_not_tuned}"
+    return backend(description, network=mixed or causal, adapters=mixed)

@@ -22,6 +22,7 @@ from tokenloom_worker.loading.gguf import weights_as_stored
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.models import decoder
+from tokenloom_worker.models.adapters import Targets
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.rope import rotations
 from tokenloom_worker.models.shards import Shard
@@ -79,6 +80,7 @@ def build(
     limits: Limits,
     vocab_size: int,
     cached: PackedWeights | None = None,
+    targets: Targets | None = None,
 ) -> Backend:
     """`weights` are rank 0's. Every other rank opens `stored` for itself."""
     log.info("preparing kernels (the first start compiles them)")
@@ -88,7 +90,7 @@ def build(
     graph = start_ranks(
         count,
         placement.device,
-        partial(record, weights, placement, limits, cached=cached),
+        partial(record, weights, placement, limits, cached=cached, targets=targets),
         partial(_open_and_record, stored, quantize, placement, limits, cached),
     )
     split = "" if count == 1 else f", split between {count} ranks"
@@ -100,6 +102,7 @@ def build(
             arithmetic=torch.float32,
             numerics=numerics.name("cpu", *_numerics_of(weights), *rounding),
             network=graph,
+            adapters=targets,
             batch_invariant=True,
             ranks=graph.ranks,
         )
@@ -127,7 +130,9 @@ def record(
     limits: Limits,
     ranks: Ranks,
     cached: PackedWeights | None = None,
+    targets: Targets | None = None,
 ) -> "CpuGraph | CudaGraph":
+    assert not (targets and (placement.on_gpu or ranks.count > 1))
     if placement.on_gpu:
         from tokenloom_worker.loading.backends import on_gpu
 
@@ -140,7 +145,7 @@ def record(
     shard = Shard(ranks.index, ranks.count)
     if cached:
         cached.attach(weights, shard)
-    decoder.record(weights, shard, limits.context, graph)
+    decoder.record(weights, shard, limits.context, graph, targets=targets)
     return graph
 
 

@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Generic, cast
 
-from tokenloom_worker.kernels.interface import FullGraph, Graph, Linear, Matrix, Norm, Rows
+from tokenloom_worker.kernels.interface import (
+    Adaptable,
+    FullGraph,
+    Graph,
+    Linear,
+    Matrix,
+    Norm,
+    Rows,
+)
+from tokenloom_worker.models.adapters import Targets
 from tokenloom_worker.models.shards import Shard
 from tokenloom_worker.models.spec import ExpertSpec, LinearSpec, MlpSpec, NormSpec
 from tokenloom_worker.models.weights import DecoderWeights
@@ -11,13 +20,19 @@ from tokenloom_worker.models.weights import DecoderWeights
 
 class Recorder(Generic[Matrix, Rows]):
     def __init__(
-        self, weights: DecoderWeights, shard: Shard, context: int, graph: Graph[Matrix, Rows]
+        self,
+        weights: DecoderWeights,
+        shard: Shard,
+        context: int,
+        graph: Graph[Matrix, Rows],
+        targets: Targets | None = None,
     ) -> None:
         self.weights, self.spec, self.shard, self.context = weights, weights.spec, shard, context
         # needs.py keeps a model from a graph that lacks one of its operations.
         self.graph = cast(FullGraph[Matrix, Rows], graph)
         self.tables: dict[object, Any] = {}  # by position, for the layers to share
         self.packed_weights = 0  # so far, of the whole model
+        self._targets = targets
         self._buffers: dict[tuple[str, int], Rows] = {}
 
     def rows(self, purpose: str, width: int) -> Rows:
@@ -33,6 +48,10 @@ class Recorder(Generic[Matrix, Rows]):
         """`pack` is not called, and so nothing is read, if the weight cache has the matrix."""
         matrix: Matrix = self.weights.part((role, linears), pack)
         self.packed_weights += sum(linear.outputs * linear.inputs for linear in linears)
+        if (targets := self._targets) and any(linear in targets.numbers for linear in linears):
+            numbers, outputs = map(targets.numbers.get, linears), (m.outputs for m in linears)
+            parts = Adaptable(tuple(numbers), tuple(outputs), targets.most_rank)
+            return self.graph.adaptable(matrix, parts)
         return matrix
 
     def matrix(self, linear: LinearSpec) -> Matrix:

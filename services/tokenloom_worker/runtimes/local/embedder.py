@@ -1,6 +1,6 @@
 """Answers Embed a small batch at a time, so that a large request holds no other up for long."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Protocol
 
@@ -18,6 +18,8 @@ from tokenloom_worker.runtimes.local.errors import error_for
 
 _BATCH_TOKENS = 512  # padding included; a larger batch gains a CPU nothing
 _INLINE_VALUES = 16_384  # fewer values are quicker to pack than to hand to a thread
+
+Compute = Callable[[list[Ids], Owner, bool], Awaitable[Floats]]
 
 
 class Batches(Protocol):
@@ -38,13 +40,15 @@ class Embedder:
         self._model = model
         self._threads = TextPool("embed")
 
-    async def embed(self, request: EmbedRequest) -> EmbedResponse:
+    async def embed(self, request: EmbedRequest, compute: Compute | None = None) -> EmbedResponse:
+        """`compute` stands in for `batches.embed`."""
+        compute = compute or self.batches.embed
         owner, tokenize = current_owner(), partial(tokenize_inputs, request, self._model)
         inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
         vectors = np.empty((len(inputs), self._model.info.embedding_dimensions), np.float32)
         for batch in _group_by_length(inputs, self.batches.max_inputs):
             members = [inputs[index] for index in batch]
-            vectors[batch] = await self.batches.embed(members, owner, request.unnormalized)
+            vectors[batch] = await compute(members, owner, request.unnormalized)
         if vectors.size <= _INLINE_VALUES:
             return self._response(request, inputs, vectors)
         respond = partial(self._response, request, inputs, vectors)

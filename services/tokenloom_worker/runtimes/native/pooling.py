@@ -1,6 +1,8 @@
 """Embeds with a chat model: each input is a sequence whose final states are averaged."""
 
 import asyncio
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +26,20 @@ class PooledBatches:
         self._engine = engine
         self._awaited: dict[Sequence, asyncio.Future[Read | Dropped]] = {}
 
-    async def embed(self, inputs: list[Ids], owner: Owner, unnormalized: bool) -> Floats:
+    async def embed(
+        self,
+        inputs: list[Ids],
+        owner: Owner,
+        unnormalized: bool,
+        adapter_id: str = "",
+        adapter: Any = None,
+    ) -> Floats:
         # The salt keeps other callers from learning, through the prefix cache, what was embedded.
         params, salt = SamplingParams(max_tokens=0), f"embedded by {owner.caller}"
-        sequences = [Sequence(i, params, credit=1, owner=owner, cache_salt=salt) for i in inputs]
+        new = partial(Sequence, credit=1, owner=owner, cache_salt=salt, adapter_id=adapter_id)
+        sequences = [new(ids, params) for ids in inputs]
         for sequence in sequences:
+            sequence.adapter = adapter
             sequence.state_sum = np.zeros(self._model.info.embedding_dimensions)
             self._awaited[sequence] = asyncio.get_running_loop().create_future()
             self._engine.add(sequence)

@@ -4,14 +4,14 @@ import asyncio
 from functools import partial
 
 from tokenloom import TokenloomError
-from tokenloom.internal.routing.prefixes import RecentPrefixes, prefixes_of
+from tokenloom.internal.routing.prefixes import RecentPrefixes, for_model, prefixes_of
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.registry_pb2 import Load
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
-from tokenloom_worker.batch import BLOCK_TOKENS
+from tokenloom_worker.batch import BLOCK_TOKENS, Floats
 from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Outputs
@@ -19,13 +19,16 @@ from tokenloom_worker.engine.sampling.readout import HostRunner, Runner
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.engine.step_cost import StepCostModel
+from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.host.runtime import REPORTED_PREFIXES
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.loading.loaded import LoadedModel
 from tokenloom_worker.runtimes.encoder.batches import EncoderBatches
+from tokenloom_worker.runtimes.local.embed_inputs import Ids
 from tokenloom_worker.runtimes.local.embedder import Embedder
 from tokenloom_worker.runtimes.local.watchdog import Watchdog
+from tokenloom_worker.runtimes.native.adapters import Adapter, Adapters
 from tokenloom_worker.runtimes.native.generation import Generation
 from tokenloom_worker.runtimes.native.pooling import PooledBatches
 from tokenloom_worker.runtimes.native.standby.blocks import Blocks
@@ -45,6 +48,7 @@ class NativeRuntime:
         self, model: LoadedModel, stall_seconds: float, copy_share: float, grace_seconds: float
     ) -> None:
         self.info = model.info
+        self.adapters = [adapter.info for adapter in model.adapters]
         self.max_running = model.engine.max_running
         self._model = model
         self._loop = asyncio.get_running_loop()
@@ -58,6 +62,7 @@ class NativeRuntime:
         )
         (text := TextModel(model)).warm_up()
         self._preparer = Preparer(text)
+        self._adapters = Adapters(model)
         self._tokenizing = Tokenizing(model)
         self._pooled = PooledBatches(model, self._engine)
         # An encoder-decoder model embeds with its encoder alone.
@@ -87,16 +92,34 @@ class NativeRuntime:
         return await self._receiver.stand_by(request)
 
     def generate(self, start: pb.Start, timeline: Timeline) -> Generation:
-        may_hand_over = self._sender.may_hand_over
-        generation = Generation(start, timeline, self._model, self._engine, may_hand_over)
+        adapter = self._adapters.named(start.spec.model)
+        model = adapter.model if adapter else self._model
+        generation = Generation(start, timeline, model, self._engine, self._sender.may_hand_over)
         generation.add_end_callback(self._forget)
-        preparing = self._loop.create_task(self._preparer.prepare(start, generation.owner))
-        preparing.add_done_callback(partial(self._begin, generation))
+        if adapter:
+            self._adapters.hold(adapter)
+            generation.add_end_callback(lambda _: self._adapters.release(adapter))
+        preparing = self._loop.create_task(self._prepare(start, generation.owner, adapter))
+        preparing.add_done_callback(partial(self._begin, generation, model.info))
         self._live[generation] = preparing
         return generation
 
     async def embed(self, request: EmbedRequest) -> EmbedResponse:
-        return await self._embedder.embed(request)
+        if not (adapter := self._adapters.named(request.model)):
+            return await self._embedder.embed(request)
+        info = adapter.model.info
+
+        async def compute(inputs: list[Ids], owner: Owner, unnormalized: bool) -> Floats:
+            own = info.model_fingerprint, await self._adapters.weights(adapter, owner)
+            return await self._pooled.embed(inputs, owner, unnormalized, *own)
+
+        self._adapters.hold(adapter)
+        try:
+            response = await self._embedder.embed(request, compute)
+        finally:
+            self._adapters.release(adapter)
+        response.model = info.names[0]
+        return response
 
     async def tokenize(self, request: model_pb2.TokenizeRequest) -> model_pb2.TokenizeResponse:
         return await self._tokenizing.encode(request)
@@ -116,20 +139,32 @@ class NativeRuntime:
             generated_tokens=counts.generated_tokens,
             recent_prefixes=self._prefixes.checksums,
             standby_for=self._receiver.generations(),
+            loaded_adapters=self._adapters.loaded.values(),
             cache_tokens_copied=pool.copies * BLOCK_TOKENS,
         )
 
     def tick(self) -> None:
         self._watchdog.tick(self._engine.thread.current_step)
         self._sender.tick()
+        self._adapters.tick()
 
     def close(self, error: TokenloomError) -> None:
         self._fail_all(error)
         self._engine.thread.stop()
         self._preparer.close()
         self._sender.close()
+        self._adapters.close()
 
-    def _begin(self, generation: Generation, preparing: asyncio.Task[Prepared]) -> None:
+    async def _prepare(self, start: pb.Start, owner: Owner, adapter: Adapter | None) -> Prepared:
+        prepared = await self._preparer.prepare(start, owner, adapter and adapter.model.info)
+        if adapter:  # only now, so that a bad request loads nothing
+            resumed = start.HasField("resume")
+            prepared.sequence.adapter = await self._adapters.weights(adapter, owner, resumed)
+        return prepared
+
+    def _begin(
+        self, generation: Generation, info: model_pb2.Model, preparing: asyncio.Task[Prepared]
+    ) -> None:
         if preparing.cancelled():
             return
         try:
@@ -142,7 +177,7 @@ class NativeRuntime:
         else:
             if not generation.ended:
                 self._by_sequence[prepared.sequence] = generation
-                self._prefixes.add(prefixes_of(generation.start.spec))
+                self._prefixes.add(for_model(prefixes_of(generation.start.spec), info))
                 if self._scheduler.cache.shares_prefixes:  # or no replica can hold a context ready
                     self._sender.follow(prepared.sequence, generation.start, prepared.accepted)
                 generation.begin(prepared)

@@ -78,6 +78,7 @@ def prepare(
         owner=Owner.of(start.caller, start.request_id),
         priority=spec.priority,
         cache_salt=spec.cache_salt,
+        adapter_id=info.model_fingerprint if info.parent else "",
         guide=guide,
         top_logprobs=spec.logprobs.top if spec.HasField("logprobs") else None,
         first_unscored=resume.prompt_logprob_count if spec.logprobs.prompt else None,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tokenloom.v1.generate_pb2 import Start
+from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.threads import FairPool, TextPool, Ticket
 from tokenloom_worker.runtimes.pipeline.answer import SlowGrammarError, grammar_field
@@ -20,8 +21,8 @@ class Preparer:
         # A grammar's cost cannot be predicted, so every grammar first gets a short try.
         self._quick_grammars, self._slow_grammars = TextPool("grammar"), FairPool("slow-grammar")
 
-    async def prepare(self, start: Start, owner: Owner) -> Prepared:
-        spec, model = start.spec, self._model
+    async def prepare(self, start: Start, owner: Owner, adapter: Model | None = None) -> Prepared:
+        spec, model = start.spec, self._model.described_as(adapter) if adapter else self._model
         replay_bytes = _REPLAY_BYTES * len(start.resume.token_ids)
         ticket = Ticket(
             owner, start.ByteSize() + replay_bytes, spec.priority, start.HasField("resume")

@@ -1,8 +1,10 @@
 """The text side of a model that generates: all that preparing a request needs."""
 
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
 
+from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.runtimes.pipeline.served import ServedModel
 from tokenloom_worker.runtimes.pipeline.tokenizing import encode_input
 from tokenloom_worker.text.formats.answer_format import AnswerFormat
@@ -35,6 +37,12 @@ class TextModel:
     @cached_property
     def _own_guides(self) -> Guides:
         return self.guides.with_markers(self.grammar_markers(self.chat_format.answer_format))
+
+    def described_as(self, info: Model) -> "TextModel":
+        """For an adapter, which shares all that its base has built."""
+        adapted = copy(self)
+        adapted.info = info
+        return adapted
 
     def warm_up(self) -> None:
         """Builds now what would otherwise hold a serving worker's heartbeats up."""

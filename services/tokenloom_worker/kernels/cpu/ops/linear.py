@@ -10,7 +10,7 @@ from tokenloom_worker.kernels.cpu.formats.coded import rows as byte_rows
 from tokenloom_worker.kernels.cpu.jit import kernel
 from tokenloom_worker.kernels.cpu.ops.rows import gated, soft_capped
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
-from tokenloom_worker.kernels.cpu.structs import Ints
+from tokenloom_worker.kernels.cpu.structs import Floats, Ints
 from tokenloom_worker.kernels.cpu.tiles import (
     fits_one_tile,
     lookahead,
@@ -67,6 +67,8 @@ class Product(NamedTuple):
     task_groups: int
     counted: int  # the index of the count of rows or, with `batches`, of batches
     batches: Ints = None  # [batches, 3]: a matrix, a first row, and at most TASK_ROWS rows
+    updates: Floats = None  # [rows, update_stride]: what rows with an adapter add to their sums
+    update_stride: int = 0
 
 
 class Quantised(NamedTuple):
@@ -102,8 +104,11 @@ def multiply(op: Product, step: Step, task: int, sums: Pointer) -> None:
         count = rows * (batch + 1) // batches - first
     fits = fits_one_tile(op.matrices.tag, count, op.task_groups * GROUP_PANELS)
     together = op.task_groups if fits else 1
+    adapted = bool(op.updates) and step.counts[Count.ADAPTER_BATCHES.value] > 0
     for start in range(group, group + op.task_groups, together):
         _sum_groups(op, matrix, first, count, start, together, sums)
+        if adapted:
+            _add_updates(op, step, first, count, start, together, sums)
         for row in range(count):
             target = row_of(op.target, first + row)
             for index in range(together):
@@ -132,6 +137,19 @@ def _sum_groups(
     upcoming = advance(weights, lookahead(tag) if streams else panels * stride)
     x, x_stride, depth = row_of(op.source, first), op.source.stride, op.source.width
     multiply_add(tag, x, x_stride, count, weights, stride, panels, depth, sums, width, upcoming)
+
+
+@kernel
+def _add_updates(
+    op: Product, step: Step, first: int, count: int, group: int, groups: int, sums: Pointer
+) -> None:
+    width = groups * GROUP_COLUMNS
+    for row in range(count):
+        if step.adapters[first + row]:
+            own = advance(sums, row * width)
+            updates = advance(op.updates, (first + row) * op.update_stride + group * GROUP_COLUMNS)
+            for index in range(0, width, LANES):
+                store(own, index, load(own, index) + load(updates, index))
 
 
 @kernel

@@ -243,6 +243,7 @@ class Sender:
             if self._costs.prefill_seconds(read, len(ids)) < _SLOW_SECONDS / 4:
                 return
             spec = pb.GenerationSpec(
+                model=start.spec.model if sequence.adapter_id else "",
                 prompt_token_ids=pb.TokenIds(ids=ids),
                 parameters=pb.Parameters(max_tokens=0),
                 cache_salt=start.spec.cache_salt,

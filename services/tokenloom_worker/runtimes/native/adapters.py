@@ -1,0 +1,120 @@
+"""Which adapters are in memory: each comes at its first use, and leaves when it has been idle."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tokenloom.internal.reasons import Reason
+from tokenloom.internal.routing.prefixes import adapter_checksum
+from tokenloom_service.findings import CHECKPOINT, Fault, Finding
+from tokenloom_worker.fairness import Owner
+from tokenloom_worker.host.runtime import TICK_SECONDS
+from tokenloom_worker.host.threads import FairPool, Ticket
+from tokenloom_worker.loading.loaded import LoadedModel, ServedAdapter
+from tokenloom_worker.resources import GIB
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 300
+MOST_IDLE_BYTES = GIB  # beyond this, the longest idle leave at once
+
+
+@dataclass(eq=False)
+class Adapter:
+    served: ServedAdapter
+    model: LoadedModel  # the base, under the adapter's description
+    users: int = 0
+    loading: asyncio.Future[Any] | None = None  # its result is what a Chunk carries
+
+
+class Adapters:
+    """Lives on the event loop. A sequence has its own reference, so no step loses its weights."""
+
+    def __init__(self, base: LoadedModel) -> None:
+        self._backend = base.backend
+        self._threads = FairPool("adapter")
+        adapters = [Adapter(served, _as_model(served, base)) for served in base.adapters]
+        self._by_name = {name: one for one in adapters for name in one.model.info.names}
+        self._ticks = 0
+        self._idle: dict[Adapter, int] = {}  # since which tick, the longest idle first
+        self._idle_bytes = 0
+        self.loaded: dict[Adapter, int] = {}  # or being loaded. With their checksums
+
+    def named(self, name: str) -> Adapter | None:
+        return self._by_name.get(name)
+
+    def hold(self, adapter: Adapter) -> None:
+        adapter.users += 1
+        self._wake(adapter)
+
+    def release(self, adapter: Adapter) -> None:
+        adapter.users -= 1
+        if adapter.users:
+            return
+        if adapter.loading and adapter.loading.done():
+            self._idle[adapter] = self._ticks
+            self._idle_bytes += adapter.served.size
+            self._unload_idle()
+        elif adapter.loading:
+            adapter.loading.cancel()
+            self._unload(adapter)
+
+    async def weights(self, adapter: Adapter, owner: Owner, resumed: bool = False) -> Any:
+        """For a caller that holds the adapter."""
+        if not adapter.loading:
+            ticket = Ticket(owner, adapter.served.size, resumed=resumed)
+            adapter.loading = self._threads.run(ticket, partial(self._load, adapter.served))
+            adapter.loading.add_done_callback(partial(self._forget_a_failure, adapter))
+            self.loaded[adapter] = adapter_checksum(adapter.model.info)
+        return await asyncio.shield(adapter.loading)
+
+    def tick(self) -> None:
+        self._ticks += 1
+        self._unload_idle()
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def _load(self, served: ServedAdapter) -> Any:
+        assert self._backend.adapters
+        name, started = served.info.names[0], time.monotonic()
+        try:
+            weights = self._backend.adapters.load(served.read())
+        except (Fault, MemoryError, OSError) as error:
+            cause = "out of memory" if isinstance(error, MemoryError) else error
+            log.error("%s", message := f"the adapter {name} cannot be loaded: {cause}")
+            raise Reason.ADAPTER_UNAVAILABLE.error(message) from None
+        log.debug("loaded the adapter %s in %.2f s", name, time.monotonic() - started)
+        return weights
+
+    def _forget_a_failure(self, adapter: Adapter, loading: asyncio.Future[Any]) -> None:
+        failed = loading.cancelled() or loading.exception()
+        if loading is adapter.loading and failed:
+            self._unload(adapter)  # so the next request tries again
+
+    def _unload(self, adapter: Adapter) -> None:
+        self._wake(adapter)
+        del self.loaded[adapter]
+        adapter.loading = None
+
+    def _wake(self, adapter: Adapter) -> None:
+        if self._idle.pop(adapter, None) is not None:
+            self._idle_bytes -= adapter.served.size
+
+    def _unload_idle(self) -> None:
+        while self._idle:
+            adapter, since = next(iter(self._idle.items()))
+            is_stale = (self._ticks - since) * TICK_SECONDS >= IDLE_SECONDS
+            # One that is larger than the limit by itself must still stay between two requests.
+            if not (is_stale or (self._idle_bytes > MOST_IDLE_BYTES and len(self._idle) > 1)):
+                return
+            self._unload(adapter)
+
+
+def _as_model(served: ServedAdapter, base: LoadedModel) -> LoadedModel:
+    cause = f"with the adapter {served.info.names[0]}, {base.non_finite.message}"
+    remedy = "Run `tokenloom doctor` on the adapter."
+    return replace(base, info=served.info, non_finite=Finding("adapter", cause, remedy, CHECKPOINT))
