@@ -2,11 +2,16 @@ from collections import Counter
 
 from harness.cluster import eventually, idle
 from tests.client.fake_mesh import FakeMesh, worker
-from tokenloom.internal.routing.prefixes import generation_checksum, prefixes_of
+from tokenloom.internal.routing.prefixes import (
+    adapter_checksum,
+    for_model,
+    generation_checksum,
+    prefixes_of,
+)
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.generate_pb2 import GenerationSpec
-from tokenloom.v1.model_pb2 import CAPABILITY_RESUME_TEXT
+from tokenloom.v1.model_pb2 import CAPABILITY_RESUME_TEXT, Model
 from tokenloom.v1.registry_pb2 import Worker
 
 SYSTEM = "You answer questions about the harbour. " * 20
@@ -20,6 +25,27 @@ def chat(*texts, **fields):
     roles = ["user", "assistant"] * len(texts)
     messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
     return prefixes_of(GenerationSpec(chat={"messages": messages}, **fields))
+
+
+def test_a_loaded_adapter_draws_requests_unless_its_worker_is_much_busier():
+    known, adapter = routes(), 77
+    known[2].take_report(Worker(id="c", load={"loaded_adapters": [adapter], "running": 4}))
+    assert choose_route(known, chat("Hi"), adapter) is known[2]
+
+    known[2].own_calls = 1
+    other = choose_route(known, chat("Hi"), adapter)
+    other.own_calls = 1
+
+    assert other is not known[2] and choose_route(known, chat("Hi"), adapter) is other
+
+
+def test_a_prefix_counts_only_for_the_adapter_that_read_it():
+    known, (a, b) = routes(), (Model(names=[name], parent="base") for name in "ab")
+    home = choose_route(known, for_model(chat(SYSTEM), a), adapter_checksum(a))
+
+    cached = [home.cached_bytes(for_model(chat(SYSTEM), model)) for model in (a, b, Model())]
+
+    assert cached[0] > 0 == cached[1] == cached[2]
 
 
 def test_short_prompts_take_turns():
