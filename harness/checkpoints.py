@@ -31,6 +31,9 @@ ADAPTER_IDS = [1, 40, 41, 42]
 # transformers groups its products only if the rows of an expert are multiples of 16 bytes.
 _EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 36}
 _SHARED_EXPERT = {"shared_expert_intermediate_size": 45}
+# If threads share a process's first cosine, torch now and then gets some of it wrong by 1e-4.
+torch.ones(1).cos()
+
 _HYBRID = {
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],

@@ -48,13 +48,14 @@ features.plugins = false
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def gateway(tmp_path_factory):
     require(PYTHON)
     with Cluster() as cluster:
         names = f"{MODEL},{KNOWN_TO_CODEX}"
         cluster.worker("--name", names, "--max-model-len", CONTEXT, "--blocks", 20_000)
         cluster.worker("--model", "short", "--max-model-len", 128)
-        gateway = cluster.gateway("--api-keys", KEY)
+        store = cluster.store(tmp_path_factory.mktemp("store"))
+        gateway = cluster.gateway("--api-keys", KEY, "--store", store.address)
         eventually(lambda: len(list(gateway.openai(KEY).models.list())) == 3, seconds=200)
         yield gateway
 
@@ -165,10 +166,6 @@ def test_sdk(converse, sdk, route):
 
     assert seen["answers"] == ["It costs 42", "You are welcome"] * 2
     assert sorted(seen["skus"]) == [7, 7, 8, 8]
-
-
-def test_the_ai_sdks_default_provider_is_told_what_to_set(converse):
-    assert "{ openai: { store: false } }" in converse("ai_sdk", "stored", fails=True)
 
 
 @pytest.mark.parametrize("route", ["chat", "messages"])

@@ -14,6 +14,7 @@ from tokenloom.internal.rpc.request_ids import usable_request_id
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.model_pb2 import (
+    CAPABILITY_RESUME,
     DetokenizeRequest,
     DetokenizeResponse,
     Model,
@@ -43,22 +44,46 @@ class KeyedMesh(Mesh):
             parse_registries(settings.registry), settings.security(), settings.replica_wait
         )
         self.observe = self._admit_generation
+        # Ends the streams that come from the store, as `close` does those from workers.
+        self.on_close: set[Callable[[TokenloomError], None]] = set()
         self._keyring = keyring
         self._mesh_token = (settings.mesh_token or "").strip()
 
     def start(self, start: pb.Start, emit: Callable[[pb.Event], object]) -> CallHandle:
         try:
-            key = self._current_key()
-            if allowed := self._allowed(key):
-                start.spec.model = allowed.resolve(start.spec.model or start.resume.accepted.model)
-            if key.name:
-                apply_priority(start.spec, key)
-            apply_salt(start.spec, key.name, self._mesh_token)
+            self._apply_key(start)
             return super().start(start, emit)
         except TokenloomError as error:  # reported like one that a worker refused
             start.request_id = usable_request_id(start.request_id)
             self.new_observer(start, None).ended(pb.Event(failed=failures.to_proto(error)))
             raise
+
+    def admit_elsewhere(self, start: pb.Start, model: Model) -> Callable[[pb.Event], None] | None:
+        """Applies the key to a generation of `model` that the store will run.
+
+        For a key with a name, it returns a function that must be given the generation's events.
+        """
+        key = self._apply_key(start)
+        if CAPABILITY_RESUME not in model.capabilities and start.spec.priority == key.min_priority:
+            start.spec.priority = 0  # as in Meter.placed
+        if not key.name:
+            return None
+        with self._lock:
+            observer = self._admit_generation(start)
+
+        def charge(event: pb.Event) -> None:
+            with self._lock:
+                if (kind := event.WhichOneof("kind")) in ("finished", "failed"):
+                    observer.ended(event)
+                elif kind:
+                    observer.took(event, kind)
+
+        return charge
+
+    def close(self, error: TokenloomError | None = None) -> None:
+        super().close(error)
+        for fail in list(self.on_close):
+            fail(error or failures.cancelled())
 
     def tokenize(
         self, request: TokenizeRequest, timeout: float | None = None
@@ -118,6 +143,15 @@ class KeyedMesh(Mesh):
 
     def can_serve(self, name: str | None = None) -> bool:
         return (not name or self.is_served(name)) and super().can_serve(name)
+
+    def _apply_key(self, start: pb.Start) -> Key:
+        key = self._current_key()
+        if allowed := self._allowed(key):
+            start.spec.model = allowed.resolve(start.spec.model or start.resume.accepted.model)
+        if key.name:
+            apply_priority(start.spec, key)
+        apply_salt(start.spec, key.name, self._mesh_token)
+        return key
 
     def _current_key(self) -> Key:
         caller = Caller.current()

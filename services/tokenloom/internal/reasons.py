@@ -104,6 +104,7 @@ class Reason(StrEnum):
     # The store
     NO_STORE = "no_store", Code.FAILED_PRECONDITION, 400
     NOT_STORED = "not_stored", Code.NOT_FOUND, 404
+    PREVIOUS_RESPONSE_NOT_FOUND = "previous_response_not_found", _INVALID, 400  # as OpenAI has it
     STORE_UNAVAILABLE = "store_unavailable", Code.UNAVAILABLE, 503, _RETRY
     DATABASE_UNAVAILABLE = "database_unavailable", Code.UNAVAILABLE, 503, _RETRY
     STORAGE_FULL = "storage_full", _EXHAUSTED, 507

@@ -43,9 +43,9 @@ class Job:
         self._begin()
 
     def refusal(self) -> TokenloomError | None:
-        """The mesh's first answer, if that was a failure for good. Call it before `advance`."""
+        """The mesh's first answer, if that is a final failure. Call it before `advance`."""
         first = self._arrived[0] if self._arrived else pb.Event()
-        is_final = first.HasField("failed") and not first.failed.retryable
+        is_final = first.HasField("failed") and not _is_transient(first.failed)
         return failures.from_proto(first.failed) if is_final else None
 
     def advance(self) -> None:
@@ -97,11 +97,14 @@ class Job:
             self._loop.call_soon_threadsafe(self.answered.set)
 
     def _may_pass(self, failed: pb.Failed, now: float) -> bool:
-        # A replica that has just started cannot know of a model whose workers are down.
-        transient = failed.retryable or failed.reason == Reason.MODEL_NOT_FOUND
-        if not (transient and self._delivered.resumable):
+        if not (_is_transient(failed) and self._delivered.resumable):
             return False
         if failed.reason not in (self._waiting_for, Reason.OVERLOADED):
             self._waiting_for = failed.reason
             log.warning("request %s waits: %s", self._start.request_id, failed.message)
         return now < self._progressed_at + PATIENCE_SECONDS
+
+
+def _is_transient(failed: pb.Failed) -> bool:
+    # The gateway knew the model. A replica that has just started does not, if its workers are down.
+    return failed.retryable or failed.reason == Reason.MODEL_NOT_FOUND

@@ -47,7 +47,15 @@ class Runner:
                 await asyncio.wait_for(job.answered.wait(), _VERDICT_SECONDS)
             if refusal := job.refusal():
                 raise refusal
-            self._add(job, await self._database.write(leases.create, owner, response, start))
+            job.advance()
+            page, expires_at = job.next_page(), self._database.expiry()
+
+            def write(db: sa.Connection) -> Lease:
+                lease = leases.create(db, owner, response, start)
+                leases.renew(db, lease, page, expires_at)  # Accepted names the ignored hints
+                return lease
+
+            self._note_saved(self._add(job, await self._database.write(write)), page)
         except BaseException:
             job.stop()
             raise
@@ -89,9 +97,10 @@ class Runner:
             lease, owner, start, saved = taken
             self._add(Job(self._mesh, owner, start, saved), lease)
 
-    def _add(self, job: Job, lease: Lease) -> None:
-        self._runs[lease.id] = _Run(job, lease)
+    def _add(self, job: Job, lease: Lease) -> _Run:
+        run = self._runs[lease.id] = _Run(job, lease)
         self._has_work.set()
+        return run
 
     async def _save(self) -> None:
         now, due = time.monotonic(), []
@@ -104,13 +113,19 @@ class Runner:
         kept = await self._database.write(_renew_all, due, self._database.expiry())
         for (run, page), is_held in zip(due, kept, strict=True):
             run.renewed_at = now
-            if not is_held or (page and page.ended_at):
+            if is_held:
+                self._note_saved(run, page)
+            else:
                 self.stop(run.lease.id)
-            elif page:
-                run.job.saved(page)
-                run.lease.pages += 1
-                run.changed.set()
-                run.changed.clear()
+
+    def _note_saved(self, run: _Run, page: Page | None) -> None:
+        if page and page.ended_at:
+            self.stop(run.lease.id)
+        elif page:
+            run.job.saved(page)
+            run.lease.pages += 1
+            run.changed.set()
+            run.changed = asyncio.Event()
 
 
 def _renew_all(

@@ -10,8 +10,7 @@ const where = { baseURL: `${url}/v1`, apiKey };
 const settings = {
   chat: { model: createOpenAI(where).chat(name) },
   messages: { model: createAnthropic(where)(name) },
-  responses: { model: createOpenAI(where)(name), providerOptions: { openai: { store: false } } },
-  stored: { model: createOpenAI(where)(name) },
+  responses: { model: createOpenAI(where)(name) }, // it refers to its earlier answers by id
 }[route];
 
 const seen = { skus: [], answers: [] };

@@ -1,7 +1,5 @@
 """What a response says of its settings: every field that Open Responses requires."""
 
-import time
-
 from tokenloom.v1.generate_pb2 import Accepted
 from tokenloom_gateway.dialects.common.requests.fields import Json
 from tokenloom_gateway.dialects.openai.requests import ResponseFormat
@@ -9,16 +7,21 @@ from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.requests import ResponsesBody
 from tokenloom_gateway.dialects.responses.tools import HostedTool
 
+_SAMPLING_FIELDS = {"temperature", "top_p", "presence_penalty", "frequency_penalty"}
 
-def head_of(id_: str, body: ResponsesBody, accepted: Accepted) -> shapes.ResponseHead:
+
+def head_of(
+    id_: str, created_at: int, body: ResponsesBody, accepted: Accepted
+) -> shapes.ResponseHead:
     # The sampling fields cannot be null. Where an outside engine keeps its defaults to itself,
     # they are given as neutral.
-    known = {field.name: value for field, value in accepted.parameters.ListFields()}
+    known = body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+    known |= {field.name: value for field, value in accepted.parameters.ListFields()}
     choice = body.tool_choice
     return {
         "id": id_,
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": created_at,
         "model": body.model or accepted.model,
         "instructions": body.instructions,
         "tools": [tool.model_dump() for tool in body.tools if not isinstance(tool, HostedTool)],
@@ -36,7 +39,7 @@ def head_of(id_: str, body: ResponsesBody, accepted: Accepted) -> shapes.Respons
         "top_logprobs": body.top_logprobs or 0,
         "prompt_cache_key": body.prompt_cache_key,
         "safety_identifier": body.safety_identifier,
-        "previous_response_id": None,
+        "previous_response_id": body.previous_response_id or None,
         "truncation": "disabled",
         "store": False,
         "background": False,

@@ -17,13 +17,14 @@ _REQUIRED = {
     "custom_tool_call_output": ("call_id", "output"),
     "reasoning": (),
     "additional_tools": ("tools",),
+    "item_reference": ("id",),
 }
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-_NOTHING_STORED = (
-    "is an item_reference, and nothing is stored, so send the item itself. With the Vercel AI SDK,"
-    " pass providerOptions: { openai: { store: false } }, or use openai.chat(MODEL)"
-)
+
+
+def as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 class InputItem(BaseModel):
@@ -35,7 +36,9 @@ class InputItem(BaseModel):
         "custom_tool_call_output",
         "reasoning",
         "additional_tools",
+        "item_reference",
     ] = "message"
+    id: Any = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Text | None = None
     call_id: str | None = None
@@ -48,11 +51,10 @@ class InputItem(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_references(cls, item: Any) -> Any:
-        if isinstance(item, dict) and (
-            item.get("type") == "item_reference" or item.keys() == {"id"}
-        ):
-            raise ValueError(_NOTHING_STORED)
+    def _type_references(cls, item: Any) -> Any:
+        """A reference may leave its type out."""
+        if isinstance(item, dict) and {k for k, v in item.items() if v is not None} == {"id"}:
+            return {"type": "item_reference", "id": item["id"]}
         return item
 
     @model_validator(mode="after")

@@ -2,10 +2,9 @@
 
 import itertools
 import time
-import uuid
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 
-from tokenloom import Result, TokenloomError
+from tokenloom import TokenloomError
 from tokenloom.v1.generate_pb2 import Usage
 from tokenloom_gateway.dialects.common import sse
 from tokenloom_gateway.dialects.common.blocks import Block, Step, steps
@@ -17,6 +16,7 @@ from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.custom_input import InputReader
 from tokenloom_gateway.dialects.responses.head import head_of
 from tokenloom_gateway.dialects.responses.requests import ResponsesBody
+from tokenloom_gateway.dialects.responses.stored import ids
 from tokenloom_gateway.limits.answers import ReplyBudget
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -24,42 +24,64 @@ _EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
 
 
 class ResponsesReply:
-    def __init__(self, choices: Choices, body: ResponsesBody) -> None:
+    # The first events, and the status that each gives.
+    OPENING: tuple[tuple[str, str], ...] = (
+        ("created", "in_progress"),
+        ("in_progress", "in_progress"),
+    )
+
+    def __init__(
+        self,
+        choices: Choices,
+        body: ResponsesBody,
+        key: str,
+        created_at: int,
+        save: Callable[[shapes.Response], Awaitable[None]] | None = None,
+    ) -> None:
+        """With `save`, a response is stored before its caller is told that it has ended."""
         self.choices = choices
         self._generation = choices.generations[0]
-        self._key = uuid.uuid4().hex
+        self._key, self._save = key, save
         self._output: list[shapes.OutputItem] = []
+        self._open: Block | None = None
         self._numbers = itertools.count()
+        self._first_sent = 0  # events with a lower number are made empty
         self._offers = body.toolbox.by_name
         self._input_reader = InputReader()  # of the open block
-        self._head = head_of(f"resp_{self._key}", body, self._generation.accepted)
+        self._head = head_of(ids.response_id(key), created_at, body, self._generation.accepted)
+        self._head["store"] = save is not None
 
     async def whole(self) -> shapes.Response:
         with self._generation:
             async for step in steps(self._generation, budget=ReplyBudget()):
+                self._open = step.block
                 if step.action == "close":
                     self._close(step.block)
-            return self._finished(await self._generation.result())
+            return await self._finish()
 
     async def events(self) -> AsyncGenerator[bytes]:
-        for kind in ("response.created", "response.in_progress"):
-            for piece in self._long_event(kind, response=self._unfinished("in_progress")):
+        for kind, status in self.OPENING:
+            for piece in self._long_event(f"response.{kind}", response=self._unfinished(status)):
                 yield piece
         try:
             async for step in steps(self._generation):
+                self._open = step.block
                 for event in self._events_of(step):
                     yield event
+            response = await self._finish()
         except TokenloomError as error:
-            failure = {"error": {"code": "server_error", "message": error.message}}
-            failed = self._unfinished("failed") | failure
-            for piece in self._long_event("response.failed", response=failed):
+            for piece in self._failure_events(error):
                 yield piece
-            body = error_body(error)  # OpenAI's clients raise only for an event that has `error`
-            yield self._event("error", **body, code=error.reason, message=error.message)
             return
-        response = self._finished(await self._generation.result())
         for piece in self._long_event(f"response.{response['status']}", response=response):
             yield piece
+
+    def _failure_events(self, error: TokenloomError) -> Iterator[bytes]:
+        yield from self._long_event("response.failed", response=self._broken(error))
+        yield self._error_event(error)  # OpenAI's clients raise only for an event that has `error`
+
+    def _error_event(self, error: TokenloomError) -> bytes:
+        return self._event("error", **error_body(error), code=error.reason, message=error.message)
 
     def _events_of(self, step: Step) -> Iterator[bytes]:
         block = step.block
@@ -108,12 +130,13 @@ class ResponsesReply:
         return self._long_event("response.output_item.done", output_index=block.index, item=item)
 
     def _close(self, block: Block) -> shapes.OutputItem:
+        self._open = None
         self._output.append(self._item(block))
         return self._output[-1]
 
     def _item(self, block: Block) -> shapes.OutputItem:
         id_ = self._id(block)
-        status: shapes.EndStatus = "incomplete" if block.cut_short else "completed"
+        status: shapes.ItemStatus = "incomplete" if block.cut_short else "completed"
         if block.kind == "call":
             return self._call(block, status)
         parts = [_part(block)]
@@ -123,7 +146,7 @@ class ResponsesReply:
             )
         return shapes.OutputText(id=id_, status=status, type="reasoning", summary=[], content=parts)
 
-    def _call(self, block: Block, status: shapes.EndStatus) -> shapes.OutputItem:
+    def _call(self, block: Block, status: shapes.ItemStatus) -> shapes.OutputItem:
         offer = self._offers.get(block.call.name)  # an outside engine may invent a name
         name = offer.tool.name if offer else block.call.name
         head: shapes.CallHead = {
@@ -146,30 +169,44 @@ class ResponsesReply:
 
     def _id(self, block: Block) -> str:
         prefix = "ctc" if self._is_freeform(block) else _ID_PREFIXES[block.kind]
-        return f"{prefix}_{self._key}{block.index}"
+        return ids.output_item_id(prefix, self._key, block.index)
 
-    def _unfinished(self, status: str) -> Json:
+    def _unfinished(self, status: str, of_open_item: shapes.ItemStatus = "incomplete") -> Json:
         unknown = dict.fromkeys(("incomplete_details", "completed_at", "usage"))
-        return {**self._head, **unknown, "status": status, "output": self._output}
+        begun = [{**self._item(self._open), "status": of_open_item}] if self._open else []
+        return {**self._head, **unknown, "status": status, "output": [*self._output, *begun]}
 
-    def _finished(self, result: Result) -> shapes.Response:
+    def _broken(self, error: TokenloomError) -> Json:
+        failure = {"error": {"code": "server_error", "message": error.message}}
+        return self._unfinished("failed") | failure | {"store": self._head["background"]}
+
+    async def _finish(self) -> shapes.Response:
+        result = await self._generation.result()
         cut = result.finish_reason == "length"
-        return {
+        response: shapes.Response = {
             **self._head,
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "status": "incomplete" if cut else "completed",
-            "completed_at": None if cut else int(time.time()),
+            "completed_at": None if cut else self._now(),
             "output": self._output,
             "usage": _usage(result.usage) if result.usage.ByteSize() else None,
         }
+        if self._save:
+            await self._save(response)
+        return response
+
+    def _now(self) -> int:
+        return int(time.time())
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        return sse.named_event({"type": kind, "sequence_number": next(self._numbers), **fields})
+        if (number := next(self._numbers)) < self._first_sent:
+            return b""
+        return sse.named_event({"type": kind, "sequence_number": number, **fields})
 
     def _long_event(self, kind: str, **fields: object) -> Iterator[bytes]:
-        return sse.long_named_event(
-            {"type": kind, "sequence_number": next(self._numbers), **fields}
-        )
+        if (number := next(self._numbers)) < self._first_sent:
+            return iter(())
+        return sse.long_named_event({"type": kind, "sequence_number": number, **fields})
 
 
 def _usage(usage: Usage) -> shapes.ResponseUsage:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_validator
 
 from tokenloom import ChatOptions
 from tokenloom.internal.rpc.failures import invalid
@@ -19,17 +19,13 @@ from tokenloom_gateway.dialects.common.requests.fields import (
     present,
 )
 from tokenloom_gateway.dialects.openai.requests import ResponseFormat
-from tokenloom_gateway.dialects.responses.items import InputItem, turns_of
+from tokenloom_gateway.dialects.responses.items import InputItem, as_items, turns_of
 from tokenloom_gateway.dialects.responses.tools import Tool, Toolbox, ToolChoice, refuse_hosted
 
 _MAX_METADATA = 4096  # OpenAI takes 16
 _LOGPROBS = "message.output_text.logprobs"
 _ONLY_ECHOED = ("max_tool_calls", "prompt_cache_key", "safety_identifier")
 _Label = Annotated[str, Field(coerce_numbers_to_str=True)]  # often a user's id
-
-
-def _as_items(value: Any) -> Any:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 class TextOptions(BaseModel):
@@ -53,7 +49,7 @@ class ResponsesBody(SamplingBody):
     input: Annotated[
         list[InputItem],
         Field(fail_fast=True, max_length=MAX_MESSAGES),
-        BeforeValidator(_as_items, str | list[InputItem]),
+        BeforeValidator(as_items, str | list[InputItem]),
     ]
     instructions: str | None = None
     max_output_tokens: Integer | None = None
@@ -69,6 +65,20 @@ class ResponsesBody(SamplingBody):
     max_tool_calls: Integer | None = None
     prompt_cache_key: _Label | None = None
     safety_identifier: _Label | None = None
+    store: bool | None = None
+    previous_response_id: str | None = None
+    background: bool = False
+
+    @field_validator("background")
+    @classmethod
+    def _needs_storing(cls, background: bool, info: ValidationInfo) -> bool:
+        if background and info.data.get("store") is False:
+            raise ValueError('cannot be combined with "store": false')
+        return background
+
+    def references(self) -> dict[int, str]:
+        """The ids of stored items, by their place in `input`."""
+        return {i: str(it.id) for i, it in enumerate(self.input) if it.type == "item_reference"}
 
     @cached_property
     def toolbox(self) -> Toolbox:

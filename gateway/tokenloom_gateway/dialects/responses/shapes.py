@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from tokenloom_gateway.dialects.openai.shapes import TokenLogprob
 
-EndStatus = Literal["completed", "incomplete"]
+ItemStatus = Literal["completed", "incomplete", "in_progress"]
 
 
 class OutputPart(TypedDict):
@@ -24,7 +24,7 @@ class OutputPart(TypedDict):
 
 class _OutputItem(TypedDict):
     id: str
-    status: EndStatus
+    status: ItemStatus
 
 
 class OutputText(_OutputItem):
@@ -69,7 +69,7 @@ class _ResponseIdentity(TypedDict):
 
 
 class _ResponseOutcome(TypedDict):
-    status: EndStatus
+    status: Literal[ItemStatus, "queued", "failed", "cancelled"]
     completed_at: int | None
     incomplete_details: dict[Literal["reason"], Literal["max_output_tokens"]] | None
     output: list[OutputItem]
@@ -78,7 +78,7 @@ class _ResponseOutcome(TypedDict):
 
 class _ResponseSettings(TypedDict):
     tools: list[dict[str, Any]]
-    store: Literal[False]
+    store: bool
     instructions: SkipJsonSchema[str | None]
     tool_choice: SkipJsonSchema[str | dict[str, Any]]
     parallel_tool_calls: SkipJsonSchema[bool]
@@ -94,9 +94,9 @@ class _ResponseSettings(TypedDict):
     top_logprobs: SkipJsonSchema[int]
     prompt_cache_key: SkipJsonSchema[str | None]
     safety_identifier: SkipJsonSchema[str | None]
-    previous_response_id: SkipJsonSchema[None]
+    previous_response_id: SkipJsonSchema[str | None]
     truncation: SkipJsonSchema[Literal["disabled"]]
-    background: SkipJsonSchema[Literal[False]]
+    background: SkipJsonSchema[bool]
     service_tier: SkipJsonSchema[Literal["default"]]
     error: SkipJsonSchema[None]
 
@@ -107,3 +107,17 @@ class ResponseHead(_ResponseIdentity, _ResponseSettings):
 
 class Response(_ResponseIdentity, _ResponseOutcome, _ResponseSettings):
     pass
+
+
+class ItemList(TypedDict):
+    object: Literal["list"]
+    data: Iterable[dict[str, Any]]
+    first_id: str
+    last_id: str
+    has_more: bool
+
+
+class Deleted(TypedDict):
+    id: str
+    object: Literal["response"]
+    deleted: bool

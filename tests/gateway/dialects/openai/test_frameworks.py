@@ -102,4 +102,6 @@ def test_lm_eval_gives_the_log_likelihoods_of_its_own_backend(smollm, tmp_path):
     theirs = likelihoods("hf", pretrained=SMOLLM, dtype="float32")
 
     assert len(ours) == 4 and [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
-    assert [value for value, _ in ours] == pytest.approx([value for value, _ in theirs], abs=1e-3)
+    # Our KV cache is float16, and theirs float32.
+    expected = pytest.approx([value for value, _ in theirs], abs=1e-3, rel=1e-3)
+    assert [value for value, _ in ours] == expected

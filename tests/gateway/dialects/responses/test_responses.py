@@ -95,8 +95,8 @@ def test_a_failure_in_the_stream_is_raised(mesh):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "nothing is stored"),
-        ({"background": True}, "background", "not supported"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "needs a store"),
+        ({"background": True}, "background", "--database none"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "store: false"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},

@@ -54,10 +54,9 @@ _NEUTRAL_HINTS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "watermarking": (False,),
 }
-_STATELESS = ": nothing is stored, so send the whole conversation as input"
 _ADVICE = {
-    "conversation": _STATELESS,
-    "previous_response_id": _STATELESS,
+    "conversation": ": use previous_response_id, on /v1/responses",
+    "previous_response_id": ": use /v1/responses",
     "functions": ": use tools",
     "prompt_logprobs": ": use echo and logprobs on /v1/completions",
 }

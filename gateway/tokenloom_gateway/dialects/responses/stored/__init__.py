@@ -1,0 +1,1 @@
+"""Responses that the store keeps, or runs in the background."""
