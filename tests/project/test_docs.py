@@ -6,18 +6,27 @@ import sys
 
 import pytest
 
-from harness.cluster import ROOT
+from harness.cluster import ROOT, Cluster
 from tests.support.programs import require
 
 PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = "\n".join(path.read_text() for path in PATHS)
 
 
-@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL), ids=len)
-def test_python_example(mesh, example):
-    program = example.replace("localhost:50051", mesh.gateway.grpc_address)
+@pytest.fixture(scope="module")
+def storing_gateway(mesh, tmp_path_factory):
+    with Cluster() as cluster:
+        cluster.registries.append(mesh.registry)
+        store = cluster.store(tmp_path_factory.mktemp("store"))
+        yield cluster.gateway("--store", store.address)
 
-    assert subprocess.check_output([sys.executable, "-c", program]).strip()
+
+@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", PAGES, re.DOTALL), ids=len)
+def test_python_example(storing_gateway, example, tmp_path):
+    program = example.replace("localhost:50051", storing_gateway.grpc_address)
+    program = program.replace("localhost:8000", storing_gateway.address).replace("MODEL", "stub")
+
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).strip()
 
 
 @pytest.mark.parametrize(

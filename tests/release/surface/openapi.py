@@ -64,6 +64,8 @@ def _kinds(schema):
         return list(dict.fromkeys(kind for member in members for kind in _kinds(member)))
     if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
         return [f"choice {choice}" for choice in choices]
+    if schema.get("type") == "boolean":  # it has every value of a field that was fixed
+        return ["boolean", "choice False", "choice True"]
     if "items" in schema:
         return [f"array of {kind}" for kind in _kinds(schema["items"])]
     if isinstance(values := schema.get("additionalProperties"), dict):
