@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import mmap
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -55,6 +57,14 @@ def available_cores(root: Path = Path("/")) -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores.append(math.ceil(int(quota[0]) / int(quota[1])))
     return min(cores)
+
+
+def own_mapping(size: int) -> mmap.mmap:
+    """Zeros that return to the system when they are freed. The heap would keep the hole."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and only if built so
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def return_freed_memory() -> None:

@@ -116,7 +116,8 @@ def locate(settings: WorkerSettings, placement: Placement | None = None) -> Loca
 
 
 def _take_adapters(settings: WorkerSettings, source: Source) -> list[StoredAdapter]:
-    intake, adapters = Intake(default_folder().parent), []
+    intake = Intake(default_folder().parent)
+    adapters: list[StoredAdapter] = []
     folders = batched_folders(settings, source.adapter or source.folder)
     with progress.reporting("reading the adapters", lambda: f"{len(adapters)} of {len(folders)}"):
         for folder, names in folders:

@@ -10,7 +10,7 @@ from tokenloom.v1.registry_pb2 import Worker
 
 # How many more generations than the idlest replica a cached prefix is worth.
 _LEAST_SLACK, _MOST_SLACK, _BYTES_PER_SLACK = 2, 8, 512
-_ADAPTER_SLACK = 4  # and a loaded adapter
+_ADAPTER_SLACK = 4  # the same, for a loaded adapter
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Route:
     last_chosen: int = 0
     reported_prefixes: frozenset[int] | None = None
     own_prefixes: RecentPrefixes = field(default_factory=lambda: RecentPrefixes(128))
-    # Those that it was sent to since the report before last, which may not show them yet.
+    # The adapters of our calls before its last report and since, which that report may lack.
     own_adapters: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
     _places: dict[str, int] | None = None  # in `worker.models`, by name
 
@@ -60,13 +60,10 @@ class Route:
         return self._places
 
     def models_named(self, name: str) -> Sequence[Model]:
-        """An empty name means all, except adapters that are listed after their base."""
-        models = self.worker.models
-        if name:
-            return [models[self.names[name]]] if name in self.names else []
-        return (
-            models[:1] if len(models) > 1 and models[1].parent and not models[0].parent else models
-        )
+        """One or none. An empty name means the first, which is the base of any others."""
+        if not name:
+            return self.worker.models[:1]
+        return [self.worker.models[self.names[name]]] if name in self.names else []
 
     def take_report(self, worker: Worker) -> None:
         load = worker.load

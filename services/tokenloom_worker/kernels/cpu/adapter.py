@@ -3,9 +3,7 @@
 Torch is not used: on a thread other than the engine's, it would start a second team of threads.
 """
 
-import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from tokenloom_worker.checkpoint.lora.files import Factor, Pair
 from tokenloom_worker.kernels.cpu.ops.low_rank import ENTRY, Width
 from tokenloom_worker.kernels.cpu.packing import round_up
 from tokenloom_worker.kernels.cpu.vector import LANES
+from tokenloom_worker.resources import own_mapping
 
 _WIDTHS = {"F32": Width.FLOAT32, "BF16": Width.BFLOAT16, "F16": Width.FLOAT16}
 _CACHE_LINE_BYTES = 64
@@ -28,9 +27,7 @@ class PackedAdapter:
         firsts = {id(pair.a): pair.a.bits for pair in pairs.values()}
         factors = [*firsts.values(), *(pair.b.bits.T for pair in pairs.values())]
         size = self._used + sum(map(_packed_bytes, factors))
-        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):  # only Linux has them, and only if built so
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = own_mapping(size)
         self._bytes = np.frombuffer(memory, np.uint8)
         self.address: int = self._bytes.ctypes.data
         table, placed = np.frombuffer(memory, ENTRY, targets), {}

@@ -70,8 +70,6 @@ def naming(adapter: str) -> Iterator[None]:
 
 
 def _lack_of(folder: Path) -> str:
-    if any(folder.glob("*model*")) and not (folder / "adapter_config.json").exists():
-        return "it is not an adapter: it has no adapter_config.json"
     config = files.read_config(folder)
     if reason := config.why_not_plain():
         return reason

@@ -9,6 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +22,7 @@ from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.lora import files
 from tokenloom_worker.checkpoint.lora.config import LoraConfig
 from tokenloom_worker.checkpoint.lora.files import Factor, Pair, StoredPair, StoredTensor
-from tokenloom_worker.resources import GIB
+from tokenloom_worker.resources import GIB, own_mapping
 
 log = logging.getLogger(__name__)
 
@@ -45,22 +46,21 @@ class StoredAdapter:
 
     def read(self) -> dict[str, Pair]:
         """Gives the weights that the worker started with, or raises a Fault."""
-        # Mapped, since the heap would keep so large a hole.
-        data = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
+        data = own_mapping(self.size)
         with blaming("files", self.path):
             if self.copy:
                 _read_into(data, *self.copy)
-                return _pairs(data, files.pairs_of(files.read_header(data, self.path), self.config))
+                return self._parse(data)
             with self.path.open("rb") as file:
                 _read_into(data, file, 0)
-        try:
-            pairs = _pairs(data, files.pairs_of(files.read_header(data, self.path), self.config))
-            if _digest(pairs) == self.digest:
+        with suppress(Fault, KeyError, ValueError):  # any other content, or none
+            if _digest(pairs := self._parse(data)) == self.digest:
                 return pairs
-        except Fault:
-            pass
         message = f"{self.path} has changed since the worker started, which kept no copy of it"
         raise Fault("files", message, "Start the worker again.", SETUP)
+
+    def _parse(self, data: mmap.mmap) -> dict[str, Pair]:
+        return _pairs(data, files.pairs_of(files.read_header(data, self.path), self.config))
 
 
 class Intake:

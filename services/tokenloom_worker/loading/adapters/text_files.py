@@ -26,6 +26,8 @@ class BaseText:
     def difference(self, adapter: Path, name: str) -> str:
         """Empty if the adapter can do with the base's."""
         with blaming("tokenizer", f"the text files in {adapter}", we_parse=True):
+            if not self._folder and (file := _any_text_file(adapter)):
+                return f"its {file} cannot be compared with what a GGUF file holds"
             if not self._same_tokenizer(adapter):
                 return "it has a tokenizer of its own"
             if not (self._template_is_given or self._same_template(adapter, name)):
@@ -80,6 +82,16 @@ class BaseText:
         # With no template at all, a name chooses a built-in one.
         guess = built_in_templates.guess(Path(name).name)
         return guess in (None, built_in_templates.guess(self._name))
+
+
+def _any_text_file(folder: Path) -> str:
+    names = (
+        "tokenizer.json",
+        *_OTHER_VOCABULARIES,
+        "chat_template.jinja",
+        "generation_config.json",
+    )
+    return next((name for name in names if (folder / name).exists()), "")
 
 
 def _template(folder: Path) -> Any:

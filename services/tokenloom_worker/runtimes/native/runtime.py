@@ -156,7 +156,8 @@ class NativeRuntime:
         self._adapters.close()
 
     async def _prepare(self, start: pb.Start, owner: Owner, adapter: Adapter | None) -> Prepared:
-        prepared = await self._preparer.prepare(start, owner, adapter and adapter.model.info)
+        info = adapter.model.info if adapter else None
+        prepared = await self._preparer.prepare(start, owner, info)
         if adapter:  # only now, so that a bad request loads nothing
             resumed = start.HasField("resume")
             prepared.sequence.adapter = await self._adapters.weights(adapter, owner, resumed)

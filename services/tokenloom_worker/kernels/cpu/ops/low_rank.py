@@ -3,7 +3,7 @@
 Both factors are lists of runs of vectors, and both steps multiply a run with a row lane by lane,
 in one chain of fused multiply-adds. So nothing but the row and its adapter decides a bit.
 
-  a: [rank, inputs / LANES, LANES]. A run's lanes are then summed in order.
+  a: [rank, inputs / LANES, LANES]. A run's lanes are then summed by halves.
   b: [outputs / LANES, rank, LANES]. The row is the first step's results, each in every lane.
 """
 
@@ -11,6 +11,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -22,6 +23,7 @@ from tokenloom_worker.kernels.cpu.structs import Ints
 from tokenloom_worker.kernels.cpu.vector import (
     FLOATS,
     HAS_AVX512,
+    INTS,
     LANES,
     Pointer,
     advance,
@@ -33,7 +35,6 @@ from tokenloom_worker.kernels.cpu.vector import (
     load,
     splat,
     store,
-    sum_lanes,
 )
 
 # Runs that are read side by side, from places far apart. With an adapter for each stream, memory
@@ -54,106 +55,136 @@ ENTRY = np.dtype(
     [(name, np.int64) for name in ("rank", "a", "a_width", "b", "b_width")] + [("scale", "f4")],
     align=True,
 )
-_ENTRY_WORDS = ENTRY.itemsize // 8
+_ENTRY_WORDS, _SCALE_WORD = ENTRY.itemsize // 8, 5
+_WIDENING = {
+    Width.FLOAT32: (FLOATS, lambda _, vector: vector),
+    Width.BFLOAT16: (halves.SHORTS, halves.emit_from_bfloat16),
+    Width.FLOAT16: (halves.SHORTS, halves.emit_from_float16),
+}
 
 
 class Updates(NamedTuple):
     source: Rows
     target: Rows  # laid out like the product's sums
-    # [count, 4]: a target's number or -1, its outputs, its first column, and the columns from one
+    # [part_count, 4]: a target's number or -1, its outputs, its first column, and the columns from one
     # of its vectors to the next.
     parts: Ints
-    count: int
+    part_count: int
 
 
 def scratch_floats(inputs: int, rank: int) -> int:
-    return (_STREAMS + ADAPTER_ROWS * (-(-inputs // LANES) + rank)) * LANES
+    return (1 + ADAPTER_ROWS * (rank + -(-inputs // LANES))) * LANES
 
 
 @kernel
-def find_updates(op: Updates, step: Step, task: int, sums: Pointer) -> None:
+def find_updates(op: Updates, step: Step, task: int, scratch: Pointer) -> None:
     """One projection, for some rows that have the same adapter."""
-    batch, index = divmod(task, op.count)
+    batch, index = divmod(task, op.part_count)
     first, rows = step.adapter_batches[2 * batch], step.adapter_batches[2 * batch + 1]
-    part = advance(op.parts, 4 * index)
+    part, table = advance(op.parts, 4 * index), floats_at(step.adapters[first])
     number, outputs, spacing = part[0], part[1], part[3]
-    out, vectors = advance(row_of(op.target, first), part[2]), (outputs + LANES - 1) // LANES
-    entry = advance(as_ints(floats_at(step.adapters[first])), max(number, 0) * _ENTRY_WORDS)
+    out, stride = advance(row_of(op.target, first), part[2]), op.target.stride
+    entry = advance(as_ints(table), max(number, 0) * _ENTRY_WORDS)
     if number < 0 or not entry[0]:
         for row in range(rows):
-            for vector in range(vectors):
-                own = advance(out, row * op.target.stride + vector * spacing)
+            for vector in range((outputs + LANES - 1) // LANES):
+                own = advance(out, row * stride + vector * spacing)
                 store_within(own, 0, splat(-0.0), outputs - vector * LANES)  # x + -0 is any x
         return
 
-    rank, depth = entry[0], (op.source.width + LANES - 1) // LANES
-    scale = floats_at(step.adapters[first])[2 * (number * _ENTRY_WORDS + 5)]
-    x = advance(sums, _STREAMS * LANES)
-    inner = advance(x, rows * depth * LANES)
-    for row in range(rows):  # a copy, since the padding may hold an earlier step's NaN
-        store(x, ((row + 1) * depth - 1) * LANES, splat(0.0))
-        copy_floats(
-            row_of(op.source, first + row), advance(x, row * depth * LANES), op.source.width
-        )
+    rank, inner = entry[0], advance(scratch, LANES)
+    x, x_stride = _whole_vectors(op.source, first, rows, advance(inner, rows * rank * LANES))
+    a = entry[1], entry[2], (op.source.width + LANES - 1) // LANES
+    _multiply(a, 0, rank, rows, x, x_stride, inner, rank * LANES, LANES)
+    scale = splat(table[2 * (number * _ENTRY_WORDS + _SCALE_WORD)])
+    for index in range(0, rows * rank * LANES, LANES):
+        store(inner, index, _spread_sum(load(inner, index)) * scale)
 
-    apart = (rank + _STREAMS - 1) // _STREAMS
-    for start in range(apart):
-        for row in range(rows):
-            own = advance(x, row * depth * LANES)
-            _multiply_runs(entry[1], entry[2], (start, apart, rank, depth), own, sums)
-            for stream, run in enumerate(range(start, rank, apart)):
-                total = sum_lanes(load(sums, stream * LANES)) * scale
-                store(inner, (row * rank + run) * LANES, splat(total))
+    b, whole = (entry[3], entry[4], rank), outputs // LANES
+    _multiply(b, 0, whole, rows, inner, rank * LANES, out, stride, spacing)
+    for row in range(rows if outputs % LANES else 0):  # the columns that follow are another task's
+        _multiply(b, whole, whole + 1, 1, advance(inner, row * rank * LANES), 0, scratch, 0, 0)
+        copy_floats(scratch, advance(out, row * stride + whole * spacing), outputs % LANES)
 
-    apart = (vectors + _STREAMS - 1) // _STREAMS
-    for start in range(apart):
+
+@kernel
+def _whole_vectors(source: Rows, first: int, rows: int, spare: Pointer) -> tuple[Pointer, int]:
+    """The rows and their stride. Ragged ones are copied: padding may hold an earlier step's NaN."""
+    if source.width % LANES == 0:
+        return row_of(source, first), source.stride
+    stride = (source.width // LANES + 1) * LANES
+    for row in range(rows):
+        store(spare, (row + 1) * stride - LANES, splat(0.0))
+        copy_floats(row_of(source, first + row), advance(spare, row * stride), source.width)
+    return spare, stride
+
+
+@kernel
+def _multiply(
+    factor: tuple[int, int, int],  # its address, its Width, and the vectors in a run
+    first: int,
+    end: int,
+    rows: int,
+    x: Pointer,
+    x_stride: int,
+    out: Pointer,
+    out_stride: int,
+    spacing: int,
+) -> None:
+    """For each row and each of these runs, writes a vector of sums at run * spacing."""
+    apart = (end - first + _STREAMS - 1) // _STREAMS
+    for start in range(first, first + apart):
         for row in range(rows):
-            own = advance(inner, row * rank * LANES)
-            _multiply_runs(entry[3], entry[4], (start, apart, vectors, rank), own, sums)
-            for stream, run in enumerate(range(start, vectors, apart)):
-                own = advance(out, row * op.target.stride + run * spacing)
-                store_within(own, 0, load(sums, stream * LANES), outputs - run * LANES)
+            own_x, own_out = advance(x, row * x_stride), advance(out, row * out_stride)
+            _multiply_runs(factor, (start, apart, end - 1, spacing), own_x, own_out)
 
 
 @intrinsic
-def _multiply_runs(_: Any, address: Any, width: Any, runs: Any, x: Any, sums: Any) -> Any:
-    """`runs` is (first, apart, count, vectors in one). Writes a vector of sums for each stream.
-
-    A stream that would pass the last run repeats that one.
-    """
+def _multiply_runs(_: Any, factor: Any, runs: Any, x: Any, out: Any) -> Any:
+    """`runs` is (first, apart, last, spacing). A stream that would pass the last repeats it."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, width, runs, x, sums = args
-        first, apart, count, length = cgutils.unpack_tuple(builder, runs)
-        number, starts = first.type, []
-        last = builder.sub(count, number(1))
+        address, width, length = cgutils.unpack_tuple(builder, args[0])
+        first, apart, last, spacing = cgutils.unpack_tuple(builder, args[1])
+        number, starts, targets = first.type, [], []
         for stream in range(_STREAMS):
             run = builder.add(first, builder.mul(apart, number(stream)))
             run = builder.select(builder.icmp_signed("<", run, last), run, last)
             starts.append(builder.mul(run, length))
-        for kind in Width:
+            targets.append(builder.gep(args[3], [builder.mul(run, spacing)]))
+        for kind, (stored, widen) in _WIDENING.items():
             with builder.if_then(builder.icmp_signed("==", width, number(kind.value))):
-                _emit_chains(builder, kind, address, starts, length, x, sums)
+                weights = builder.inttoptr(address, stored.as_pointer())
+                streams = [builder.gep(weights, [start]) for start in starts]
+                totals = _emit_chains(builder, streams, stored, widen, length, args[2])
+                for target, total in zip(targets, totals, strict=True):
+                    emit_store(builder, target, total)
 
-    return types.void(types.intp, types.intp, types.UniTuple(types.intp, 4), x, sums), emit
+    return types.void(types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4), x, out), emit
 
 
 def _emit_chains(
-    builder: Any, kind: Width, address: Any, starts: list[Any], length: Any, x: Any, sums: Any
-) -> None:
-    stored, widen = {
-        Width.FLOAT32: (FLOATS, lambda _, vector: vector),
-        Width.BFLOAT16: (halves.SHORTS, halves.emit_from_bfloat16),
-        Width.FLOAT16: (halves.SHORTS, halves.emit_from_float16),
-    }[kind]
-    weights = builder.inttoptr(address, stored.as_pointer())
-    x, sums = (builder.bitcast(pointer, FLOATS.as_pointer()) for pointer in (x, sums))
-    runs = [builder.gep(weights, [start]) for start in starts]
-    totals = [cgutils.alloca_once_value(builder, halves.constant(FLOATS, 0.0)) for _ in runs]
+    builder: Any, streams: list[Any], stored: Any, widen: Any, length: Any, x: Any
+) -> list[Any]:
+    x = builder.bitcast(x, FLOATS.as_pointer())
+    totals = [cgutils.alloca_once_value(builder, halves.constant(FLOATS, 0.0)) for _ in streams]
     with cgutils.for_range(builder, length) as loop:
         factor = emit_load(builder, builder.gep(x, [loop.index]))
-        for run, total in zip(runs, totals, strict=True):
-            weight = widen(builder, emit_load(builder, builder.gep(run, [loop.index]), stored))
+        for stream, total in zip(streams, totals, strict=True):
+            weight = widen(builder, emit_load(builder, builder.gep(stream, [loop.index]), stored))
             builder.store(emit_fma(builder, factor, weight, builder.load(total)), total)
-    for stream, total in enumerate(totals):
-        emit_store(builder, builder.gep(sums, [length.type(stream)]), builder.load(total))
+    return [builder.load(total) for total in totals]
+
+
+@intrinsic
+def _spread_sum(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, by halves, in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = args[0]
+        for distance in (8, 4, 2, 1):
+            partners = ir.Constant(INTS, [index ^ distance for index in range(LANES)])
+            total = builder.fadd(total, builder.shuffle_vector(total, total, partners))
+        return total
+
+    return vector(vector), emit
