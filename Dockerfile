@@ -1,14 +1,14 @@
-# Three images: `slim` runs the registry, the gateway and a worker in front of an outside engine.
+# Three images: `slim` runs the registry, the store, the gateway and a worker in front of an outside engine.
 # `worker` runs everything on a CPU, and `worker-gpu` on an NVIDIA GPU.
 #
 # Docker's classic builder must be able to build them. It lacks `RUN --mount` and `COPY --chmod`,
 # and it builds every stage above the target, so the stages go from small to large.
 
 FROM python:3.12-slim AS base
-ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 XDG_CACHE_HOME=/cache
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 XDG_CACHE_HOME=/cache XDG_DATA_HOME=/data
 # New volumes take their owner from these folders. They stay empty, because Docker fails when
 # containers that start together each copy files into one volume.
-RUN useradd --uid 10001 --create-home tokenloom && install -d -o tokenloom /cache /mesh
+RUN useradd --uid 10001 --create-home tokenloom && install -d -o tokenloom /cache /mesh /data /store
 ENTRYPOINT ["tokenloom"]
 
 # The images copy only what this stage makes. So their dependencies stay cached until the lists

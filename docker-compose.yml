@@ -56,6 +56,23 @@ services:
       <<: *healthcheck
       test: [CMD, python, /opt/healthcheck.py, "21002"]
 
+  store:
+    <<: *service
+    build: { context: ., target: slim }
+    command: [store]
+    working_dir: /data # so that a SQLite file with a relative path is in the volume
+    environment:
+      <<: *environment
+      TOKENLOOM_STORE_TOKEN_FILE: /store/token
+      TOKENLOOM_DATABASE: ${TOKENLOOM_DATABASE:-}
+      TOKENLOOM_RETENTION: ${TOKENLOOM_RETENTION:-}
+    volumes: [mesh:/mesh, store-token:/store, data:/data]
+    depends_on: [registry, worker]
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, /opt/healthcheck.py, "21003"]
+      start_period: 1m
+
   gateway:
     <<: *service
     build: { context: ., target: slim }
@@ -63,11 +80,14 @@ services:
     command: [gateway]
     environment:
       <<: *environment
+      TOKENLOOM_STORE: store:21003
+      TOKENLOOM_STORE_TOKEN_FILE: /store/token
       TOKENLOOM_API_KEYS: ${API_KEYS:-}
       TOKENLOOM_KEYS_FILE: ${KEYS_DIR:+/keys/keys.yaml}
       TOKENLOOM_OTLP_ENDPOINT: *otlp-endpoint
     volumes:
       - mesh:/mesh
+      - store-token:/store
       # A folder, because a mounted file would not follow an editor that saves by renaming.
       - type: bind
         source: ${KEYS_DIR:-/dev/null}
@@ -78,7 +98,7 @@ services:
     ports:
       - 127.0.0.1:${HTTP_PORT:-8000}:8000
       - 127.0.0.1:${GRPC_PORT:-50051}:50051
-    depends_on: [registry, worker] # so it stops first, and its streams finish
+    depends_on: [registry, worker, store] # so it stops first, and its streams finish
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, /opt/healthcheck.py, "50051"]
@@ -107,5 +127,7 @@ services:
 
 volumes:
   mesh: # the mesh token
+  store-token: # which only the gateway and the store can read
+  data: # the store's SQLite file
   cache: # models, packed weights and compiled kernels
   prometheus:

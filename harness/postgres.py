@@ -23,7 +23,9 @@ def programs():
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
+        """With the address of a Docker network's bridge, it serves that network's containers."""
+        self._host = host
         self.port, self._numbers = free_port(), itertools.count()
         self._folder = tempfile.TemporaryDirectory()
         self._options = {"cwd": self._folder.name, "stdout": subprocess.DEVNULL}
@@ -32,10 +34,12 @@ class Postgres:
             self._options["user"] = "nobody"
         flags = ["--username=test", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         subprocess.run([programs() / "initdb", *flags, "data"], check=True, **self._options)
+        with open(Path(self._folder.name, "data", "pg_hba.conf"), "a") as rules:
+            print("host all all samenet trust", file=rules)
         self.start()
 
     def start(self):
-        flags = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        flags = ["-D", "data", "-h", self._host, "-p", str(self.port), "-k", ""]
         self._process = subprocess.Popen([programs() / "postgres", *flags], **self._options)
         eventually(self._answers)
 
@@ -62,7 +66,7 @@ class Postgres:
         self._folder.cleanup()
 
     def _url(self, name):
-        return f"postgresql://test@127.0.0.1:{self.port}/{name}"
+        return f"postgresql://test@{self._host}:{self.port}/{name}"
 
     def _answers(self):
         assert self._process.poll() is None, "PostgreSQL has exited"

@@ -34,6 +34,10 @@ class Engine:
     def inspect(self, name):
         return json.loads(self.docker("inspect", name))[0]
 
+    def host_address(self, network):
+        """Where the containers of that network reach this machine."""
+        return self.inspect(network)["IPAM"]["Config"][0]["Gateway"]
+
     def require_image(self, name):
         if not self.docker("images", "--quiet", name):
             pytest.skip(f"needs `docker pull {name}`")

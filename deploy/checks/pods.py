@@ -17,7 +17,7 @@ class Pods(ExitStack):
         """`claims` has a folder for each PersistentVolumeClaim."""
         super().__init__()
         self._engine, self._objects, self._claims = project.engine, objects, claims
-        self._network = f"{project.name}_pods"
+        self.network = f"{project.name}_pods"
         self._secret_folders = []
         self._images = {
             "tokenloom-slim:local": project.image("gateway"),
@@ -25,8 +25,8 @@ class Pods(ExitStack):
         }
 
     def __enter__(self):
-        self._engine.docker("network", "create", self._network)
-        self.callback(self._engine.docker, "network", "rm", self._network)
+        self._engine.docker("network", "create", self.network)
+        self.callback(self._engine.docker, "network", "rm", self.network)
         return self
 
     def secret(self, name, key):
@@ -45,7 +45,7 @@ class Pods(ExitStack):
         """
         pod = pod_of(self._objects["Deployment", name])
         (spec,) = pod["containers"]
-        network = [f"--network={self._network}", f"--network-alias={name}"]
+        network = [f"--network={self.network}", f"--network-alias={name}"]
         network += [f"--publish=127.0.0.1::{port['containerPort']}" for port in spec["ports"]]
         sidecar = None
         for sidecar_spec in pod.get("initContainers", []):
@@ -116,6 +116,10 @@ def _await_probes(container, spec):
 def _passes(container, probe):
     if "exec" in probe:
         return container.execute(*probe["exec"]["command"], check=False).returncode == 0
+    if "tcpSocket" in probe:
+        port = probe["tcpSocket"]["port"]
+        connect = f"import socket; socket.create_connection(('127.0.0.1', {port}))"
+        return container.execute("python", "-c", connect, check=False).returncode == 0
     if "grpc" in probe:
         command = ["python", "/opt/healthcheck.py", probe["grpc"]["port"]]
         return container.execute(*command, check=False).returncode == 0

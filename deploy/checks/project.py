@@ -18,7 +18,7 @@ services:
     ports: !reset []
 """
 _SETTINGS = {"MODEL": "/models/final", "THREADS": "1", "HTTP_PORT": "0", "GRPC_PORT": "0"}
-_BUILT = ("registry", "worker", "gateway", "prometheus", "grafana")
+_BUILT = ("registry", "worker", "store", "gateway", "prometheus", "grafana")
 
 
 def clone_privately(folder):

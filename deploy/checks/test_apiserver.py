@@ -83,12 +83,12 @@ def test_every_pod_is_admitted_to_a_restricted_namespace(run):
         return [b["status"]["expectedPods"] for b in get(run, namespace, "pdb").values()]
 
     # The GPU model's second pod is the autoscaler's doing.
-    eventually(lambda: budgets() == [2] * 6, 60)
+    eventually(lambda: budgets() == [2] * 7, 60)
     for service in get(run, namespace, "services").values():
         selector = ",".join(f"{k}={v}" for k, v in service["spec"]["selector"].items())
         pods = run("kubectl", "get", "pods", "-n", namespace, "-l", selector, "-o", "name").split()
         assert len(pods) == 2 and all(service["metadata"]["name"] in pod for pod in pods)
-    assert len(get(run, namespace, "networkpolicies")) == 2
+    assert len(get(run, namespace, "networkpolicies")) == 3
 
 
 def test_an_upgrade_keeps_generated_secrets_and_replaces_only_what_it_must(run):

@@ -91,7 +91,7 @@ def test_prometheus_finds_every_replica(stack):
         series = httpx2.get(url, **DIRECT).json()["data"]["result"]
         return sorted(one["metric"]["service"] for one in series)
 
-    eventually(lambda: scraped() == ["gateway", "registry", "worker", "worker"], 60)
+    eventually(lambda: scraped() == ["gateway", "registry", "store", "worker", "worker"], 60)
 
 
 def test_grafanas_user_can_read_its_files(stack):

@@ -70,7 +70,7 @@ def built(engine, models, files, tmp_path_factory):
         (project.folder / "second.yml").write_text(documented_override("engine-2"))
         (project.folder / "offline.yml").write_text(_OFFLINE.format(image=project.image("worker")))
         configure(project)
-        project.compose("build", "registry", "worker", "gateway")
+        project.compose("build", "registry", "worker", "store", "gateway")
         project.compose("create", "--no-build")
         # The engine's own user writes them, as it would a download.
         copy = ["--entrypoint=cp", "engine", "-r", "/files/huggingface", "/cache"]

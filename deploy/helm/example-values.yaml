@@ -1,5 +1,5 @@
 # A hub model on GPUs that scales with its queue, a fine-tune on CPUs from a volume, a large model in
-# vLLM, and a GGUF in llama.cpp.
+# vLLM, and a GGUF in llama.cpp. Responses and batches are stored in PostgreSQL.
 models:
   - name: qwen3-8b
     model: Qwen/Qwen3-8B
@@ -24,6 +24,10 @@ models:
     engine: { name: llama.cpp, tokenizer: Qwen/Qwen3-4B, args: [--ctx-size, 16384] }
     resources:
       limits: { cpu: 8, memory: 16Gi }
+
+store:
+  existingSecret: tokenloom-database # its key `database-url` holds a postgresql:// URL
+  retention: 30d
 
 env:
   TOKENLOOM_LOG_FORMAT: json

@@ -5,7 +5,7 @@ scrape_configs:
   - job_name: tokenloom
     # A compose service's name resolves to all of its replicas.
     dns_sd_configs:
-      - names: [registry, worker, gateway]
+      - names: [registry, worker, store, gateway]
         type: A
         port: 9400
         refresh_interval: 5s

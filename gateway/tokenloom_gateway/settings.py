@@ -10,8 +10,8 @@ from tokenloom_gateway.keys.callers import KeyAuthenticator
 from tokenloom_gateway.keys.keyring import Keyring
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import (
-    MeshAccess,
     Scope,
+    StoreAccess,
     Traced,
     grace_option,
     host_option,
@@ -20,12 +20,11 @@ from tokenloom_service.settings import (
     reader_timeout_option,
     registry_option,
     security_option,
-    store_token_option,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatewaySettings(Traced, MeshAccess):
+class GatewaySettings(Traced, StoreAccess):
     registry: str = registry_option()
     store: str | None = option(
         None,
@@ -53,7 +52,6 @@ class GatewaySettings(Traced, MeshAccess):
     api_keys: str | None = security_option(
         None, "Keys, one of which every caller must send.", secret=True, metavar="KEY,..."
     )
-    store_token: str | None = store_token_option()
     keys_file: str | None = security_option(
         None, "Named keys and their limits, as YAML. Changes apply as it runs.", metavar="FILE"
     )

@@ -69,11 +69,6 @@ def security_option(default: Any, help: str, **options: Any) -> Any:
     return option(default, help, rich_help_panel="Security", **options)
 
 
-def store_token_option() -> Any:
-    help = "The secret that the store demands. Default: the mesh token, which workers have too."
-    return security_option(None, help, scope=Scope.SET_BY_SERVE, secret=True)
-
-
 def monitoring_option(default: Any, help: str, **options: Any) -> Any:
     return option(default, help, rich_help_panel="Monitoring", **options)
 
@@ -127,21 +122,25 @@ class MeshAccess:
     creates_token_file: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
+        self._read_token_file("mesh_token")
+
+    def _read_token_file(self, name: str) -> None:
         """Exchanges the token's file for the token, so that copies and children get just that."""
-        if (path := self.mesh_token_file) is None:
+        if (path := getattr(self, f"{name}_file")) is None:
             return
-        if self.mesh_token:
-            raise ServiceError("give --mesh-token or --mesh-token-file, not both")
+        flag = f"--{name.replace('_', '-')}"
+        if getattr(self, name):
+            raise ServiceError(f"give {flag} or {flag}-file, not both")
         try:
             if self.creates_token_file:
                 token_file.create_if_missing(path)
-            object.__setattr__(self, "mesh_token", token_file.read(path))
+            object.__setattr__(self, name, token_file.read(path))
         except OSError as error:
-            raise ServiceError(f"--mesh-token-file {path}: {error.strerror}") from error
+            raise ServiceError(f"{flag}-file {path}: {error.strerror}") from error
         except ValueError as error:
             problem = "it must hold one line of printable ASCII, saved as UTF-8"
-            raise ServiceError(f"--mesh-token-file {path}: {problem}") from error
-        object.__setattr__(self, "mesh_token_file", None)
+            raise ServiceError(f"{flag}-file {path}: {problem}") from error
+        object.__setattr__(self, f"{name}_file", None)
 
     @property
     def mesh_tls(self) -> TLS | None:
@@ -157,6 +156,27 @@ class MeshAccess:
             return Security(self.mesh_token, self.mesh_tls)
         except ValueError as error:
             raise ServiceError(str(error)) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreAccess(MeshAccess):
+    """A store, or a gateway that calls one."""
+
+    store_token: str | None = security_option(
+        None,
+        "The secret that the store demands. Default: the mesh token, which workers have too.",
+        scope=Scope.SET_BY_SERVE,
+        secret=True,
+    )
+    store_token_file: Path | None = security_option(
+        None,
+        "A file that holds that secret. It is created if it is missing.",
+        scope=Scope.SET_BY_SERVE,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._read_token_file("store_token")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,10 @@ from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom.internal.rpc import addresses
 from tokenloom.internal.rpc.transport import DEFAULT_REPLICA_WAIT
 from tokenloom.v1 import store_pb2, store_pb2_grpc
-from tokenloom_service.process import OnReady, ServiceError, Shutdown
+from tokenloom_service.process import OnReady, Shutdown
 from tokenloom_service.rpc.server import RpcServer
 from tokenloom_service.settings import parse_registries
+from tokenloom_store import no_database
 from tokenloom_store.database.database import Database
 from tokenloom_store.database.location import locate
 from tokenloom_store.responses import queries
@@ -29,8 +30,12 @@ _SWEEPS = (queries.delete_expired,)
 
 
 async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
+    if settings.metrics_port is not None:
+        from tokenloom_service.telemetry.metrics import Metrics
+
+        Metrics().listen(settings.host, settings.metrics_port)
     if settings.stores_nothing:
-        raise ServiceError("--database none needs no store: give the gateways no --store")
+        return await no_database.serve(settings, on_ready)
     retention = settings.retention_seconds()
     database = Database(locate(settings.database), retention)
     server = RpcServer(settings.host, settings.port, settings.authenticator())

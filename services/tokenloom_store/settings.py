@@ -10,10 +10,10 @@ from tokenloom_service.process import ServiceError
 from tokenloom_service.rpc.authentication import Authenticator
 from tokenloom_service.settings import (
     MeshServer,
+    StoreAccess,
     option,
     port_option,
     registry_option,
-    store_token_option,
 )
 
 NO_DATABASE = "none"
@@ -23,7 +23,7 @@ _DURATION = r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoreSettings(MeshServer):
+class StoreSettings(MeshServer, StoreAccess):
     registry: str = registry_option()
     port: int = port_option(21003, "The gRPC port.", "STORE")
     database: str | None = option(
@@ -40,7 +40,6 @@ class StoreSettings(MeshServer):
         metavar="TIME",
         rich_help_panel="Storage",
     )
-    store_token: str | None = store_token_option()
 
     @property
     def stores_nothing(self) -> bool:

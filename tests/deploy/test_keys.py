@@ -28,7 +28,7 @@ def test_compose_mounts_the_keys_folder_in_the_gateway_alone(tmp_path, folder):
 
     services = compose_services(tmp_path / ".env", "docker-compose.gpu.yml")
 
-    mesh, keys = services["gateway"]["volumes"]
+    mesh, _, keys = services["gateway"]["volumes"]
     assert mesh["target"] == "/mesh"
     assert keys["source"] == str(ROOT / "team-keys") and keys["read_only"]
     assert (

@@ -25,7 +25,7 @@ def example():
 def test_compose_publishes_only_the_gateway_and_guards_the_mesh():
     services = compose_services()
 
-    assert set(services) == {"registry", "worker", "gateway"}
+    assert set(services) == {"registry", "worker", "store", "gateway"}
     assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
     for service in services.values():
         assert "TOKENLOOM_INSECURE" not in service["environment"]
@@ -68,7 +68,7 @@ def test_the_chart_passes_lint():
 def test_every_pod_is_confined_budgeted_and_given_time_to_hand_over(example):
     deployments = {name: one for (kind, name), one in example.items() if kind == "Deployment"}
 
-    assert len(deployments) == 6
+    assert len(deployments) == 7
     for name, deployment in deployments.items():
         pod, variables = pod_of(deployment), variables_of(deployment)
         (container,) = pod["containers"]
@@ -80,7 +80,7 @@ def test_every_pod_is_confined_budgeted_and_given_time_to_hand_over(example):
             example["PodDisruptionBudget", name]["spec"]["selector"]
             == (deployment["spec"]["selector"])
         )
-        if name != "t-registry":
+        if name not in ("t-registry", "t-store"):
             delay = container["lifecycle"]["preStop"]["sleep"]["seconds"] if "gate" in name else 0
             needed = delay + int(variables["TOKENLOOM_GRACE_PERIOD"])
             assert pod["terminationGracePeriodSeconds"] > needed
@@ -164,6 +164,12 @@ def test_an_existing_secret_must_hold_the_token_and_the_keys():
         ('models=[{"name": "a", "model": "a", "engine": {"name": "vllm"}}]', "give a `gpus`"),
         ('models=[{"name": "a", "model": "a", "engine": {"name": "tgi"}}]', "llama.cpp"),
         ('secrets={"existingSecret": "mine", "hfToken": "x"}', "put them in that Secret"),
+        ('store.databaseUrl="/data/store.sqlite"', "replicas cannot share SQLite"),
+        (
+            'store={"databaseUrl": "postgres://db", "existingSecret": "a"}',
+            "in store.existingSecret",
+        ),
+        ('store.retention="7"', "retention"),
         ('secrets.keys=[{"name": "a"}]', "key"),
         ('secrets.keys=[{"name": "a", "key": "k", "maxConcurrent": 1}]', "maxConcurrent"),
         ('secrets.keys=[{"name": "a", "key": "k", "max_concurrent": 0}]', "max_concurrent"),

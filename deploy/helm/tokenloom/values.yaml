@@ -28,7 +28,8 @@ secrets:
   # `tokens_per_minute` and `min_priority`. A change reaches the gateways with no restart.
   keys: []
   hfToken: ""
-  # Your own Secret in place of these, with `mesh-token`, `api-keys` and, if needed, `hf-token`.
+  # Your own Secret in place of these, with `mesh-token`, `api-keys` and, if needed, `hf-token`
+  # and `store-token`.
   existingSecret: ""
   # Your own Secret with `keys.yaml`, in place of `keys`. It may be the same as `existingSecret`,
   # which then needs no `api-keys`.
@@ -69,6 +70,19 @@ gateway:
   nodeSelector: {}
   tolerations: []
 
+# Keeps responses, files and batches in your PostgreSQL. With no database, nothing is stored.
+store:
+  databaseUrl: "" # postgresql://USER:PASSWORD@HOST/NAME. It goes into the chart's Secret
+  existingSecret: "" # your own Secret with that URL, in place of `databaseUrl`
+  existingSecretKey: database-url
+  retention: 7d
+  replicas: 2
+  resources:
+    requests: { cpu: 250m, memory: 256Mi }
+  env: {}
+  nodeSelector: {}
+  tolerations: []
+
 registry:
   replicas: 2
   resources:
@@ -77,7 +91,8 @@ registry:
   nodeSelector: {}
   tolerations: []
 
-# Only this release's pods may reach its registries and workers. These lists hold further peers.
+# Only this release's pods may reach its registries and workers, and only its gateways its stores.
+# These lists hold further peers.
 networkPolicy:
   enabled: true
   gatewayFrom: [] # default: anyone

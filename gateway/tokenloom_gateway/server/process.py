@@ -64,6 +64,7 @@ async def serve(
         tasks.create_task(http.serve([http_socket]))
         health = tasks.create_task(_report_health(mesh, rpc, traffic, on_workers))
         reloading = tasks.create_task(authenticator.keyring.follow(door.feed.changed))
+        probing = tasks.create_task(store.keep_probing())
         listeners.announce(settings.host, ports)
         on_ready(ports)
 
@@ -77,6 +78,7 @@ async def serve(
         door.feed.close()
         health.cancel()
         reloading.cancel()
+        probing.cancel()
         http.should_exit = True
         await rpc.stop()
     monitor.close()

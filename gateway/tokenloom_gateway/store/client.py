@@ -11,6 +11,8 @@ from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import addresses, failures
 from tokenloom.internal.rpc.security import Security
+from tokenloom.v1.store_pb2 import GetResponseRequest
+from tokenloom.v1.store_pb2_grpc import StoreServiceStub
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.process import ServiceError
 
@@ -20,6 +22,7 @@ Channel = grpc.aio.Channel
 PATIENCE_SECONDS = 10.0  # enough for a store to restart
 _SILENCE_SECONDS = 6
 _PAUSE_SECONDS = 0.1
+_PROBE_SECONDS = 2
 _OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -41,12 +44,23 @@ class StoreClient:
         self._channels = [security.open_async_channel(a, _OPTIONS) for a in self._addresses]
         self._metadata = security.metadata
         self._current = 0
+        self._has_no_database = False
         # A stream that has begun waits as long for a store as it would for a worker.
         self.stream_patience = max(PATIENCE_SECONDS, settings.replica_wait)
 
     @property
     def exists(self) -> bool:
-        return bool(self._channels)
+        return bool(self._channels) and not self._has_no_database
+
+    async def keep_probing(self) -> None:
+        """A store with --database none counts as no store, until it restarts with a database."""
+        while self._channels:
+            try:
+                await self.call(lambda c: StoreServiceStub(c).GetResponse, GetResponseRequest(), 0)
+            except TokenloomError as error:  # there is no response without an id
+                if error.reason != Reason.STORE_UNAVAILABLE:
+                    self._has_no_database = error.reason == Reason.NO_STORE
+            await asyncio.sleep(_PROBE_SECONDS)
 
     def require(self, what: str, field: str = "") -> None:
         if not self.exists:

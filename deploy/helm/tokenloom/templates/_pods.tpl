@@ -1,6 +1,6 @@
 {{/*
-What registries, workers and gateways have in common. Most of these take a dict of `root` (the
-chart's context), `role`, `values` (that role's) and, for a worker, `model` (its name).
+What registries, workers, stores and gateways have in common. Most of these take a dict of `root`
+(the chart's context), `role`, `values` (that role's) and, for a worker, `model` (its name).
 */}}
 
 {{- define "tokenloom.secretName" -}}
@@ -10,6 +10,11 @@ chart's context), `role`, `values` (that role's) and, for a worker, `model` (its
 {{/* The Secret that holds keys.yaml, or nothing if there is no keys file. */}}
 {{- define "tokenloom.keysSecretName" -}}
 {{ if .Values.secrets.keys }}{{ include "tokenloom.secretName" . }}{{ else }}{{ .Values.secrets.existingKeysSecret | default "" }}{{ end }}
+{{- end }}
+
+{{/* Not empty if there is a store. `--reuse-values` from an older release has no `store` at all. */}}
+{{- define "tokenloom.stores" -}}
+{{ if or (.Values.store).databaseUrl (.Values.store).existingSecret }}true{{ end }}
 {{- end }}
 
 {{- define "tokenloom.release" -}}
@@ -96,6 +101,13 @@ securityContext:
 - name: HF_TOKEN
   valueFrom:
     secretKeyRef: { name: {{ include "tokenloom.secretName" . }}, key: hf-token, optional: true }
+{{- end }}
+
+{{/* If an existing Secret lacks it, the store demands the mesh token. */}}
+{{- define "tokenloom.storeToken" -}}
+- name: TOKENLOOM_STORE_TOKEN
+  valueFrom:
+    secretKeyRef: { name: {{ include "tokenloom.secretName" . }}, key: store-token, optional: true }
 {{- end }}
 
 {{/* It ends inside `env`, so that a role can add to the list. `variables`, `flags` and `resources` are the role's own. */}}

@@ -4,6 +4,9 @@
   {{- /* An image that predates the option refuses the flag. It would ignore a variable, and start open. */ -}}
   {{- $_ := set $it "flags" (list "--keys-file=/keys/keys.yaml") -}}
 {{- end -}}
+{{- if include "tokenloom.stores" . -}}
+  {{- $_ := set $it "variables" (dict "TOKENLOOM_STORE" (printf "%s-store:21003" .Release.Name)) -}}
+{{- end -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -42,6 +45,9 @@ spec:
             - name: TOKENLOOM_API_KEYS
               valueFrom:
                 secretKeyRef: { name: {{ include "tokenloom.secretName" . }}, key: api-keys{{ if $keysSecret }}, optional: true{{ end }} }
+            {{- end }}
+            {{- if include "tokenloom.stores" . }}
+            {{- include "tokenloom.storeToken" . | nindent 12 }}
             {{- end }}
           ports:
             - { name: http, containerPort: 8000 }

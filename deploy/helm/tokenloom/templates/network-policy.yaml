@@ -12,7 +12,7 @@ spec:
     matchLabels: {{- include "tokenloom.release" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* Workers call each other too. An engine's port is in no rule: only its own pod needs it. */}}
+    {{- /* Stores and workers call workers too. An engine's port is in no rule: only its own pod needs it. */}}
     - ports: [{ port: 21001 }, { port: 21002 }]
       from:
         - podSelector:
@@ -38,4 +38,20 @@ spec:
       {{- with $policy.gatewayFrom }}
       from: {{ toJson . }}
       {{- end }}
+{{- if include "tokenloom.stores" . }}
+{{- $store := dict "root" . "role" "store" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "tokenloom.metadata" $store | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenloom.labels" $store | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{ port: 21003 }]
+      from:
+        - podSelector:
+            matchLabels: {{- include "tokenloom.labels" $gateway | nindent 14 }}
+{{- end }}
 {{- end }}

@@ -23,6 +23,12 @@ data:
   {{- with .Values.secrets.hfToken }}
   hf-token: {{ b64enc . | quote }}
   {{- end }}
+  {{- if include "tokenloom.stores" . }}
+  store-token: {{ get $old "store-token" | default (randAlphaNum 43 | b64enc) | quote }}
+  {{- end }}
+  {{- with (.Values.store).databaseUrl }}
+  database-url: {{ trim . | b64enc | quote }}
+  {{- end }}
 {{- else if or .Values.secrets.apiKeys .Values.secrets.hfToken }}
 {{- fail "secrets.existingSecret replaces secrets.apiKeys and secrets.hfToken: put them in that Secret" }}
 {{- end }}
