@@ -34,7 +34,7 @@ class Postgres:
             self._options["user"] = "nobody"
         flags = ["--username=test", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"]
         subprocess.run([programs() / "initdb", *flags, "data"], check=True, **self._options)
-        with open(Path(self._folder.name, "data", "pg_hba.conf"), "a") as rules:
+        with Path(self._folder.name, "data", "pg_hba.conf").open("a") as rules:
             print("host all all samenet trust", file=rules)
         self.start()
 

@@ -35,7 +35,8 @@ async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
 
         Metrics().listen(settings.host, settings.metrics_port)
     if settings.stores_nothing:
-        return await no_database.serve(settings, on_ready)
+        await no_database.serve(settings, on_ready)
+        return
     retention = settings.retention_seconds()
     database = Database(locate(settings.database), retention)
     server = RpcServer(settings.host, settings.port, settings.authenticator())
