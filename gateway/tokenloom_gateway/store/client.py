@@ -41,7 +41,8 @@ class StoreClient:
             security = Security(settings.store_token or settings.mesh_token, settings.mesh_tls)
         except ValueError as error:
             raise ServiceError(f"--store: {error}") from error
-        self._channels = [security.open_async_channel(a, _OPTIONS) for a in self._addresses]
+        self._open = lambda address: security.open_async_channel(address, _OPTIONS)
+        self._channels = [self._open(address) for address in self._addresses]
         self._metadata = security.metadata
         self._current = 0
         self._has_no_database = False
@@ -61,6 +62,14 @@ class StoreClient:
                 if error.reason != Reason.STORE_UNAVAILABLE:
                     self._has_no_database = error.reason == Reason.NO_STORE
             await asyncio.sleep(_PROBE_SECONDS)
+            await self._reopen_failed_channels()
+
+    async def _reopen_failed_channels(self) -> None:
+        """A stopped container has no name, and gRPC waits up to 2 minutes to look it up again."""
+        for replica, channel in enumerate(self._channels):
+            if channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
+                self._channels[replica] = self._open(self._addresses[replica])
+                await channel.close(grace=_SILENCE_SECONDS)
 
     def require(self, what: str, field: str = "") -> None:
         if not self.exists:
