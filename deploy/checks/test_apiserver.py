@@ -117,3 +117,11 @@ def test_an_upgrade_keeps_generated_secrets_and_replaces_only_what_it_must(run):
 
     install(run, namespace, "--reset-values")
     assert state()["api-keys"] not in (first["api-keys"], b"a,b")
+
+    storing = ["--set", "store.databaseUrl=postgresql://database/tokenloom"]
+    before = state()
+    install(run, namespace, *storing)
+    stored = state()
+    install(run, namespace, *storing)
+    assert state() == stored
+    assert {name for name in before if before[name] != stored[name]} == {"t-gateway"}

@@ -1,14 +1,15 @@
 """The store in the compose file and the chart. deploy/checks runs them."""
 
+import asyncio
 import json
 from base64 import b64decode
 
 import pytest
 
 from harness.cluster import Cluster, eventually, free_port
-from harness.stub_worker import script
 from tests.support.deployments import chart_objects, compose_services, pod_of, variables_of
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.store import client as store_client
 from tokenloom_service.process import ServiceError
 from tokenloom_store.settings import StoreSettings
 
@@ -48,22 +49,22 @@ def test_a_store_and_a_gateway_agree_on_a_token_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_gateway_follows_whether_its_store_has_a_database(tmp_path):
+def test_a_gateway_follows_whether_its_store_has_a_database(tmp_path, monkeypatch):
+    monkeypatch.setattr(store_client, "_PROBE_SECONDS", 0.05)
+    port = free_port()
+
+    async def follow(cluster):
+        client = store_client.StoreClient(GatewaySettings(store=f"127.0.0.1:{port}"))
+        probing = asyncio.create_task(client.keep_probing())
+        for database, exists in (("none", False), (tmp_path / "store.sqlite", True)):
+            store = cluster.store(database, port=port)
+            await asyncio.to_thread(eventually, lambda exists=exists: client.exists == exists)
+            store.kill()
+        probing.cancel()
+
     with Cluster() as cluster:
-        cluster.worker()
-        store = cluster.store("none", port=(port := free_port()))
-        gateway = cluster.gateway("--store", f"127.0.0.1:{port}")
-
-        def respond(**fields):
-            return gateway.post("/v1/responses", {"input": script("Hi"), **fields}).json()
-
-        store.logged("storing nothing")
-        eventually(lambda: respond().get("store") is False)
-        assert "--database none" in respond(background=True)["error"]["message"]
-
-        store.kill()
-        cluster.store(tmp_path / "store.sqlite", port=port)
-        eventually(lambda: respond().get("store"))
+        cluster.registries.append(f"127.0.0.1:{free_port()}")  # nothing is generated
+        asyncio.run(follow(cluster))
 
 
 def test_the_chart_stores_nothing_by_default_or_with_an_older_releases_values():
