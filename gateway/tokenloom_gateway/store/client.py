@@ -41,8 +41,8 @@ class StoreClient:
             security = Security(settings.store_token or settings.mesh_token, settings.mesh_tls)
         except ValueError as error:
             raise ServiceError(f"--store: {error}") from error
-        self._open = lambda address: security.open_async_channel(address, _OPTIONS)
-        self._channels = [self._open(address) for address in self._addresses]
+        self._security = security
+        self._channels = [security.open_async_channel(a, _OPTIONS) for a in self._addresses]
         self._metadata = security.metadata
         self._current = 0
         self._has_no_database = False
@@ -68,7 +68,8 @@ class StoreClient:
         """A stopped container has no name, and gRPC waits up to 2 minutes to look it up again."""
         for replica, channel in enumerate(self._channels):
             if channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                self._channels[replica] = self._open(self._addresses[replica])
+                address = self._addresses[replica]
+                self._channels[replica] = self._security.open_async_channel(address, _OPTIONS)
                 await channel.close(grace=_SILENCE_SECONDS)
 
     def require(self, what: str, field: str = "") -> None:
