@@ -1,5 +1,6 @@
 """Which adapters are batched, what is said of a broken one, and what a fingerprint covers."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch
 from harness import vocabulary
 from harness.adapters import WEIGHTS, listed, random_lora, trained_lora
 from harness.checkpoints import edit_json, edit_weights, served, tiny_model
+from harness.hub import running_hub
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.checkpoint.lora.entries import AdapterEntry, format_adapters, parse_adapters
 from tokenloom_worker.loading.adapters.batching import why_not_batched
@@ -17,6 +19,15 @@ from tokenloom_worker.loading.adapters.stored import Intake
 from tokenloom_worker.settings import WorkerSettings
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+ASK = """
+import sys
+from tokenloom_worker.checkpoint.lora.entries import parse_adapters
+from tokenloom_worker.loading.adapters.batching import WorkerSettings, why_not_batched
+base = WorkerSettings(model=sys.argv[1], device="cpu")
+for entry, reason in why_not_batched(parse_adapters(sys.argv[2]), base).items():
+    print(f"{entry}: {reason}")
+assert "torch" not in sys.modules
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +43,12 @@ def adapter(tmp_path, shapes):
 def reason(adapter, base, **options):
     settings = WorkerSettings(model=str(base), **{"device": "cpu"} | options)
     return "".join(why_not_batched([AdapterEntry(str(adapter), "mine")], settings).values())
+
+
+def ask(base, adapters, **options):
+    return subprocess.check_output(
+        [sys.executable, "-c", ASK, base, adapters], text=True, **options
+    )
 
 
 def config(**values):
@@ -124,14 +141,8 @@ def test_what_a_trainer_saves_is_batched_and_asking_needs_no_torch(
     tokenizer.save_pretrained(tmp_path)
     path = tmp_path / "adapter_config.json"
     path.write_text("\ufeff" + path.read_text(), newline="\r\n")
-    script = f"""
-import sys
-from tokenloom_worker.loading.adapters.batching import AdapterEntry, WorkerSettings, why_not_batched
-base = WorkerSettings(model={str(tiny_checkpoint)!r})
-print(why_not_batched([AdapterEntry({str(tmp_path)!r})], base), "torch" in sys.modules)
-"""
 
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{} False\n"
+    assert ask(tiny_checkpoint, tmp_path) == ""
 
 
 def cut_short(folder):
@@ -196,3 +207,21 @@ def test_with_nowhere_to_copy_it_an_overwritten_adapter_is_refused(adapter, shap
         change(adapter)
         with pytest.raises(ServiceError, match="has changed since the worker started"):
             stored.read()
+
+
+@pytest.mark.slow
+def test_asking_downloads_the_adapters_but_not_the_bases_weights(
+    adapter, tiny_checkpoint, tmp_path
+):
+    def contents(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    repositories = {"base": contents(tiny_checkpoint), "plain": contents(adapter)}
+    with_a_new_token(adapter)
+    repositories["wider"] = contents(adapter)
+
+    with running_hub(repositories, tmp_path / "cache") as hub:
+        answer = ask("org/base", "org/plain@main,org/wider", env=os.environ | hub.env)
+
+    assert answer == "org/wider: it has a tokenizer of its own\n"
+    assert {path.name for path in tmp_path.glob("cache/**/*.safetensors")} == {WEIGHTS}

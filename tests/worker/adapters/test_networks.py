@@ -5,11 +5,14 @@ import gc
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from harness.adapters import listed, loaded, random_lora, trained_lora
 from harness.checkpoints import save_checkpoint, served, tiny_model
 from harness.gguf_files import mixed_types, save_gguf
 from tests.support.pretend_gpu import add_interpreted_card
+from tests.worker.models.families.published import PUBLISHED
+from tests.worker.models.families.test_published import save_as_published
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_worker.batch import Chunk, StateSlots
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
@@ -219,3 +222,30 @@ def test_a_quantised_base_stays_quantised(tmp_path, form):
     assert logits.tobytes() == logits_of(model, batch, ends=(5, 6, len(IDS))).tobytes()
     rounding, effect = (relative_error(logits[n], expected[0]) for n in (0, 1))
     assert relative_error(logits[1], expected[1]) < 3 * rounding < effect
+
+
+@pytest.mark.slow
+def test_an_adapter_that_was_trained_beside_a_vision_tower(tmp_path):
+    model = save_as_published(tmp_path / "base", PUBLISHED["Qwen3.6-27B"])
+    peft = trained_lora(tmp_path / "seen", model, target_modules=["in_proj_qkv", "q_proj", "qkv"])
+    options = {"dtype": "float32", "max_model_len": 256, "adapters": str(tmp_path / "seen")}
+
+    for engine in ("tuned", "transformers"):
+        ours = served(tmp_path / "base", engine=engine, **options)
+        check_against_peft(ours, [oracle(model), oracle(peft)])
+
+
+@pytest.mark.slow
+def test_a_bitsandbytes_base(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 32}
+    plain = save_checkpoint(tmp_path / "plain", tiny_model(**sizes))
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=config)
+    base, adapters, expected = prepared(tmp_path, model.requires_grad_(False), {"usual": {}})
+
+    ours = served(base, adapters=adapters)
+
+    for logits, theirs in zip(
+        logits_of(ours, [None, *loaded(ours).values()]), expected, strict=True
+    ):
+        assert relative_error(logits, theirs) < 0.1 < relative_error(*expected)

@@ -66,8 +66,8 @@ _WIDENING = {
 class Updates(NamedTuple):
     source: Rows
     target: Rows  # laid out like the product's sums
-    # [part_count, 4]: a target's number or -1, its outputs, its first column, and the columns from one
-    # of its vectors to the next.
+    # [part_count, 4]: a target's number or -1, its outputs, its first column, and the columns
+    # from one of its vectors to the next.
     parts: Ints
     part_count: int
 
