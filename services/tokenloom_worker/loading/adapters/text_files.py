@@ -32,30 +32,23 @@ class BaseText:
                 return "it has a tokenizer of its own"
             if not (self._template_is_given or self._same_template(adapter, name)):
                 return "it has a chat template of its own"
-            if (own := _defaults(adapter)) and not (
-                self._folder and own == _defaults(self._folder)
-            ):
+            if self._folder and _defaults(adapter) not in ({}, _defaults(self._folder)):
                 return "it has a generation_config.json of its own"
         return ""
 
     def _same_tokenizer(self, adapter: Path) -> bool:
         names = [n for n in ("tokenizer.json", *_OTHER_VOCABULARIES) if (adapter / n).exists()]
-        if not names:
-            return True
-        if not (base := self._folder):
-            return False
+        if not (names and (base := self._folder)):
+            return not names
         if not (shared := next((name for name in names if (base / name).exists()), None)):
             return False
         if self._vocabulary(adapter / shared) != self._vocabulary(base / shared):
             return False
+        added = [read_json(folder / "added_tokens.json") for folder in (adapter, base)]
+        if shared != "tokenizer.json" and added[0] != added[1]:  # that file holds them itself
+            return False
         own, theirs = (read_json(folder / "tokenizer_config.json") for folder in (adapter, base))
         keys = [k for k in ("bos_token", "eos_token", "add_bos_token") if k in own and k in theirs]
-        if shared != "tokenizer.json":  # which alone holds the added tokens too
-            own, theirs = (
-                config | {"added": read_json(folder / "added_tokens.json")}
-                for config, folder in ((own, adapter), (theirs, base))
-            )
-            keys.append("added")
         return all(_content(own[key]) == _content(theirs[key]) for key in keys)
 
     def _vocabulary(self, path: Path) -> str:
