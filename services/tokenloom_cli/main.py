@@ -5,11 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from tokenloom import ChatOptions, TokenloomError, __version__
+from tokenloom_cli.batch.settings import BatchSettings
 from tokenloom_cli.bench.settings import LOCAL_GATEWAY, BenchSettings
 from tokenloom_cli.compat import fastchat, tgi
 from tokenloom_cli.connection import ConnectionSettings
@@ -224,6 +226,22 @@ def bench(
 
     with _reporting_errors():
         bench(urls or [LOCAL_GATEWAY], build(BenchSettings, values), as_json=json)
+
+
+@app.command()
+@with_options(BatchSettings)
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="A request on each line.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Gets each line's result.")],
+    url: Annotated[str, typer.Argument(help="The gateway.")] = LOCAL_GATEWAY,
+    **values: Any,
+) -> None:
+    """Run a file of requests behind interactive work. Run again, it picks up where it stopped."""
+    from tokenloom_cli.batch.command import run_batch
+
+    with _reporting_errors():
+        all_succeeded = run_batch(source, target, url, build(BatchSettings, values))
+    raise typer.Exit(0 if all_succeeded else 1)
 
 
 def run() -> None:

@@ -10,13 +10,18 @@ from tokenloom import TokenloomError
 from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom.internal.rpc import addresses
 from tokenloom.internal.rpc.transport import DEFAULT_REPLICA_WAIT
-from tokenloom.v1 import store_pb2, store_pb2_grpc
+from tokenloom.v1 import batch_pb2, batch_pb2_grpc, store_pb2, store_pb2_grpc
 from tokenloom_service.process import OnReady, ServiceError, Shutdown
 from tokenloom_service.rpc.server import RpcServer
 from tokenloom_service.settings import parse_registries
+from tokenloom_store.batches import queries as batches
+from tokenloom_store.batches.runner import BatchRunner
+from tokenloom_store.batches.service import BatchService
 from tokenloom_store.database.database import Database
 from tokenloom_store.database.location import locate
-from tokenloom_store.responses import queries
+from tokenloom_store.files import queries as files
+from tokenloom_store.files.service import FileService
+from tokenloom_store.responses import queries as responses
 from tokenloom_store.responses.runner import Runner
 from tokenloom_store.responses.service import StoreService
 from tokenloom_store.settings import StoreSettings
@@ -25,7 +30,7 @@ log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 2
 _SWEEP_SECONDS = 60
-_SWEEPS = (queries.delete_expired,)
+_SWEEPS = (responses.delete_expired, batches.delete_expired, files.delete_expired)
 
 
 async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
@@ -37,12 +42,18 @@ async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
     mesh = Mesh(parse_registries(settings.registry), settings.security(), DEFAULT_REPLICA_WAIT)
     runner = Runner(database, mesh)
     store_pb2_grpc.add_StoreServiceServicer_to_server(StoreService(database, runner), server.grpc)
+    batch_runner = BatchRunner(database, retention)
+    batch_service = BatchService(database, batch_runner, retention)
+    batch_pb2_grpc.add_BatchServiceServicer_to_server(batch_service, server.grpc)
+    batch_pb2_grpc.add_FileServiceServicer_to_server(FileService(database, retention), server.grpc)
     shutdown = Shutdown()
     # A database that is down is no reason to exit: callers are told, and it may come back.
-    await server.start([store_pb2.DESCRIPTOR], healthy=await _is_usable(database))
+    protos = [store_pb2.DESCRIPTOR, batch_pb2.DESCRIPTOR]
+    await server.start(protos, healthy=await _is_usable(database))
     chores = (
         runner.keep_saving(),
         runner.keep_taking_over(),
+        batch_runner.keep_running(),
         _keep_reporting_health(database, server),
         _keep_sweeping(database, min(_SWEEP_SECONDS, retention)),
     )

@@ -2,6 +2,7 @@
 
 from tokenloom_gateway.dialects import fastchat
 from tokenloom_gateway.dialects.anthropic import routes as anthropic
+from tokenloom_gateway.dialects.batches import routes as batches
 from tokenloom_gateway.dialects.openai import routes as openai
 from tokenloom_gateway.dialects.responses import routes as responses
 from tokenloom_gateway.dialects.tgi import routes as tgi
@@ -10,6 +11,7 @@ from tokenloom_gateway.dialects.tgi import routes as tgi
 DIALECTS = [
     openai.DIALECT,
     responses.DIALECT,
+    batches.DIALECT,
     anthropic.DIALECT,
     tgi.DIALECT,
     fastchat.DIALECT,

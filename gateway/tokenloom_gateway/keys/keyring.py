@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import stat
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -25,13 +26,25 @@ class Keyring:
         self._named: dict[str, Key] = {}  # by digest
         self.usage: dict[str, Usage] = {}  # by name. It outlives a key, as its streams do
         self._unnamed = {d: Key(caller=f"key:{d[:32]}") for d in map(digest_of, api_keys)}
+        # By Key.caller. A caller that has been removed stays, with None.
+        self.callers: dict[str, Key | None] = {key.caller: key for key in self._unnamed.values()}
+        self._stand_in_secret = secrets.token_hex()
+        self._stand_ins: dict[str, str] = {}  # from a digest to a caller
         self._path = path
         if path:
             self._contents = _read(path)
             self._take(self._parse(self._contents))
 
     def find(self, digest: str) -> Key | None:
+        if caller := self._stand_ins.get(digest):
+            return self.callers.get(caller)
         return self._named.get(digest) or self._unnamed.get(digest)
+
+    def stand_in_for(self, caller: str) -> str:
+        """A secret that works as that caller's current key. It must never leave this process."""
+        secret = digest_of(f"{self._stand_in_secret} {caller}")
+        self._stand_ins[digest_of(secret)] = caller
+        return secret
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         """Applies changes to the file until it is cancelled."""
@@ -56,6 +69,8 @@ class Keyring:
     def _take(self, named: dict[str, Key]) -> None:
         for key in named.values():
             self.usage.setdefault(key.name, Usage(key)).set_limits(key)
+        removed = dict.fromkeys(key.caller for key in self._named.values())
+        self.callers = self.callers | removed | {key.caller: key for key in named.values()}
         self._named = named
 
     def _parse(self, contents: bytes | str) -> dict[str, Key]:

@@ -99,6 +99,7 @@ class Lanes:
             Lane(2 * 2**20, bodies=16, max_waiting=256),
             Lane(MAX_REQUEST_BYTES, bodies=8, max_waiting=128),
         )
+        self.files = Slots(16, max_waiting=128, spare=16)  # uploads, which pass through in chunks
         self._busy_threads = 0
         self._usual_switch_seconds = sys.getswitchinterval()
         self._loop_turn = Slots(1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from starlette.datastructures import Headers
@@ -13,7 +14,7 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom_gateway.limits import protocol
 from tokenloom_gateway.limits.gzip_input import ENCODINGS, Inflater
-from tokenloom_gateway.limits.lanes import LANES, Lane, Release
+from tokenloom_gateway.limits.lanes import LANES, Release, Slots
 
 MIN_BYTES_PER_SECOND = 500
 # While other bodies wait for room in its lane, a body must bring so many bytes in each period.
@@ -64,7 +65,7 @@ class Upload:
 
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
-        self._lane: Lane | None = None
+        self._lane: Slots | None = None
         self._release: Release | None = None
         self._size = 0  # as it was sent
 
@@ -88,10 +89,33 @@ class Upload:
                 return bytes(body)
         raise ClientDisconnect
 
+    async def pieces(self, compressed: bool) -> AsyncGenerator[bytes]:
+        """A file's body as it comes. The reader limits its size, and keeps little of it."""
+        self._clock = asyncio.get_running_loop().time
+        await self._enter(LANES.files)
+        inflater = Inflater() if compressed else None
+        while (message := await self._next_message())["type"] == "http.request":
+            data, last = message.get("body", b""), not message.get("more_body")
+            self._size, received_at = self._size + len(data), self._clock()
+            for piece in inflater.steps(data, last) if inflater else (data,):
+                yield piece
+                await LANES.take_turn()
+            if last:
+                return
+            # The reader's time is not the caller's fault.
+            self._heard_at = self._clock()
+            self._began_at += self._heard_at - received_at
+            self._checked_at += self._heard_at - received_at
+        raise ClientDisconnect
+
     async def _make_room(self, size_bytes: int) -> None:
         failures.check_size(size_bytes)
-        if (lane := LANES.of(size_bytes)) and lane is not self._lane:
-            release = await lane.bodies.acquire()
+        if lane := LANES.of(size_bytes):
+            await self._enter(lane.bodies)
+
+    async def _enter(self, lane: Slots) -> None:
+        if lane is not self._lane:
+            release = await lane.acquire()
             self.leave_lane()  # a chunked or compressed body outgrows its lanes
             self._lane, self._release = lane, release
             self._restart_clock()
@@ -128,7 +152,7 @@ class Upload:
                 f"the body came slower than the limit of {MIN_BYTES_PER_SECOND} bytes a second"
             )
             raise Reason.REQUEST_TIMEOUT.error(problem)
-        crowded = self._lane and self._lane.bodies.wanted
+        crowded = self._lane and self._lane.wanted
         if crowded and self._size - self._checked_size < CROWDED_BYTES:
             raise Reason.REQUEST_TIMEOUT.error(
                 f"the body came slower than {CROWDED_BYTES} bytes in {CROWDED_SECONDS} s, "

@@ -18,6 +18,8 @@ from tokenloom_gateway.server.dialects import Dialects
 from tokenloom_gateway.server.http_server import HttpServer
 from tokenloom_gateway.server.middleware import Traffic
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_gateway.store.batch_lines import LineAnswerer
+from tokenloom_gateway.store.batch_stream import keep_answering
 from tokenloom_gateway.store.client import StoreClient
 from tokenloom_gateway.telemetry.generations import GenerationObserver
 from tokenloom_gateway.telemetry.monitor import GatewayMonitor
@@ -64,11 +66,14 @@ async def serve(
         tasks.create_task(http.serve([http_socket]))
         health = tasks.create_task(_report_health(mesh, rpc, traffic, on_workers))
         reloading = tasks.create_task(authenticator.keyring.follow(door.feed.changed))
+        answerer = LineAnswerer(app, mesh, authenticator.keyring)
+        answering = tasks.create_task(keep_answering(store, answerer))
         listeners.announce(settings.host, ports)
         on_ready(ports)
 
         await shutdown.requested.wait()
         traffic.draining = True
+        answering.cancel()  # the store gives its lines to another gateway
         door.generate.go_away("the gateway is shutting down")
         await shutdown.wait_until(
             lambda: door.generate.idle and not traffic.open_requests, settings.grace_period

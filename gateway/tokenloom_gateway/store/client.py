@@ -1,8 +1,10 @@
 """Calls the store, and tries again at any replica while it restarts."""
 
 import asyncio
+import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -41,6 +43,7 @@ class StoreClient:
         self._channels = [security.open_async_channel(a, _OPTIONS) for a in self._addresses]
         self._metadata = security.metadata
         self._current = 0
+        self._conversations = random.randrange(2**16)  # so that gateways spread over the replicas
         # A stream that has begun waits as long for a store as it would for a worker.
         self.stream_patience = max(PATIENCE_SECONDS, settings.replica_wait)
 
@@ -91,6 +94,19 @@ class StoreClient:
                 await self._prepare_retry(replica, _failure_of(error), deadline)
             finally:
                 call.cancel()
+
+    @contextmanager
+    def converse(self, method_on: Callable[[Channel], Callable[..., Any]]) -> Iterator[Any]:
+        """One try of a stream in both directions. Each try goes to the next replica."""
+        self._conversations += 1
+        channel = self._channels[self._conversations % len(self._channels)]
+        call = method_on(channel)(metadata=self._metadata)
+        try:
+            yield call
+        except (grpc.aio.AioRpcError, TimeoutError) as error:
+            raise _failure_of(error) from None
+        finally:
+            call.cancel()
 
     async def _prepare_retry(self, replica: int, failure: TokenloomError, deadline: float) -> None:
         if failure.reason not in _PASSING or time.monotonic() > deadline:

@@ -62,6 +62,7 @@ def test_the_page_is_served(mesh, spec):
     assert {path for path, methods in spec["paths"].items() if "post" in methods} == {
         *BODIES,
         "/generate_stream",
+        *("/v1/files", "/v1/batches", "/v1/batches/{batch_id}/cancel"),
     }
 
 

@@ -1,0 +1,70 @@
+"""The bodies and queries of the routes for files and batches."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from tokenloom.internal.rpc.failures import quoted
+from tokenloom_gateway.dialects.common.requests.fields import Integer, at_most
+from tokenloom_service.batches import ENDPOINTS
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_MAX_WINDOW_DAYS = 30
+
+
+def window_seconds(window: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,7})([smhd])", window)
+    seconds = int(match[1]) * _UNIT_SECONDS[match[2]] if match else 0
+    if not 0 < seconds <= _MAX_WINDOW_DAYS * _UNIT_SECONDS["d"]:
+        example = f"a time such as 24h, 30m or 7d, up to {_MAX_WINDOW_DAYS}d"
+        raise ValueError(f"must be {example}, not {quoted(window)}")
+    return seconds
+
+
+def _checked_window(window: str) -> str:
+    window_seconds(window)
+    return window
+
+
+def _checked_endpoint(endpoint: str) -> str:
+    if endpoint not in ENDPOINTS:
+        raise ValueError(f"must be one of {', '.join(ENDPOINTS)}, not {quoted(endpoint)}")
+    return endpoint
+
+
+class ExpiresAfter(BaseModel):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: Annotated[Integer, Field(ge=1, lt=2**32)]
+
+
+class FileFields(BaseModel):
+    """Those of an upload's form, apart from the file."""
+
+    purpose: Literal["batch"]
+    expires_after: ExpiresAfter | None = None
+
+
+_Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class BatchBody(BaseModel):
+    input_file_id: Annotated[str, Field(max_length=512)]
+    endpoint: Annotated[
+        str, AfterValidator(_checked_endpoint), Field(json_schema_extra={"enum": list(ENDPOINTS)})
+    ]
+    completion_window: Annotated[str, AfterValidator(_checked_window)] = "24h"
+    metadata: Annotated[_Metadata, at_most(16)] | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+class FileQuery(BaseModel):
+    after: str = ""
+    limit: Annotated[int, Field(ge=1, le=10_000)] = 10_000
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str = ""
+
+
+class BatchQuery(BaseModel):
+    after: str = ""
+    limit: Annotated[int, Field(ge=1, le=100)] = 20

@@ -1,0 +1,1 @@
+"""Batches: validating an input, having gateways answer its lines, and writing the results."""
