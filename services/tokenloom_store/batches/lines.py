@@ -78,7 +78,8 @@ def file_some(retention_seconds: float, db: sa.Connection, lease: Lease) -> None
     db.execute(lines.delete().where(own, lines.c.number <= rows[-1].number))
     if progress.HasField("error"):
         return
-    output, errors = [], []
+    output: list[bytes] = []
+    errors: list[bytes] = []
     for row in rows:
         if row.state == State.PENDING:
             line = jsonl.Line(row.number, row.custom_id)
