@@ -25,8 +25,8 @@ def workers(batch_mesh):
     return batch_mesh.cluster.client()
 
 
-def endless(count):
-    return b"".join(line(n, **ENDLESS) for n in range(count))
+def endless(count, **body):
+    return b"".join(line(n, **ENDLESS, **body) for n in range(count))
 
 
 def test_a_batch_gives_what_its_requests_would_in_order(either_mesh):
@@ -172,7 +172,7 @@ def test_cancelling_keeps_the_results_so_far_and_frees_the_worker(client, worker
 def test_a_batch_fills_the_worker_and_starves_no_other_key(batch_mesh, workers):
     client, other = batch_mesh.client("ours"), batch_mesh.client("theirs")
     with batch_mesh.cluster.brake(seconds=0.02):
-        batch = create(client, endless(200))
+        batch = create(client, endless(200, n=2))
         eventually(lambda: load_of(workers, "running") == 64)
         assert load_of(workers, "waiting") == 0
 
@@ -203,7 +203,7 @@ def test_a_batch_leaves_half_of_its_keys_limits(batch_mesh, workers):
     costly = create(thrifty, b"".join(line(n, prompt="x" * 200, max_tokens=1) for n in range(20)))
     once(thrifty, costly, lambda now: now.request_counts.completed >= 2)
     with batch_mesh.cluster.brake(seconds=0.02):
-        batch = create(narrow, endless(10))
+        batch = create(narrow, endless(10, n=2))
         eventually(lambda: load_of(workers, "running") >= 2)
 
         for client in (narrow, thrifty):

@@ -10,7 +10,7 @@ from tokenloom_gateway.keys.keyring import Keyring
 from tokenloom_gateway.keys.usage import Usage
 
 _USUAL_SLOTS = 64  # of a worker that reports none
-_EMBEDDING_LINES = 8  # for each worker. They have no priority, so others queue behind them
+_EMBEDDING_CALLS = 8  # for each worker. They have no priority, so others queue behind them
 _ANY_NUMBER = 2**20
 _TOKENS_A_LINE = 4096  # a guess, since a line's cost is known only at its end
 
@@ -22,13 +22,13 @@ def offer_of(workers: Iterable[Worker], keyring: Keyring) -> BatchOffer:
         for model in worker.models if worker.state == WORKER_STATE_READY else ():
             pool = pools.setdefault(model.names[0], BatchOffer.Pool())
             pool.names.extend([name for name in model.names if name not in pool.names])
-            pool.generating_lines += slots if has_priorities(model) else max(1, slots // 2)
-            pool.embedding_lines += _EMBEDDING_LINES
+            pool.generations += slots if has_priorities(model) else max(1, slots // 2)
+            pool.embedding_calls += _EMBEDDING_CALLS
     if len(pools) == 1:
         next(iter(pools.values())).names.append("")  # as in a request, no name is the only model
     # A removed key is offered too, so that its lines fail by name. One that this process never
     # knew may belong to another mesh on the same database.
-    owners = {caller: _lines_of(key) for caller, key in keyring.callers.items()}
+    owners = {caller: _places_of(key) for caller, key in keyring.callers.items()}
     return BatchOffer(
         pools=pools.values(), owners=owners if keyring.demands_key else {"": _ANY_NUMBER}
     )
@@ -46,13 +46,13 @@ def leaves_room(key: Key, usage: Usage) -> bool:
     return not key.tokens_per_minute or usage.settle() <= key.tokens_per_minute / 2
 
 
-def _lines_of(key: Key | None) -> int:
-    lines = _ANY_NUMBER
+def _places_of(key: Key | None) -> int:
+    places = _ANY_NUMBER
     if key and key.max_concurrent:
-        lines = _half_of(key.max_concurrent)
+        places = _half_of(key.max_concurrent)
     if key and key.tokens_per_minute:
-        lines = min(lines, _half_of(key.tokens_per_minute // _TOKENS_A_LINE))
-    return lines
+        places = min(places, _half_of(key.tokens_per_minute // _TOKENS_A_LINE))
+    return places
 
 
 def _half_of(count: int) -> int:

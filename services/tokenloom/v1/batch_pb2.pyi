@@ -790,11 +790,11 @@ class BatchOffer(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         NAMES_FIELD_NUMBER: _builtins.int
-        GENERATING_LINES_FIELD_NUMBER: _builtins.int
-        EMBEDDING_LINES_FIELD_NUMBER: _builtins.int
-        generating_lines: _builtins.int
-        """How many lines they should have at a time, from all gateways together."""
-        embedding_lines: _builtins.int
+        GENERATIONS_FIELD_NUMBER: _builtins.int
+        EMBEDDING_CALLS_FIELD_NUMBER: _builtins.int
+        generations: _builtins.int
+        """How much they should have at a time, from all gateways together."""
+        embedding_calls: _builtins.int
         @_builtins.property
         def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
             """The main name comes first."""
@@ -803,12 +803,12 @@ class BatchOffer(_message.Message):
             self,
             *,
             names: _abc.Iterable[_builtins.str] | None = ...,
-            generating_lines: _builtins.int = ...,
-            embedding_lines: _builtins.int = ...,
+            generations: _builtins.int = ...,
+            embedding_calls: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_lines", b"embedding_lines", "generating_lines", b"generating_lines", "names", b"names"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_calls", b"embedding_calls", "generations", b"generations", "names", b"names"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -838,7 +838,7 @@ class BatchOffer(_message.Message):
     def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchOffer.Pool]: ...
     @_builtins.property
     def owners(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The owners that it answers for, and how many lines of each it takes at a time."""
+        """The owners that it answers for, and how many generations or calls of each it takes at a time."""
 
     def __init__(
         self,

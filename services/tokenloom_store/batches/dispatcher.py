@@ -16,7 +16,7 @@ MAX_BYTES_IN_FLIGHT = 32 * 2**20
 MAX_UNSAVED_BYTES = 16 * 2**20
 
 # For names that no worker has. Their lines are refused at once, or wait for a model to load.
-_NO_POOL = pb.BatchOffer.Pool(names=[""], generating_lines=16, embedding_lines=16)
+_NO_POOL = pb.BatchOffer.Pool(names=[""], generations=16, embedding_calls=16)
 
 PoolKey = tuple[str, bool]  # a model's main name, and whether the lines embed
 
@@ -43,6 +43,11 @@ class Gateway:
     def take_offer(self, offer: pb.BatchOffer) -> None:
         self.pools = {name: pool for pool in offer.pools for name in pool.names}
         self.owners = dict(offer.owners)
+
+    def has_room(self, owner: str, places: int) -> bool:
+        """A line that needs more than all of an owner's places goes alone."""
+        taken = self.by_owner[owner]
+        return owner in self.owners and (not taken or taken + places <= self.owners[owner])
 
     def next_message(self) -> pb.AnswerLinesResponse:
         message, size_bytes = pb.AnswerLinesResponse(dropped_ids=self.dropped), 0
@@ -112,11 +117,12 @@ class Dispatcher:
         pool, embeds = gateway.pools.get(line.model, _NO_POOL), backlog.endpoint == EMBEDDINGS
         key = pool.names[0], embeds
         is_full = (
-            self._by_pool[key] >= (pool.embedding_lines if embeds else pool.generating_lines)
+            self._by_pool[key] + line.places
+            > (pool.embedding_calls if embeds else pool.generations)
             or self._lines >= MAX_LINES_IN_FLIGHT
             or self._bytes + len(line.body) > MAX_BYTES_IN_FLIGHT
         )
-        # Every owner gets one place, however long the others' lines take.
+        # Every owner gets one line, however long the others' lines take.
         if is_full and self._by_owner[backlog.owner]:
             return False
         backlog.take(line)
@@ -133,7 +139,7 @@ class Dispatcher:
         able = (
             gateway
             for gateway in self.gateways
-            if gateway.by_owner[backlog.owner] < gateway.owners.get(backlog.owner, 0)
+            if gateway.has_room(backlog.owner, line.places)
             and (line.model in gateway.pools or line.model not in backlog.known_models)
         )
         return min(able, key=lambda gateway: len(gateway.asked), default=None)
@@ -144,9 +150,9 @@ class Dispatcher:
 
     def _count(self, gateway: Gateway, asked: _Asked, change: int) -> None:
         asked.backlog.in_flight += change
-        gateway.by_owner[asked.backlog.owner] += change
-        self._by_owner[asked.backlog.owner] += change
-        self._by_pool[asked.pool] += change
+        gateway.by_owner[asked.backlog.owner] += change * asked.line.places
+        self._by_owner[asked.backlog.owner] += change * asked.line.places
+        self._by_pool[asked.pool] += change * asked.line.places
         self._lines += change
         self._bytes += change * len(asked.line.body)
 

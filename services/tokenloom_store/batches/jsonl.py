@@ -23,6 +23,7 @@ TOO_MANY_LINES = BatchError(
 )
 
 _MAX_MODEL_CHARS = 512
+_MAX_PLACES = 1024
 # A value takes far more memory than its text. A gateway would refuse bodies with more, too.
 _MAX_CONTAINERS, _MAX_COMMAS = 2**17, 2**21 + 2**19
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
@@ -40,6 +41,7 @@ class Line:
     custom_id: str = NO_ID  # as JSON
     model: str = ""
     body: bytes = b""
+    places: int = 1  # how many generations it starts
     error: BatchError | None = None
 
 
@@ -100,6 +102,7 @@ def parse(number: int, raw: bytes, endpoint: str, default_model: str) -> Line:
         line.body, model = encoded, body.get("model")
         if isinstance(model, str) and len(model) <= _MAX_MODEL_CHARS and model.isprintable():
             line.model = model
+        line.places = _places(body)
     except BadLine as bad:
         line.error = bad.error
     return line
@@ -157,6 +160,14 @@ def _body(fields: dict[str, Any], endpoint: str) -> dict[str, Any]:
             problem = f"body.{name} is not supported in a batch"
             raise BadLine(Reason.UNSUPPORTED_PARAMETER, problem, f"body.{name}")
     return body
+
+
+def _places(body: dict[str, Any]) -> int:
+    """An estimate, of a body that its route has yet to check."""
+    n, prompt = body.get("n"), body.get("prompt")
+    is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    places = (n if isinstance(n, int) else 1) * (len(body["prompt"]) if is_several else 1)
+    return max(1, min(places, _MAX_PLACES))
 
 
 def _invalid(field: str, problem: str) -> BadLine:

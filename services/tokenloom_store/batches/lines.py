@@ -42,7 +42,7 @@ def pending(db: sa.Connection, id_: str, after: int, without: Collection[str]) -
     """The next few, apart from those for the models in `without`."""
     is_due = (lines.c.state == State.PENDING.value) & lines.c.model.not_in(without)
     rows = _first_few(db, (lines.c.batch_id == id_) & (lines.c.number > after) & is_due)
-    return [jsonl.Line(row.number, row.custom_id, row.model, row.data) for row in rows]
+    return [jsonl.Line(row.number, row.custom_id, row.model, row.data, row.places) for row in rows]
 
 
 def save(results: Sequence[Result], db: sa.Connection, lease: Lease) -> None:

@@ -108,6 +108,7 @@ def _rows(db: sa.Connection, batch_id: str, new: list[jsonl.Line]) -> list[dict[
                 "number": line.number,
                 "state": (State.FAILED if error else State.PENDING).value,
                 "model": line.model,
+                "places": line.places,
                 "custom_id": line.custom_id,
                 "data": jsonl.result(batch_id, line, error) if error else line.body,
             }

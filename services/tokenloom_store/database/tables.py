@@ -96,6 +96,7 @@ batch_lines = sa.Table(
     sa.Column("number", sa.BigInteger, primary_key=True),  # from 1, as an editor counts
     sa.Column("state", sa.Text, nullable=False),
     sa.Column("model", sa.Text, nullable=False),
+    sa.Column("places", sa.Integer, nullable=False),  # how many generations it starts
     sa.Column("custom_id", sa.Text, nullable=False),  # as JSON, which any database can hold
     sa.Column("data", sa.LargeBinary, nullable=False),  # its body while pending, then its result
     sa.Index("ix_tokenloom_batch_lines_custom_id", "batch_id", "custom_id"),

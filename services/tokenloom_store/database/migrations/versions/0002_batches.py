@@ -46,6 +46,7 @@ def upgrade() -> None:
         sa.Column("number", sa.BigInteger, primary_key=True),
         sa.Column("state", sa.Text, nullable=False),
         sa.Column("model", sa.Text, nullable=False),
+        sa.Column("places", sa.Integer, nullable=False),
         sa.Column("custom_id", sa.Text, nullable=False),
         sa.Column("data", sa.LargeBinary, nullable=False),
         sa.Index("ix_tokenloom_batch_lines_custom_id", "batch_id", "custom_id"),
