@@ -68,6 +68,7 @@ async def serve(
         reloading = tasks.create_task(authenticator.keyring.follow(door.feed.changed))
         answerer = LineAnswerer(app, mesh, authenticator.keyring)
         answering = tasks.create_task(keep_answering(store, answerer))
+        probing = tasks.create_task(store.keep_probing())
         listeners.announce(settings.host, ports)
         on_ready(ports)
 
@@ -82,6 +83,7 @@ async def serve(
         door.feed.close()
         health.cancel()
         reloading.cancel()
+        probing.cancel()
         http.should_exit = True
         await rpc.stop()
     monitor.close()

@@ -28,14 +28,14 @@ _PAUSE_SECONDS = 0.5
 async def keep_answering(store: StoreClient, answerer: LineAnswerer) -> None:
     """Until it is cancelled. A store that is down is not worth a line in the log."""
     logged = ""
-    while store.exists:
+    while True:
         try:
-            with store.converse(lambda channel: BatchServiceStub(channel).AnswerLines) as call:
-                await _Stream(call, answerer).run()
+            if store.exists:  # which changes if the store restarts with another --database
+                with store.converse(lambda channel: BatchServiceStub(channel).AnswerLines) as call:
+                    await _Stream(call, answerer).run()
         except TokenloomError as error:
-            if not error.retryable or error.reason == Reason.INVALID_MESH_TOKEN:
-                if error.message != logged:
-                    log.warning("cannot answer the lines of batches: %s", error)
+            if not (error.retryable or error.reason == Reason.NO_STORE or error.message == logged):
+                log.warning("cannot answer the lines of batches: %s", error)
                 logged = error.message
         await asyncio.sleep(_PAUSE_SECONDS)
 
