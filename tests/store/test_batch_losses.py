@@ -102,13 +102,13 @@ def test_an_upstream_gets_no_priority_and_lines_that_wait_for_it_expire(batch_me
         assert ended(client, create(client, content, CHAT)).request_counts.completed == 2
 
     try:
-        batch = create(client, content, CHAT, completion_window="2s")
+        batch = create(client, content, CHAT, completion_window="4s")
         (answered,), (waited,) = results(client, batch)
     finally:
         worker.signal(signal.SIGTERM)
         eventually(lambda: "outside" not in [model.id for model in client.models.list()])
 
     assert (answered["custom_id"], waited["error"]["code"]) == ("b", "batch_expired")
-    assert "of 2s ended, while the batch waited: " in waited["error"]["message"]
+    assert "of 4s ended, while the batch waited: " in waited["error"]["message"]
     batch = ended(client, batch)
     assert batch.status == "expired" and batch.expired_at

@@ -50,7 +50,7 @@ def finish(db: sa.Connection, owner: str, file: pb.StoredFile, seconds: float) -
     if _size_so_far(db, owner, file.id) != file.size_bytes:
         raise _upload_lost()
     publish(db, file.id, file.filename, file.purpose, seconds)
-    return get(db, owner, file.id)
+    return _described(db.execute(files.select().where(files.c.id == file.id)).mappings().one())
 
 
 def publish(db: sa.Connection, id_: str, filename: str, purpose: str, seconds: float) -> None:
