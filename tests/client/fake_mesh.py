@@ -1,9 +1,9 @@
 """A dispatcher with a clock that a test moves, and links on which a test plays the workers."""
 
-from tokenloom.internal.mesh.call import Call
-from tokenloom.internal.mesh.dispatcher import Dispatcher
-from tokenloom.internal.mesh.link import Link
-from tokenloom.internal.mesh.links import TICK_SECONDS, Links
+from tokenloom.internal.mesh.dispatch.call import Call
+from tokenloom.internal.mesh.dispatch.dispatcher import Dispatcher
+from tokenloom.internal.mesh.dispatch.link import Link
+from tokenloom.internal.mesh.dispatch.links import TICK_SECONDS, Links
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.rpc import failures

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.client.fake_mesh import REPLICA_WAIT, SEED, FakeMesh, worker
-from tokenloom.internal.mesh.links import SILENCE_SECONDS
+from tokenloom.internal.mesh.dispatch.links import SILENCE_SECONDS
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb

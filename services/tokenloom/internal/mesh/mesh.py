@@ -20,13 +20,13 @@ from weakref import WeakValueDictionary
 import grpc
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.call import Call
-from tokenloom.internal.mesh.dispatcher import Dispatcher
-from tokenloom.internal.mesh.link import GrpcLink, Link
-from tokenloom.internal.mesh.links import SILENCE_SECONDS, TICK_SECONDS, Links
+from tokenloom.internal.mesh.dispatch.call import Call
+from tokenloom.internal.mesh.dispatch.dispatcher import Dispatcher
+from tokenloom.internal.mesh.dispatch.link import GrpcLink, Link
+from tokenloom.internal.mesh.dispatch.links import SILENCE_SECONDS, TICK_SECONDS, Links
+from tokenloom.internal.mesh.dispatch.replicas import Replicas
 from tokenloom.internal.mesh.loop_calls import LoopCalls
 from tokenloom.internal.mesh.observer import CallObserver
-from tokenloom.internal.mesh.replicas import Replicas
 from tokenloom.internal.mesh.unary import UnaryCall
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.directory import Directory, breadth

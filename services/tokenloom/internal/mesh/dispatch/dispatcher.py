@@ -12,10 +12,10 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.call import Call
-from tokenloom.internal.mesh.link import Link
-from tokenloom.internal.mesh.links import TICK_SECONDS, Links, is_silent, silence_of
-from tokenloom.internal.mesh.replicas import Replicas
+from tokenloom.internal.mesh.dispatch.call import Call
+from tokenloom.internal.mesh.dispatch.link import Link
+from tokenloom.internal.mesh.dispatch.links import TICK_SECONDS, Links, is_silent, silence_of
+from tokenloom.internal.mesh.dispatch.replicas import Replicas
 from tokenloom.internal.reasons import Reason, Recovery, recovery
 from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.routes import Route

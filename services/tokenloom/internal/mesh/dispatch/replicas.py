@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.call import Call
-from tokenloom.internal.mesh.links import Links
+from tokenloom.internal.mesh.dispatch.call import Call
+from tokenloom.internal.mesh.dispatch.links import Links
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.prefixes import generation_checksum

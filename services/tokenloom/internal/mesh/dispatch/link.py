@@ -10,7 +10,7 @@ from weakref import WeakSet
 import grpc
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.call import Call
+from tokenloom.internal.mesh.dispatch.call import Call
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc import failures

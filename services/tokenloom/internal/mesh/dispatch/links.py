@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.link import Link
+from tokenloom.internal.mesh.dispatch.link import Link
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc.transport import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
