@@ -10,9 +10,12 @@ from tokenloom._tls import TLS
 from tokenloom.internal import requests
 from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom.internal.requests import Messages, Prompt
+from tokenloom.internal.resuming.inbox import Part
+from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.internal.rpc import addresses
 from tokenloom.internal.rpc.security import Security
 from tokenloom.internal.rpc.transport import DEFAULT_REPLICA_WAIT, LOCAL_MESH
+from tokenloom.v1.generate_pb2 import Start
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import Worker
 
@@ -36,6 +39,17 @@ class _Client:
             replica_wait: How many seconds a generation that lost its worker waits for another.
         """
         self._mesh = Mesh(addresses.parse_list(address), Security(token, tls), replica_wait)
+        self._token = (token or "").strip()
+
+    def _part(self, start: Start, options: Options) -> Part | None:
+        """None unless the generation is to be resumable."""
+        last_event_id = options.get("last_event_id")
+        if not (last_event_id or options.get("resumable")):
+            return None
+        # No server relies on these ids, so their check value needs no secret.
+        request = start.spec.SerializeToString(deterministic=True)
+        resumption = Resumption("", request, self._token, "last_event_id", last_event_id)
+        return Part(resumption)
 
 
 class Client(_Client):
@@ -46,12 +60,11 @@ class Client(_Client):
 
     def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Generation:
         """Answers a list of {"role", "content"}, or one user's text. Returns once accepted."""
-        return Generation(self._mesh, requests.chat_start(messages, options))._await_acceptance()
+        return self._generate(requests.chat_start(messages, options), options)
 
     def complete(self, prompt: Prompt, **options: Unpack[Options]) -> Generation:
         """Continues text or token ids, with no chat template. Returns once accepted."""
-        start = requests.completion_start(prompt, options)
-        return Generation(self._mesh, start)._await_acceptance()
+        return self._generate(requests.completion_start(prompt, options), options)
 
     def tokenize(
         self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
@@ -101,17 +114,19 @@ class Client(_Client):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _generate(self, start: Start, options: Options) -> Generation:
+        generation = Generation(self._mesh, start, self._part(start, options))
+        return generation._await_acceptance()._catch_up()
+
 
 class AsyncClient(_Client):
     """Client, for asyncio. Any number of event loops can share one."""
 
     async def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> AsyncGeneration:
-        start = requests.chat_start(messages, options)
-        return await AsyncGeneration(self._mesh, start)._await_acceptance()
+        return await self._generate(requests.chat_start(messages, options), options)
 
     async def complete(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncGeneration:
-        start = requests.completion_start(prompt, options)
-        return await AsyncGeneration(self._mesh, start)._await_acceptance()
+        return await self._generate(requests.completion_start(prompt, options), options)
 
     async def tokenize(
         self, prompt_or_messages: Messages, /, **options: Unpack[ChatOptions]
@@ -154,3 +169,8 @@ class AsyncClient(_Client):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _generate(self, start: Start, options: Options) -> AsyncGeneration:
+        generation = AsyncGeneration(self._mesh, start, self._part(start, options))
+        await generation._await_acceptance()
+        return await generation._catch_up()

@@ -13,6 +13,7 @@ from tokenloom.internal import requests
 from tokenloom.internal.mesh.inbox import Inbox
 from tokenloom.internal.mesh.source import Source
 from tokenloom.internal.parameters import Parameters
+from tokenloom.internal.resuming.inbox import CheckedInbox, Part
 from tokenloom.internal.rpc.enums import FINISH_NAMES
 from tokenloom.v1 import generate_pb2 as pb
 
@@ -41,8 +42,11 @@ class Result:
 
 
 class _Generation:
-    def __init__(self, mesh: Source, start: pb.Start, wake: Callable[[], None]) -> None:
-        self._inbox = Inbox(mesh, start, wake)
+    def __init__(
+        self, mesh: Source, start: pb.Start, wake: Callable[[], None], part: Part | None
+    ) -> None:
+        self._inbox = CheckedInbox(mesh, start, wake, part) if part else Inbox(mesh, start, wake)
+        self._resumption = part.resumption if part else None
         weakref.finalize(self, self._inbox.cancel)
 
     @property
@@ -58,6 +62,12 @@ class _Generation:
     def moves(self) -> Sequence[Move]:
         """The changes of worker up to the last delta that was read. It grows with reading."""
         return self._inbox.moves
+
+    @property
+    def last_event_id(self) -> str | None:
+        """With `resumable=True`, the option that continues after the last delta that was read."""
+        resumption = self._resumption
+        return resumption.event_id(resumption.deltas).decode() if resumption else None
 
     def cancel(self) -> None:
         """Stops the generation, if it is live. Reading on then raises CANCELLED."""
@@ -92,9 +102,9 @@ class Generation(_Generation):
     It is cancelled when it is dropped, or at the end of a `with` block.
     """
 
-    def __init__(self, mesh: Source, start: pb.Start) -> None:
+    def __init__(self, mesh: Source, start: pb.Start, _part: Part | None = None) -> None:
         self._ready = threading.Event()
-        super().__init__(mesh, start, self._ready.set)
+        super().__init__(mesh, start, self._ready.set, _part)
 
     def __iter__(self) -> Iterator[pb.Delta]:
         return self
@@ -123,6 +133,19 @@ class Generation(_Generation):
             raise
         return self
 
+    def _catch_up(self) -> Self:
+        """Skips the deltas that an earlier reader has had."""
+        if resumption := self._resumption:
+            try:
+                resumption.open([self.accepted])
+                while resumption.deltas < resumption.delivered and next(self, None) is not None:
+                    pass
+                resumption.verify(resumption.deltas)
+            except BaseException:
+                self.cancel()
+                raise
+        return self
+
     def _next_event(self) -> pb.Event:
         while (event := self._inbox.take()) is None:
             self._ready.wait()
@@ -133,7 +156,7 @@ class Generation(_Generation):
 class AsyncGeneration(_Generation):
     """Generation, for `async for`. It belongs to the event loop that started it."""
 
-    def __init__(self, mesh: Source, start: pb.Start) -> None:
+    def __init__(self, mesh: Source, start: pb.Start, _part: Part | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         readers: list[asyncio.Future[None]] = []
 
@@ -143,7 +166,7 @@ class AsyncGeneration(_Generation):
                     reader.set_result(None)
 
         self._readers = readers
-        super().__init__(mesh, start, partial(mesh.calls_into(self._loop).add, wake))
+        super().__init__(mesh, start, partial(mesh.calls_into(self._loop).add, wake), _part)
 
     def __aiter__(self) -> AsyncIterator[pb.Delta]:
         return self
@@ -179,6 +202,19 @@ class AsyncGeneration(_Generation):
         except BaseException:
             self.cancel()
             raise
+        return self
+
+    async def _catch_up(self) -> Self:
+        if resumption := self._resumption:
+            try:
+                resumption.open([self.accepted])
+                while resumption.deltas < resumption.delivered:
+                    if await anext(self, None) is None:
+                        break
+                resumption.verify(resumption.deltas)
+            except BaseException:
+                self.cancel()
+                raise
         return self
 
     def _arrival(self) -> asyncio.Future[None]:

@@ -26,6 +26,8 @@ class Options(Parameters, total=False):
     lenient_schema: bool | None  # skips the parts of json_schema that cannot be enforced
     logprobs: int | None  # asks for them, with this many alternatives at each position
     prompt_logprobs: bool | None  # for the prompt's tokens too
+    resumable: bool | None  # gives the generation a last_event_id
+    last_event_id: str | None  # of a generation with the same arguments, to read on from there
 
 
 class ChatOptions(Options, total=False):

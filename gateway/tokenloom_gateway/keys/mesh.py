@@ -10,6 +10,7 @@ from tokenloom.internal.mesh.mesh import CallHandle, Mesh
 from tokenloom.internal.mesh.observer import CallObserver
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.internal.rpc.request_ids import usable_request_id
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
@@ -162,7 +163,7 @@ class KeyedMesh(Mesh):
 
     def _admit_generation(self, start: pb.Start) -> CallObserver:
         meter = None
-        if (usage := self._admit(start.HasField("resume"))) and (caller := Caller.current()):
+        if (usage := self._admit(is_resumed(start))) and (caller := Caller.current()):
             meter = Meter(start, caller.key, usage, partial(self._not_found, caller.key))
         return self.new_observer(start, meter)
 

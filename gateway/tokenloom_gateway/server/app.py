@@ -41,6 +41,7 @@ def create_app(
     app = FastAPI(
         title="tokenloom", version=__version__, redoc_url=None, swagger_ui_oauth2_redirect_url=None
     )
+    app.state.mesh_token = (settings.mesh_token or "").strip()  # signs the ids of events
 
     def needs_key(method: str, path: str) -> bool:
         return authenticator.demands_token and not is_public(method, path, dialects)

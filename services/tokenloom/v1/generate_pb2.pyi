@@ -776,6 +776,7 @@ class Start(_message.Message):
     CALLER_FIELD_NUMBER: _builtins.int
     STREAMED_FIELD_NUMBER: _builtins.int
     LENIENT_SCHEMA_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Names the generation in logs."""
     window: _builtins.int
@@ -811,6 +812,10 @@ class Start(_message.Message):
         with another model_fingerprint refuses with FAILED_PRECONDITION.
         """
 
+    @_builtins.property
+    def recall(self) -> Global___Recall:
+        """Has the worker remember the generation's events, or send those that it remembers."""
+
     def __init__(
         self,
         *,
@@ -823,16 +828,68 @@ class Start(_message.Message):
         caller: _builtins.str = ...,
         streamed: _builtins.bool = ...,
         lenient_schema: _builtins.bool = ...,
+        recall: Global___Recall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_window", b"_window", "resume", b"resume", "spec", b"spec", "timeout", b"timeout", "window", b"window"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_window", b"_window", "recall", b"recall", "resume", b"resume", "spec", b"spec", "timeout", b"timeout", "window", b"window"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_window", b"_window", "caller", b"caller", "lenient_schema", b"lenient_schema", "request_id", b"request_id", "resume", b"resume", "spec", b"spec", "streamed", b"streamed", "timeout", b"timeout", "trace_context", b"trace_context", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_window", b"_window", "caller", b"caller", "lenient_schema", b"lenient_schema", "recall", b"recall", "request_id", b"request_id", "resume", b"resume", "spec", b"spec", "streamed", b"streamed", "timeout", b"timeout", "trace_context", b"trace_context", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__window: _TypeAlias = _typing.Literal["window"]  # noqa: Y015
     _WhichOneofArgType__window: _TypeAlias = _typing.Literal["_window", b"_window"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__window) -> _WhichOneofReturnType__window | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Recall(_message.Message):
+    """For a caller that may lose its connection, and all that it has read. It then sends the same
+    Start again. A worker that remembers the key sends the same events again, from Accepted on, and
+    continues after them. Any other worker generates anew, so set a seed, and check the answer.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    RECONNECTED_FIELD_NUMBER: _builtins.int
+    WORKER_HINT_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    EVENT_ENDS_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    """Up to 64 bytes that nobody can guess. Use a key with only one spec. Each caller has its own."""
+    reconnected: _builtins.bool
+    """This is not the first Start with the key. It is admitted as a resume is, and it cancels the
+    earlier generation if that is still live.
+    """
+    worker_hint: _builtins.int
+    """Which worker to prefer. The high half is the low 16 bits of the CRC-32 of its id. The low half
+    is the same of its model_fingerprint and numerics_id, joined.
+    """
+    events: _builtins.bytes
+    """Beside Start.resume, the Events that it stands for, serialized one after another, for the
+    replica to remember. A gateway disregards its callers'.
+    """
+    @_builtins.property
+    def event_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each of those ends."""
+
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        reconnected: _builtins.bool = ...,
+        worker_hint: _builtins.int | None = ...,
+        events: _builtins.bytes = ...,
+        event_ends: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint", "worker_hint", b"worker_hint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint", "event_ends", b"event_ends", "events", b"events", "key", b"key", "reconnected", b"reconnected", "worker_hint", b"worker_hint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__worker_hint: _TypeAlias = _typing.Literal["worker_hint"]  # noqa: Y015
+    _WhichOneofArgType__worker_hint: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker_hint) -> _WhichOneofReturnType__worker_hint | None: ...
+
+Global___Recall: _TypeAlias = Recall  # noqa: Y015
 
 @_typing.final
 class Resume(_message.Message):
@@ -1098,7 +1155,10 @@ class Event(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     MOVES_FIELD_NUMBER: _builtins.int
     USAGE_SO_FAR_FIELD_NUMBER: _builtins.int
+    RECALLED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
+    recalled: _builtins.bool
+    """It comes from the worker's memory, and was not generated now. See Recall."""
     @_builtins.property
     def accepted(self) -> Global___Accepted: ...
     @_builtins.property
@@ -1133,10 +1193,11 @@ class Event(_message.Message):
         failed: Global___Failed | None = ...,
         moves: _abc.Iterable[Global___Move] | None = ...,
         usage_so_far: Global___Usage | None = ...,
+        recalled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "kind", b"kind", "updated", b"updated", "usage_so_far", b"usage_so_far"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "id", b"id", "kind", b"kind", "moves", b"moves", "updated", b"updated", "usage_so_far", b"usage_so_far"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "failed", b"failed", "finished", b"finished", "handoff", b"handoff", "id", b"id", "kind", b"kind", "moves", b"moves", "recalled", b"recalled", "updated", b"updated", "usage_so_far", b"usage_so_far"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "updated", "handoff", "finished", "failed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

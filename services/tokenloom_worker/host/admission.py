@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.v1.generate_pb2 import Start
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.runtime import BaseGeneration
@@ -24,7 +25,7 @@ class Admission:
 
     def make_room(self, start: Start) -> None:
         """Raises if `start` is turned away. Admitting `start` may fail a waiting generation."""
-        resumed = start.HasField("resume")
+        resumed = is_resumed(start)
         # A stream that has started must finish, so a resume may go past the limit, but not far.
         if len(self._live) < self._limit * (2 if resumed else 1):
             return

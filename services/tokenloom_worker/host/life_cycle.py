@@ -23,6 +23,7 @@ from tokenloom_service.rpc.server import RpcServer
 from tokenloom_service.settings import parse_registries
 from tokenloom_worker.host.host import Host
 from tokenloom_worker.host.lease import Leases
+from tokenloom_worker.host.memory.recaller import Recaller
 from tokenloom_worker.host.monitor import WorkerMonitor
 from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.host.runtime import TICK_SECONDS, Runtime, SharesBlocks
@@ -47,7 +48,7 @@ async def run_worker(
         host.runtime.join(Peers(host.id, registries, security))
 
     shutdown = Shutdown()
-    generate = GenerateService(host.start)
+    generate = GenerateService(Recaller(host.start, host.id).start)
     services = WorkerServices(host, shutdown.requested.set)
     generate_pb2_grpc.add_GenerateServiceServicer_to_server(generate, server.grpc)
     model_pb2_grpc.add_ModelServiceServicer_to_server(services, server.grpc)

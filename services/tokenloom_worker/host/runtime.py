@@ -9,6 +9,7 @@ import grpc
 
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
@@ -93,7 +94,7 @@ class BaseGeneration(ABC):
     def is_dispensable(self) -> bool:
         """Whether the generation has only waited, so that its caller can still take a refusal."""
         streams = self.start.streamed and self.timeline.accepted
-        return not (streams or self.timeline.begun or self.start.HasField("resume"))
+        return not (streams or self.timeline.begun or is_resumed(self.start))
 
     @abstractmethod
     def grant(self, tokens: int) -> None: ...

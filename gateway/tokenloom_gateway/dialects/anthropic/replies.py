@@ -1,7 +1,6 @@
 """The JSON that the Anthropic routes send."""
 
 import re
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -56,14 +55,19 @@ def _in_anthropics_words(too_long: str) -> str:
 
 class MessageReply:
     def __init__(
-        self, choices: Choices, model: str | None, shows_thinking: bool, counts_cache: bool
+        self,
+        choices: Choices,
+        key: str,
+        model: str | None,
+        shows_thinking: bool,
+        counts_cache: bool,
     ) -> None:
         self._counts_cache = counts_cache
         self._shows_thinking = shows_thinking
         self.choices = choices
         self._generation = choices.generations[0]
         self._head: shapes.MessageHead = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": f"msg_{key}",
             "type": "message",
             "role": "assistant",
             "model": model or self._generation.accepted.model,

@@ -19,6 +19,7 @@ from tokenloom_gateway.dialects.common.generating import (
 )
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
+from tokenloom_gateway.request_state import state_of
 
 _PREFIX = "/v1/messages"
 
@@ -35,7 +36,8 @@ def _routes(context: RouteContext) -> APIRouter:
         body = await bodies.read(request, MessagesBody)
         choices = await start(request, mesh, body, partial(chat_starts, body.turns))
         counts_cache = await bodies.build(request, body.asks_for_caching)
-        reply = MessageReply(choices, body.model, body.thinks, counts_cache)
+        key = state_of(request).reply_key
+        reply = MessageReply(choices, key, body.model, body.thinks, counts_cache)
         return await respond(request, context, body, reply)
 
     @router.post("/count_tokens", **_gives(shapes.TokenCount))

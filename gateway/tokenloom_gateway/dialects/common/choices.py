@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -9,6 +10,8 @@ from typing import TypeVar
 from tokenloom import AsyncGeneration, Move, Result
 from tokenloom.internal.deltas import Answer
 from tokenloom.internal.mesh.source import Source
+from tokenloom.internal.resuming.inbox import Part
+from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.v1.generate_pb2 import Delta, Start
 from tokenloom_gateway.limits.answers import Recording, ReplyBudget, Unkept, check_logprobs
 from tokenloom_gateway.limits.lanes import LANES
@@ -46,24 +49,39 @@ class Starts:
 class Choices:
     """The generations keep nothing that has been read, unless `record` or `keep` says so."""
 
-    def __init__(self, generations: Sequence[AsyncGeneration]) -> None:
+    def __init__(
+        self, generations: Sequence[AsyncGeneration], resumption: Resumption | None = None
+    ) -> None:
         self.generations = generations
+        self.resumption = resumption
+        if resumption:
+            resumption.open([generation.accepted for generation in generations])
         self.keep(Unkept)
 
     @classmethod
-    async def start(cls, mesh: Source, starts: Starts, n: int, streamed: bool) -> "Choices":
+    async def start(
+        cls,
+        mesh: Source,
+        starts: Starts,
+        n: int,
+        streamed: bool,
+        resumption: Resumption | None = None,
+    ) -> "Choices":
         """Returns once `n` choices of each input are accepted. If one is refused, none goes on."""
         tasks: dict[tuple[int, int], asyncio.Task[AsyncGeneration]] = {}
 
-        async def begin(start: Start) -> AsyncGeneration:
-            return await AsyncGeneration(mesh, start)._await_acceptance()
+        async def begin(start: Start, index: int = 0, choice: int = 0) -> AsyncGeneration:
+            part = resumption and Part(
+                resumption, index, index * n + choice, len(starts.inputs) * n
+            )
+            return await AsyncGeneration(mesh, start, part)._await_acceptance()
 
         async def begin_all(choices: range) -> list[AsyncGeneration]:
             unaccepted_bytes = 0
             for index, choice in itertools.product(range(len(starts.inputs)), choices):
                 start = starts.copy(index, choice)
                 unaccepted_bytes += start.ByteSize()
-                tasks[index, choice] = asyncio.create_task(begin(start))
+                tasks[index, choice] = asyncio.create_task(begin(start, index, choice))
                 await LANES.take_turn()
                 if unaccepted_bytes > _UNACCEPTED_BYTES:
                     await asyncio.gather(*tasks.values())
@@ -82,7 +100,7 @@ class Choices:
             except BaseException:
                 generation.cancel()
                 raise
-            return cls([generation])
+            return cls([generation], resumption)
         try:
             # First choices go first, so that bad input is sent once and not n times.
             check_size(await begin_all(range(1)))
@@ -92,7 +110,7 @@ class Choices:
                 if not task.cancel() and not task.cancelled() and not task.exception():
                     task.result().cancel()
             raise
-        return cls([tasks[key].result() for key in sorted(tasks)])
+        return cls([tasks[key].result() for key in sorted(tasks)], resumption)
 
     def keep(self, new_answer: Callable[[], Kept]) -> list[Kept]:
         """Gives each choice's deltas to an answer of its own. Call it before reading any."""
@@ -124,7 +142,9 @@ class Choices:
             self.cancel()
 
     def pieces(self) -> AsyncGenerator[Piece]:
-        return self._pieces_of(0) if len(self.generations) == 1 else self._interleaved()
+        if len(self.generations) == 1:
+            return self._pieces_of(0)
+        return self._in_turns() if self.resumption else self._interleaved()
 
     async def _pieces_of(self, index: int) -> AsyncGenerator[Piece]:
         moves, told = self.generations[index].moves, 0
@@ -134,6 +154,19 @@ class Choices:
                 told += 1
             yield index, delta
         yield index, await self.generations[index].result()
+
+    async def _in_turns(self) -> AsyncGenerator[Piece]:
+        """In an order that does not depend on timing.
+
+        A choice that waits for a place gets one: the others run out of credit, and leave the batch.
+        """
+        turns = deque(map(self._pieces_of, range(len(self.generations))))
+        while turns:
+            yield (piece := await anext(turns[0]))
+            if isinstance(piece[1], Delta):
+                turns.rotate(-1)
+            elif isinstance(piece[1], Result):
+                await turns.popleft().aclose()
 
     async def _interleaved(self) -> AsyncGenerator[Piece]:
         queue: asyncio.Queue[Piece | Exception] = asyncio.Queue(len(self.generations))

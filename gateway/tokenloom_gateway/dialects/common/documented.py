@@ -7,11 +7,17 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tokenloom_gateway.dialects.common.requests.fields import Json
+from tokenloom_gateway.dialects.common.resuming import LAST_ID_HEADER, RESUMABLE_HEADER
 
 _EVENT = {
     "data": {"type": "string", "description": "JSON, or [DONE]."},
     "event": {"type": "string"},
+    "id": {"type": "string", "description": "In a resumable stream."},
 }
+_STREAM_HEADERS = (
+    (RESUMABLE_HEADER, "boolean", "Gives each event of a stream an id."),
+    (LAST_ID_HEADER, "string", "With the same body, streams the events that follow this one."),
+)
 _EVENTS = {"schema": {"type": "object", "properties": _EVENT}}
 
 
@@ -47,6 +53,11 @@ def _operation(reply: Any, error: Any, body: Any, streams: bool) -> Json:
             "5XX": {"description": "It could not be served.", "content": _content(error)},
         }
     }
+    if streams and body:
+        extra["parameters"] = [
+            {"name": name, "in": "header", "schema": {"type": kind}, "description": description}
+            for name, kind, description in _STREAM_HEADERS
+        ]
     if body:
         extra["requestBody"] = {"required": True, "content": _content(body)}
     return extra

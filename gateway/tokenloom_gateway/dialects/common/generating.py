@@ -1,6 +1,6 @@
 """The way from any dialect's body to its reply."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial, wraps
 
 from starlette.requests import Request
@@ -28,7 +28,8 @@ from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields, renamed
 from tokenloom_gateway.dialects.common.requests.fields import Json, SamplingBody, present
 from tokenloom_gateway.dialects.common.requests.unknown import attributes_of
-from tokenloom_gateway.dialects.common.sse import EventStream
+from tokenloom_gateway.dialects.common.resuming import resumption_of, skip_delivered, with_ids
+from tokenloom_gateway.dialects.common.sse import PING_BETWEEN_IDS, EventStream
 from tokenloom_gateway.limits.json_output import json_response
 from tokenloom_gateway.request_state import state_of
 
@@ -86,7 +87,7 @@ async def begin(
 
     reply_is_streamed.set(stream)
     reply_is_whole.set(not stream)
-    ask = partial(Choices.start, mesh, starts, n, stream)
+    ask = partial(Choices.start, mesh, starts, n, stream, await resumption_of(request, stream))
     with naming_fields(names):
         choices = await without_refused_hints(ask, [s.spec.chat for s in starts.inputs], note)
     for field in dict.fromkeys(f for g in choices.generations for f in g.accepted.ignored):
@@ -167,6 +168,22 @@ async def respond(
         events = reply.events()
         if not getattr(reply, "tells_moves", False):
             events = telling_moves(events, choices.generations[0])
-        return EventStream(events, choices.headers, context.ping_seconds, on_close=choices.cancel)
+        return await event_stream(events, choices, choices.headers, context.ping_seconds)
     with naming_fields(body.field_names()):  # an upstream can refuse after it has accepted
         return await json_response(await reply.whole(), choices.headers)
+
+
+async def event_stream(
+    events: AsyncGenerator[bytes], choices: Choices, headers: Mapping[str, str], ping_seconds: float
+) -> EventStream:
+    """`events` must read `choices`. Those of a resumable stream must depend on nothing else."""
+    if not choices.resumption:
+        return EventStream(events, headers, ping_seconds, on_close=choices.cancel)
+    try:
+        await skip_delivered(events, choices.resumption)
+    except BaseException:
+        choices.cancel()
+        await events.aclose()
+        raise
+    events = with_ids(events, choices.resumption)
+    return EventStream(events, headers, ping_seconds, choices.cancel, ping=PING_BETWEEN_IDS)

@@ -16,6 +16,10 @@ from tokenloom_gateway.limits.json_output import PIECE_BYTES, pieces
 from tokenloom_gateway.limits.lanes import LANES
 from tokenloom_gateway.request_state import state_of
 
+PING = b": ping\n\n"
+# Once OpenAI's Python client has seen an id, it takes any blank line for an event, and fails.
+PING_BETWEEN_IDS = b": ping\n"
+
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -67,12 +71,14 @@ class EventStream(Response):
         headers: Mapping[str, str],
         ping_seconds: float,
         on_close: Callable[[], object],
+        ping: bytes = PING,
     ) -> None:
         self.status_code, self.background = 200, None
         self.init_headers({**_HEADERS, **headers})
         self._events = events
         self._ping_seconds = ping_seconds
         self._on_close = on_close
+        self._ping = ping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop = asyncio.get_running_loop()
@@ -99,7 +105,7 @@ class EventStream(Response):
                 if loop.time() >= last_write + self._ping_seconds and not writer.done():
                     # A ping that waited behind the writer could land inside a later event.
                     if sent is chunk and chunk.endswith(_END):
-                        await send_body({"type": _BODY, "body": b": ping\n\n", "more_body": True})
+                        await send_body({"type": _BODY, "body": self._ping, "more_body": True})
                     last_write = loop.time()
             await writer
         finally:

@@ -1,8 +1,6 @@
 """The replies of /v1/chat/completions and /v1/completions, whole or streamed."""
 
 import itertools
-import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
@@ -22,6 +20,7 @@ from tokenloom_gateway.dialects.openai.replies import error_body
 from tokenloom_gateway.dialects.openai.requests import ChatBody, GenerationBody
 from tokenloom_gateway.limits.answers import Recording
 from tokenloom_gateway.limits.json_output import Item, LongList, LongText
+from tokenloom_gateway.request_state import RequestState
 
 DONE = b"data: [DONE]\n\n"
 
@@ -34,15 +33,16 @@ class _Reply(ABC):
     chunk_object: str
     tells_moves = True  # each on a chunk of the choice that moved
 
-    def __init__(self, choices: Choices, body: GenerationBody) -> None:
+    def __init__(self, choices: Choices, body: GenerationBody, state: RequestState) -> None:
         accepted = choices.generations[0].accepted
         self.choices = choices
         self.body = body
+        self.state = state
         self._has_ids = all(g.accepted.prompt_token_ids for g in choices.generations)
         self._sends_ids = body.return_token_ids and self._has_ids
-        self._id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._id = f"{self.id_prefix}-{state.reply_key}"
         self._stamp: shapes.Stamp = {
-            "created": int(time.time()),
+            "created": state.created_at,
             "model": body.model or accepted.model,
             "system_fingerprint": f"{accepted.model_fingerprint[:8]}-{accepted.numerics_id[:8]}",
         }
@@ -189,9 +189,11 @@ class ChatReply(_Reply):
 class CompletionReply(_Reply):
     id_prefix, chunk_object = "cmpl", "text_completion"
 
-    def __init__(self, choices: Choices, body: GenerationBody, echoes: Sequence[str]) -> None:
+    def __init__(
+        self, choices: Choices, body: GenerationBody, state: RequestState, echoes: Sequence[str]
+    ) -> None:
         """`echoes` has the text that goes before each prompt's answers."""
-        super().__init__(choices, body)
+        super().__init__(choices, body, state)
         self._echoes = [echo for echo in echoes for _ in range(body.n)]
         encoded = [(echo.encode(), len(echo)) for echo in echoes]
         self._logprobs = [CompletionLogprobs(*echo) for echo in encoded for _ in range(body.n)]

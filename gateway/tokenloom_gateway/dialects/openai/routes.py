@@ -56,7 +56,7 @@ def chat_route(path: str, context: RouteContext) -> list[BaseRoute]:
     async def chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
         choices = await start(request, context.mesh, body, partial(chat_starts, body.turns), body.n)
-        return await _respond(request, context, ChatReply(choices, body))
+        return await _respond(request, context, ChatReply(choices, body, state_of(request)))
 
     return router.routes
 
@@ -78,7 +78,8 @@ def _add_generating_routes(router: APIRouter, context: RouteContext) -> None:
         choices = await start(request, mesh, body, starts_with, body.n)
         if body.echo and truncates:
             echoes = await tokenizing.truncated_echoes(request, mesh, body, choices)
-        return await _respond(request, context, CompletionReply(choices, body, echoes))
+        reply = CompletionReply(choices, body, state_of(request), echoes)
+        return await _respond(request, context, reply)
 
 
 async def _respond(

@@ -23,7 +23,7 @@ _PACKAGE_FIELDS = frozenset(
 def adapt_chat_stream(reply: Reply, body: bytes, given_fields: frozenset[str]) -> Reply:
     from_package = body.startswith(b'{"model": "tgi"') and given_fields == _PACKAGE_FIELDS
     if from_package and isinstance(reply, ChatReply):
-        return _PackageReply(reply.choices, reply.body)
+        return _PackageReply(reply.choices, reply.body, reply.state)
     return reply
 
 

@@ -18,6 +18,7 @@ from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
     begin,
     check_fan_out,
+    event_stream,
     tokens_of,
     tried_again_if_broken,
 )
@@ -26,7 +27,6 @@ from tokenloom_gateway.dialects.common.moves import telling_moves
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
 from tokenloom_gateway.dialects.common.requests.fields import present
-from tokenloom_gateway.dialects.common.sse import EventStream
 from tokenloom_gateway.dialects.openai.requests import MAX_CHOICES, ChatBody
 from tokenloom_gateway.dialects.openai.tokenizing import TokenizeBody, tokenize
 from tokenloom_gateway.dialects.tgi import shapes
@@ -118,7 +118,7 @@ async def _answer(context: RouteContext, request: Request, stream: bool | None) 
     headers = choices.headers | {"x-compute-type": "tokenloom"}
     if stream:
         events = telling_moves(reply.events(), choices.generations[0])
-        return EventStream(events, headers, context.ping_seconds, on_close=choices.cancel)
+        return await event_stream(events, choices, headers, context.ping_seconds)
     answer, timings = await reply.whole(started_at, len(body.inputs))
     return await json_response([answer] if at_root else answer, headers | timings)
 

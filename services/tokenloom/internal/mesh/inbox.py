@@ -36,7 +36,10 @@ class _PackedEvents:
 class Inbox:
     """Credit is granted as events are taken, so a reader that stalls pauses the generation."""
 
-    def __init__(self, mesh: Source, start: pb.Start, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, mesh: Source, start: pb.Start, wake: Callable[[], None], advance: int = 0
+    ) -> None:
+        """`advance` is credit for deltas that the reader is about to skip."""
         self.accepted = pb.Accepted()
         self.moves: list[Move] = []
         self.finished: pb.Finished | None = None
@@ -47,11 +50,11 @@ class Inbox:
         self._events: deque[pb.Event] | _PackedEvents = _PackedEvents() if bulky else deque()
         # Not the exception: its traceback would keep the reader alive, through its finalizer.
         self._failed: pb.Failed | None = None
-        self._taken_since_grant = 0
+        self._taken_since_grant = -advance
         self._ended = False
         self._updates: deque[Future[int]] = deque()
         self._update_lock = threading.Lock()
-        start.window = _WINDOW_TOKENS
+        start.window = _WINDOW_TOKENS + advance
         self._call: Handle | None = mesh.start(start, self._put)
         if self._ended:
             self._call = None

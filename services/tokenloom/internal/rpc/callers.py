@@ -2,6 +2,8 @@
 
 from contextvars import ContextVar
 
+from tokenloom.v1.generate_pb2 import Start
+
 CALLER_METADATA = "tokenloom-caller-bin"  # Start.caller, for unary calls
 
 # How a `cache_salt` begins that a gateway derived from a key's name, and one of those to which the
@@ -13,3 +15,8 @@ current_caller: ContextVar[str] = ContextVar("caller", default="")  # becomes St
 reply_is_streamed: ContextVar[bool] = ContextVar("streamed", default=False)  # sets Start.streamed
 # The gateway sends nothing of the answer before its end, and begins it again if it breaks off.
 reply_is_whole: ContextVar[bool] = ContextVar("whole", default=False)
+
+
+def is_resumed(start: Start) -> bool:
+    """Whether its caller has a part of the answer already. Limits give such a Start more room."""
+    return start.HasField("resume") or start.recall.reconnected

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from tokenloom._errors import TokenloomError
 from tokenloom.internal.mesh.observer import CallObserver
 from tokenloom.internal.mesh.text_history import TextHistory
+from tokenloom.internal.resuming.event_log import EventLog
 from tokenloom.internal.routing.prefixes import prefixes_of
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc.callers import reply_is_whole
 from tokenloom.internal.rpc.deadlines import deadline_of, set_timeout
-from tokenloom.internal.rpc.transport import credit_cost
+from tokenloom.internal.rpc.transport import MAX_REQUEST_BYTES, credit_cost
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, CAPABILITY_RESUME_TEXT, Model
+
+_MAX_LOG_BYTES = 4 * 2**20
 
 
 class Call:
@@ -38,6 +41,9 @@ class Call:
         self._announced = False  # the caller has had an Accepted
         self._untold_moves: list[pb.Move] = []
         self._inexact = False
+        # What a replica is given to remember. None if it would not be the whole of the answer.
+        remembered = start.recall.key and not start.HasField("resume")
+        self._log = EventLog() if remembered else None
 
         # Where it runs now, if anywhere.
         self.route: Route | None = None
@@ -47,7 +53,7 @@ class Call:
 
         # How the search for a worker is going.
         self.waited_ticks = 0  # parked or on a silent worker, since the last acceptance
-        self.interrupted = self.started  # the call lost a worker, so it waits for a replica
+        self.interrupted = self.under_way  # the call lost a worker, so it waits for a replica
         self.fruitless_tries = 0  # workers in a row that died before delivering a token
         self.hold_ticks = 0  # before the next placement
         self.refused_by: set[str] = set()
@@ -58,6 +64,11 @@ class Call:
     def started(self) -> bool:
         """Whether a worker has accepted the call, and told enough for a replica to resume it."""
         return self._text.continuable if self._text else self.history.HasField("accepted")
+
+    @property
+    def under_way(self) -> bool:
+        """Whether its caller has a part of the answer, from this call or from a lost connection."""
+        return self.started or self.start.recall.reconnected
 
     @property
     def resumable(self) -> bool:
@@ -114,7 +125,16 @@ class Call:
         elif self.started:  # it begins again, under the seed that its caller was told
             start.ClearField("resume")
             start.spec.parameters.seed = self.history.accepted.parameters.seed
+        if start.HasField("recall"):
+            self._hand_over_log(start, route)
         return start
+
+    def _hand_over_log(self, start: pb.Start, route: Route) -> None:
+        start.recall.ClearField("events")  # a worker parses them unchecked, so only ours may go
+        start.recall.ClearField("event_ends")
+        wanted = start.HasField("resume") and not route.gateway
+        if wanted and self._log and start.ByteSize() + self._log.size_bytes < MAX_REQUEST_BYTES:
+            self._log.write_to(start.recall)
 
     def begin_again(self) -> None:
         """Forgets its acceptance, but for the seed that its caller was told."""
@@ -134,11 +154,18 @@ class Call:
                 self._record_text(event)
             self.credit -= credit_cost(delta)
             self.progressed, self.fruitless_tries = True, 0
+            if self._log is not None:
+                self._log.append(event)
+                if self._log.size_bytes > _MAX_LOG_BYTES:
+                    self._log = None
         elif kind == "accepted":
             assert self.route
             self.accepted_here, self.waited_ticks = True, 0
             event.accepted.worker_address = event.accepted.worker_address or self.route.address
             self._model = self._model or event.accepted.model
+            if self._log is not None and not self.started:
+                self._log.cut(0)
+                self._log.append(event)
             self._take_acceptance(event.accepted)
             if self._announced:
                 self._note_move(event.accepted)
@@ -146,6 +173,7 @@ class Call:
             self._announced = True
         elif kind == "updated":
             self.unanswered_updates.popleft()
+            self._log = None
             if not event.updated.HasField("refusal"):
                 self.history.updates.append(event.updated)
         elif kind == "finished":

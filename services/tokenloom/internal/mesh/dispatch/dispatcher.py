@@ -100,7 +100,7 @@ class Dispatcher:
                 self._answer_handoff(call)
             elif kind:
                 call.deliver(event, kind)
-                if call.observer:
+                if call.observer and not event.recalled:  # those were counted when they were new
                     call.observer.took(event, kind)
         for call in list(self._offered) if first_word else ():
             self._answer_handoff(call)
@@ -172,7 +172,7 @@ class Dispatcher:
         call.refused_by.add(link.endpoint)
         if Recovery.AWAIT_ROOM in plan and call.accepted_here:  # the call had only waited there
             call.begin_again()
-        elif Recovery.AWAIT_ROOM in plan and call.started:  # a full replica is not a lost replica
+        elif Recovery.AWAIT_ROOM in plan and call.under_way:  # a full replica is not a lost replica
             call.waited_ticks = 0
         if Recovery.AVOID_REPLICA in plan:
             if call.progressed:  # the replicas that failed before may have recovered since
@@ -244,7 +244,7 @@ class Dispatcher:
             self._attach(call, route)
 
     def _wait_or_fail(self, call: Call, error: TokenloomError) -> None:
-        if call.interrupted and (call.started or error.code == StatusCode.UNAVAILABLE):
+        if call.interrupted and (call.under_way or error.code == StatusCode.UNAVAILABLE):
             if call.waited_ticks * TICK_SECONDS < self._replica_wait:
                 self._parked[call] = None
             else:

@@ -6,10 +6,12 @@ from tokenloom._errors import TokenloomError
 from tokenloom.internal.mesh.dispatch.call import Call
 from tokenloom.internal.mesh.dispatch.links import Links
 from tokenloom.internal.reasons import Reason
+from tokenloom.internal.resuming import hints
 from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.prefixes import generation_checksum
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.internal.rpc.failures import broke_off
+from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
 
@@ -47,7 +49,8 @@ class Replicas:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
-        return choose_route(_standbys(call, suitable) or suitable, call.prefixes)
+        preferred = _standbys(call, suitable) or _hinted(call, suitable, replicas)
+        return choose_route(preferred or suitable, call.prefixes)
 
     def awake(self, call: Call, may_restart: bool = True) -> Route | None:
         """A replica that is not silent, if there is any."""
@@ -55,6 +58,13 @@ class Replicas:
             return self.choose(call, may_restart, silent_too=False)
         except TokenloomError:
             return None
+
+
+def _hinted(call: Call, routes: list[Route], models: dict[Route, Model]) -> list[Route]:
+    """The worker that may remember the call or, failing that, those that give the same tokens."""
+    if call.started or not call.start.recall.HasField("worker_hint"):
+        return []
+    return hints.best_matches(call.start.recall.worker_hint, {r: models[r] for r in routes})
 
 
 def _standbys(call: Call, routes: list[Route]) -> list[Route]:

@@ -1,0 +1,1 @@
+"""Remembers the events of resumable generations, so that a reconnection is quick."""
