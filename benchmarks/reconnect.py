@@ -2,12 +2,14 @@
 
 import argparse
 import statistics
+import string
 import time
 from itertools import pairwise
 
 from benchmarks.mesh import REAL_WORKER, cpu_seconds, quiet_cluster
 from harness.cluster import STUB_WORKER
 from harness.resumable import connect, events_in
+from harness.vocabulary import byte_ids
 
 # The worker may have run ahead of the lost connection, and those tokens are only replayed. So each
 # reconnection reads on, and reports its longest wait as well as its first.
@@ -45,7 +47,8 @@ def main() -> None:
         [worker] = cluster.workers(1, *flags, command=stub if options.stub else REAL_WORKER)
         gateways = [cluster.gateway(), cluster.gateway()]
         urls = [gateway.url + path for gateway in gateways]
-        body = body | {"max_tokens": 65536}
+        letters = dict.fromkeys(byte_ids(string.ascii_letters), 100)  # an event for each token
+        body = body | {"max_tokens": 65536} | ({"logit_bias": letters} if options.stub else {})
         last_id, position = "", 0
         for delivered in map(int, options.delivered.split(",")):
             last_id, _ = read_for(urls[0], body, last_id, max(1, delivered - position))

@@ -17,7 +17,7 @@ def site(tmp_path_factory):
     flags = ["--keys-file", path, "--cors-origins", ORIGIN, "--default-model", "stub"]
     flags += ["--sse-ping-interval", 0.1]
     with Cluster("--mesh-token", TOKEN) as cluster, ThreadPoolExecutor() as threads:
-        cluster.worker("--max-running", 2, "--step-tokens", 48)
+        cluster.worker("--max-running", 2)
         gateways = list(threads.map(lambda _: cluster.gateway(*flags), range(2)))
         python = cluster.client(token=TOKEN)
 

@@ -1,11 +1,17 @@
 """A request for each streaming route, and for each thing that shapes events. None has a seed."""
 
+import string
+
 from harness.tools import TOOLS, call, saying
+from harness.vocabulary import byte_ids
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
 
-_SHORT = {"max_tokens": 8, "ignore_eos": True}
+# Random bytes are seldom whole characters, and would give few events.
+LETTERS = {"logit_bias": dict.fromkeys(byte_ids(string.ascii_letters), 100)}
+
+_SHORT = {"max_tokens": 8} | LETTERS
 _CALLING = saying(f"<think>\nHm.\n</think>\n\n🦊\n\n{call(sku=7)}")
 _FUNCTION = TOOLS[0]["function"]
 _SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3}
@@ -23,8 +29,8 @@ REQUESTS = {
             "response_format": {"type": "json_schema", "json_schema": {"schema": _SCHEMA}},
         },
     ),
-    "prompts": ("/v1/completions", {"prompt": ["Hi", "Ho"], "n": 2, "max_tokens": 3}),
-    "echo": ("/v1/completions", {"prompt": "#" * 150, "echo": True, "logprobs": 1} | _SHORT),
+    "prompts": ("/v1/completions", {"prompt": ["Hi", "Ho"], "n": 2, "max_tokens": 3} | LETTERS),
+    "echo": ("/v1/completions", {"prompt": "#" * 300, "echo": True, "logprobs": 1} | _SHORT),
     "fastchat": (f"/api{CHAT}", {"messages": HI} | _SHORT),
     "messages": (
         "/v1/messages",

@@ -12,7 +12,7 @@ from harness.cluster import ROOT, TOKENLOOM
 from harness.resumable import comparable, connect, events_in, read
 from harness.stub_worker import script
 from tests.keys.teams import bearer, secret
-from tests.resuming.samples import CHAT, HI, REQUESTS
+from tests.resuming.samples import CHAT, HI, LETTERS, REQUESTS
 from tests.support.programs import require
 from tests.support.scripted_upstream import ScriptedUpstream, saying
 
@@ -30,7 +30,7 @@ def status_of(url, body, last_id):
 
 def test_without_its_worker_an_answer_is_made_again_or_refused(site):
     """The second worker cuts prompts into other chunks, and does not speculate."""
-    first = site.add("mortal", "--step-tokens", 48)
+    first = site.add("mortal")
     site.await_listing("mortal", first)
     named = {"model": "mortal"}
     requests = {
@@ -41,7 +41,7 @@ def test_without_its_worker_an_answer_is_made_again_or_refused(site):
     requests["drafts"] = CHAT, {"messages": [{"role": "user", "content": repeats}]} | named
     answers = {n: read(site.urls[0] + p, b, headers=RED) for n, (p, b) in requests.items()}
     others = [
-        site.add("mortal", "--step-tokens", 100, "--draft-tokens", 0),
+        site.add("mortal", "--max-running", 3, "--speculate", 0),
         site.add("mortal", "--weights", "newer"),
     ]
     first.kill()
@@ -75,7 +75,7 @@ def test_after_a_failover_the_replica_remembers_the_whole_answer(site):
             had.append(next(stream))
     with site.cluster.brake():  # to compute it again would outlast the request's time limit
         rest = read(site.urls[1] + path, body, had[-1].id, RED, limit=2)
-        again = read(site.urls[1] + path, body, had[-3].id, RED, limit=4)
+        again = read(site.urls[1] + path, body, had[-3].id, RED, limit=4)  # names the dead worker
 
     assert [event.data["index"] for event in rest] == [len(had) + 1, len(had) + 2]
     assert comparable(again) == comparable(had[-2:] + rest)
@@ -87,7 +87,7 @@ def test_after_a_failover_the_replica_remembers_the_whole_answer(site):
 def test_a_reconnection_waits_for_a_worker_to_start(site):
     worker = site.add("restarted")
     site.await_listing("restarted", worker)
-    body = {"model": "restarted", "messages": HI, "max_tokens": 9}
+    body = {"model": "restarted", "messages": HI, "max_tokens": 9} | LETTERS
     events = read(site.urls[0] + CHAT, body, headers=RED)
     worker.kill()
     site.await_listing("restarted")

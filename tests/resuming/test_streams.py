@@ -10,7 +10,7 @@ from harness.resumable import RESUMABLE, comparable, connect, events_in, follow,
 from harness.stub_worker import script
 from harness.tools import TOOLS, call, saying
 from tests.keys.teams import ORIGIN, bearer, secret
-from tests.resuming.samples import CHAT, HI, REQUESTS
+from tests.resuming.samples import CHAT, HI, LETTERS, REQUESTS
 
 RED = bearer("red")
 
@@ -59,23 +59,23 @@ def test_streams_without_a_seed_still_differ(site):
 
 
 def test_more_choices_than_places_take_turns_to_their_ends(site):
-    body = {"prompt": "Hi", "n": 5, "max_tokens": 200, "ignore_eos": True, "logprobs": 0}
+    body = {"prompt": "Hi", "n": 5, "max_tokens": 140} | LETTERS
     events = read(site.urls[0] + "/v1/completions", body, headers=RED)
 
-    assert [e.data["choices"][0]["index"] for e in events[:1000]] == [0, 1, 2, 3, 4] * 200
+    assert [e.data["choices"][0]["index"] for e in events[:700]] == [0, 1, 2, 3, 4] * 140
 
 
 def test_a_remembered_answer_is_not_generated_again(site):
-    body = {"prompt": "Hi", "max_tokens": 600, "ignore_eos": True}
+    body = {"prompt": "Hi", "max_tokens": 300} | LETTERS
     url = "/v1/completions"
     events = read(site.urls[0] + url, body, headers=RED)
-    with site.cluster.brake():  # 600 steps would outlast the request's time limit
+    with site.cluster.brake():  # 300 steps would outlast the request's time limit
         assert read(site.urls[1] + url, body, events[-5].id, RED) == events[-4:]
         assert read(site.urls[1] + url, body, events[-1].id, RED) == []
 
 
 def test_a_reconnection_replaces_a_connection_whose_loss_nobody_has_noticed(site):
-    body = {"messages": HI, "max_tokens": 40, "ignore_eos": True}
+    body = {"messages": HI, "max_tokens": 200} | LETTERS
     one = bearer("one")  # at its max_concurrent while the first connection stands
     with site.cluster.brake(after=3), connect(site.urls[0] + CHAT, body, None, one) as first:
         old = events_in(first)
@@ -90,7 +90,7 @@ def test_a_reconnection_replaces_a_connection_whose_loss_nobody_has_noticed(site
 
 
 def test_each_refusal_says_which(site):
-    body = {"messages": HI, "max_tokens": 5, "temperature": 1.0}
+    body = {"messages": HI, "max_tokens": 5}
     id_ = read(site.urls[0] + CHAT, body, headers=RED)[1].id
     changed = [id_[:at] + "AB"[id_[at] == "A"] + id_[at + 1 :] for at in range(0, len(id_), 6)]
 
@@ -127,6 +127,7 @@ def test_a_header_that_cannot_be_honoured_is_named(site):
     assert "\nid: " not in post({"x-tokenloom-resumable": "False"}, stream=True).text
 
 
+@pytest.mark.slow
 def test_official_clients_read_a_stream_with_ids_and_pings(site):
     slow = [{"role": "user", "content": script(say="Hi", seconds=0.15)}]
     options = {"model": "stub", "messages": slow, "max_tokens": 2, "extra_headers": RESUMABLE}

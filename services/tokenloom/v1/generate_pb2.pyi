@@ -861,8 +861,8 @@ class Recall(_message.Message):
     earlier generation if that is still live.
     """
     worker_hint: _builtins.int
-    """Which worker to prefer. The high half is the low 16 bits of the CRC-32 of its id. The low half
-    is the same of its model_fingerprint and numerics_id, joined.
+    """On reconnecting, the worker to prefer. The high half is the low 16 bits of the CRC-32 of its
+    id. The low half is the same of its model_fingerprint and numerics_id, joined.
     """
     events: _builtins.bytes
     """Beside Start.resume, the Events that it stands for, serialized one after another, for the
@@ -877,17 +877,15 @@ class Recall(_message.Message):
         *,
         key: _builtins.bytes = ...,
         reconnected: _builtins.bool = ...,
-        worker_hint: _builtins.int | None = ...,
+        worker_hint: _builtins.int = ...,
         events: _builtins.bytes = ...,
         event_ends: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint", "worker_hint", b"worker_hint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint", "event_ends", b"event_ends", "events", b"events", "key", b"key", "reconnected", b"reconnected", "worker_hint", b"worker_hint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event_ends", b"event_ends", "events", b"events", "key", b"key", "reconnected", b"reconnected", "worker_hint", b"worker_hint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__worker_hint: _TypeAlias = _typing.Literal["worker_hint"]  # noqa: Y015
-    _WhichOneofArgType__worker_hint: _TypeAlias = _typing.Literal["_worker_hint", b"_worker_hint"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__worker_hint) -> _WhichOneofReturnType__worker_hint | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Recall: _TypeAlias = Recall  # noqa: Y015
 

@@ -1,5 +1,6 @@
 """Recall.worker_hint, which says in four bytes who writes an answer, and with which model."""
 
+import hashlib
 import zlib
 
 from tokenloom.internal.routing.routes import Route
@@ -13,12 +14,18 @@ def hint_for(worker_id: str, model: Accepted | Model) -> int:
     return _short(worker_id) << 16 | _short(model.model_fingerprint + model.numerics_id)
 
 
-def best_matches(hint: int, replicas: dict[Route, Model]) -> list[Route]:
-    """The worker itself or, failing that, the replicas that give the same tokens."""
-    own = {route: hint_for(route.worker.id, model) for route, model in replicas.items()}
-    return [route for route in own if own[route] >> 16 == hint >> 16] or [
-        route for route in own if own[route] & _MODEL_BITS == hint & _MODEL_BITS
-    ]
+def best_match(hint: int, key: bytes, replicas: dict[Route, Model]) -> Route:
+    """The worker itself or, failing that, a replica that gives the same tokens and has room.
+
+    The key breaks ties, so that a failover and every later reconnection choose the same replica.
+    """
+
+    def order(route: Route) -> tuple[bool, bool, bool, bytes]:
+        differences = hint ^ hint_for(route.worker.id, replicas[route])
+        tie_break = hashlib.blake2b(key + route.worker.id.encode(), digest_size=8).digest()
+        return bool(differences >> 16), bool(differences & _MODEL_BITS), route.full, tie_break
+
+    return min(replicas, key=order)
 
 
 def _short(name: str) -> int:

@@ -49,7 +49,7 @@ class Replicas:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
-        preferred = _standbys(call, suitable) or _hinted(call, suitable, replicas)
+        preferred = _standbys(call, suitable) or _remembering(call, suitable, replicas)
         return choose_route(preferred or suitable, call.prefixes)
 
     def awake(self, call: Call, may_restart: bool = True) -> Route | None:
@@ -60,11 +60,16 @@ class Replicas:
             return None
 
 
-def _hinted(call: Call, routes: list[Route], models: dict[Route, Model]) -> list[Route]:
-    """The worker that may remember the call or, failing that, those that give the same tokens."""
-    if call.started or not call.start.recall.HasField("worker_hint"):
+def _remembering(call: Call, routes: list[Route], models: dict[Route, Model]) -> list[Route]:
+    """The worker that is likeliest to remember a call with a key, if the call has run before."""
+    recall = call.start.recall
+    if not (recall.key and call.under_way):
         return []
-    return hints.best_matches(call.start.recall.worker_hint, {r: models[r] for r in routes})
+    if call.started:  # if it has only lost its gateway, its worker is among the routes
+        hint = hints.hint_for(call.history.accepted.worker_id, call.history.accepted)
+    else:
+        hint = recall.worker_hint
+    return [hints.best_match(hint, recall.key, {route: models[route] for route in routes})]
 
 
 def _standbys(call: Call, routes: list[Route]) -> list[Route]:
