@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.cluster import Cluster, eventually
+from harness.cluster import Cluster, eventually, free_port
 from tests.keys.teams import ORIGIN, KeysFile, secret
 
 TOKEN = "a-mesh-token"
@@ -11,14 +11,16 @@ TOKEN = "a-mesh-token"
 
 @pytest.fixture(scope="package")
 def site(tmp_path_factory):
-    """Two gateways with keys, and a worker with two places. Tests add workers under other names."""
+    """Two gateways with keys, a store, and a worker with three places. Tests add other models."""
     keys = KeysFile(tmp_path_factory.mktemp("keys") / "keys.yaml")
     path = keys.write(red={}, blue={}, one={"max_concurrent": 1})
     flags = ["--keys-file", path, "--cors-origins", ORIGIN, "--default-model", "stub"]
-    flags += ["--sse-ping-interval", 0.1]
+    flags += ["--sse-ping-interval", 0.1, "--store", f"127.0.0.1:{(port := free_port())}"]
     with Cluster("--mesh-token", TOKEN) as cluster, ThreadPoolExecutor() as threads:
-        cluster.worker("--max-running", 2)
+        cluster.worker("--max-running", 3)
+        store = cluster.store(tmp_path_factory.mktemp("store"), port=port)
         gateways = list(threads.map(lambda _: cluster.gateway(*flags), range(2)))
+        store.logged("ready on")
         python = cluster.client(token=TOKEN)
 
         def add(name, *flags):

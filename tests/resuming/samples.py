@@ -15,6 +15,7 @@ _SHORT = {"max_tokens": 8} | LETTERS
 _CALLING = saying(f"<think>\nHm.\n</think>\n\n🦊\n\n{call(sku=7)}")
 _FUNCTION = TOOLS[0]["function"]
 _SCHEMA = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3}
+_RESPONSE = {"input": _CALLING, "tools": [{"type": "function", **_FUNCTION}]}
 _TGI = {"inputs": "Hi", "parameters": {"max_new_tokens": 8, "do_sample": True, "details": True}}
 
 REQUESTS = {
@@ -41,6 +42,8 @@ REQUESTS = {
             "tools": [{"name": _FUNCTION["name"], "input_schema": _FUNCTION["parameters"]}],
         },
     ),
+    "responses": ("/v1/responses", _RESPONSE),
+    "background": ("/v1/responses", {"input": saying("Hi."), "background": True}),
     "tgi": ("/generate_stream", _TGI),
     "tgi-root": ("/", _TGI),
 }

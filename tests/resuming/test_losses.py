@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.cluster import ROOT, TOKENLOOM
+from harness.cluster import ROOT, TOKENLOOM, free_port
 from harness.resumable import comparable, connect, events_in, read
 from harness.stub_worker import script
 from tests.keys.teams import bearer, secret
@@ -119,15 +119,14 @@ def test_an_outside_engine_that_never_repeats_itself(site):
 
 @pytest.mark.slow
 def test_the_examples_outlive_their_gateway(site, tmp_path):
-    text = "Rivers run to the sea, 海 and 🌊, and never fill it up at all."
+    text = "Rivers run to the sea, 海 and 🌊, " * 6 + "and never fill it up at all."
     prompt, folder = script(say=text), ROOT / "examples" / "resuming"
-    body = {"model": "examples", "messages": [{"role": "user", "content": prompt}], "stream": True}
+    body = {"messages": [{"role": "user", "content": prompt}], "stream": True}
     doomed = site.cluster.gateway(*site.flags)
-    site.cluster.workers(1, "--model", "examples")
     commands = [
         [require("bash"), folder / "resume.sh", json.dumps(body)],
-        [sys.executable, folder / "resume.py", "examples", prompt],
-        [require("node"), folder / "resume.mjs", "examples", prompt],
+        [sys.executable, folder / "resume.py", "stub", prompt],
+        [require("node"), folder / "resume.mjs", "stub", prompt],
     ]
     clean = ["env", "-i", f"HOME={tmp_path}", f"PATH={Path(require('curl')).parent}"]
     clean += ["PYTHONUTF8=1", f"OPENAI_API_KEY={secret('red')}"]
@@ -142,3 +141,20 @@ def test_the_examples_outlive_their_gateway(site, tmp_path):
     chunks = [json.loads(line) for line in runs[0].log.splitlines() if line.startswith("{")]
     said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
     assert [said, runs[1].log, runs[2].log] == [text] * 3
+
+
+@pytest.mark.slow
+def test_a_response_that_could_not_be_stored_is_stored_on_resuming(site):
+    hasty = "from tokenloom_gateway.store import client; client.PATIENCE_SECONDS = 0.1"
+    nowhere = f"127.0.0.1:{free_port()}"
+    lacking = site.cluster.gateway(
+        *site.flags, "--store", nowhere, "--replica-wait", 0, setup=hasty
+    )
+    body = {"input": HI, "max_output_tokens": 4}
+    *good, failed, error = read(lacking.url + "/v1/responses", body, headers=RED)
+    [last] = read(site.urls[0] + "/v1/responses", body, error.id, RED)
+
+    assert failed.is_failure and failed.id == error.id == good[-1].id
+    assert last.name == "response.incomplete"
+    stored = site.gateways[1].get(f"/v1/responses/{last.data['response']['id']}", headers=RED)
+    assert stored.json()["output"] == last.data["response"]["output"]

@@ -2,15 +2,20 @@
 
 import itertools
 import json
+import os
+import re
+import subprocess
 
 import httpx2
 import pytest
 
+from harness.cluster import ROOT
 from harness.resumable import RESUMABLE, comparable, connect, events_in, follow, read
 from harness.stub_worker import script
 from harness.tools import TOOLS, call, saying
 from tests.keys.teams import ORIGIN, bearer, secret
 from tests.resuming.samples import CHAT, HI, LETTERS, REQUESTS
+from tests.support.programs import require
 
 RED = bearer("red")
 
@@ -146,3 +151,17 @@ def test_browsers_may_send_the_headers_and_openapi_has_them(site):
 
     assert allowed["access-control-allow-headers"] == names
     assert sorted(each["name"].lower() for each in operation["parameters"]) == names.split(", ")
+
+
+def test_the_docs_curl_commands_give_one_whole_stream(mesh, tmp_path):
+    require("curl")
+    page = (ROOT / "docs" / "resuming.md").read_text()
+    commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+    commands = commands.replace("localhost:8000", mesh.gateway.address)
+    commands = commands.replace('"Name three rivers."', json.dumps(script(say="The Nile.")))
+    clean = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+
+    printed = subprocess.check_output(["sh", "-ec", commands], cwd=tmp_path, env=clean, text=True)
+
+    assert "".join(re.findall(r'"content":"(.*?)"', printed)) == "The Nile."
+    assert printed.count("[DONE]") == 1

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tokenloom import AsyncGeneration, Move, Result
+from tokenloom import AsyncGeneration, Move, Result, TokenloomError
 from tokenloom.internal.deltas import Answer
 from tokenloom.internal.mesh.source import Source
 from tokenloom.internal.resuming.inbox import Part
@@ -71,9 +71,8 @@ class Choices:
         tasks: dict[tuple[int, int], asyncio.Task[AsyncGeneration]] = {}
 
         async def begin(start: Start, index: int = 0, choice: int = 0) -> AsyncGeneration:
-            part = resumption and Part(
-                resumption, index, index * n + choice, len(starts.inputs) * n
-            )
+            number, total = index * n + choice, len(starts.inputs) * n
+            part = Part(resumption, index, number, total) if resumption else None
             return await AsyncGeneration(mesh, start, part)._await_acceptance()
 
         async def begin_all(choices: range) -> list[AsyncGeneration]:
@@ -126,6 +125,11 @@ class Choices:
     @property
     def headers(self) -> dict[str, str]:
         return {WORKER_HEADER: self.generations[0].accepted.worker_address}
+
+    def note_failure(self, error: TokenloomError) -> None:
+        """For a stream's failure that no generation raised. The events after it get no new ids."""
+        if self.resumption:
+            self.resumption.failure = error
 
     def cancel(self) -> None:
         for generation in self.generations:

@@ -70,6 +70,7 @@ class ResponsesReply:
                     yield event
             response = await self._finish()
         except TokenloomError as error:
+            self.choices.note_failure(error)  # saving may have raised it
             for piece in self._failure_events(error):
                 yield piece
             return

@@ -117,6 +117,7 @@ class Follower:
         event = pb.Event(accepted=accepted)
         # A resumed stream's checksum must not depend on whether the response was still queued.
         event.accepted.ClearField("prompt_token_ids")
+        event.accepted.ClearField("model_fingerprint")
         self._emit(event)
 
     async def _spend(self, tokens: int) -> None:
