@@ -141,6 +141,18 @@ def test_a_resume_from_any_part_gives_the_rest_of_the_answer(model):
             assert last.finished.inexact and last.finished.usage.completion_tokens == len(ids)
 
 
+def test_a_reconnection_continues_where_the_engine_was(model):
+    model.engine.reset(BUSY)
+    model.engine.halt_at(20)
+    with model.chat(tools=TOOLS, resumable=True) as first:
+        read(first, 20)
+        second = model.chat(tools=TOOLS, last_event_id=first.last_event_id)
+    model.engine.halt_at(None)
+
+    assert_is_the_busy_answer(second.result())
+    assert model.engine.seen[-1]["prompt"][-20:] == answer_ids(BUSY)[:20]
+
+
 def test_a_model_that_ignores_the_format_is_held_to_it(model):
     model.engine.reset("Sure! Here is some prose, and no JSON at all.")
 

@@ -75,6 +75,17 @@ def test_a_chat_is_whole_wherever_it_breaks(site, pair_of, kind):
         assert len(bodies) == 2
 
 
+def test_a_reconnection_continues_the_text(site, pair_of):
+    model = pair_of("vllm")
+    bodies = script(model, [*model.engine({"messages": HI})[:3], NEVER])
+    with site.python.chat("Hi", model=model.name, resumable=True) as first:
+        had = "".join(delta.text for delta in itertools.islice(first, 3))
+        second = site.python.chat("Hi", model=model.name, last_event_id=first.last_event_id)
+
+    assert had + "".join(delta.text for delta in second) == ANSWER
+    assert bodies[1]["messages"][-1]["content"].strip() == had.strip()
+
+
 @pytest.mark.parametrize("kind", ENGINES)
 def test_limits_hold_across_the_seam(site, pair_of, kind):
     model = pair_of(kind)
