@@ -77,7 +77,8 @@ def test_a_chat_is_whole_wherever_it_breaks(site, pair_of, kind):
 
 def test_a_reconnection_continues_the_text(site, pair_of):
     model = pair_of("vllm")
-    bodies = script(model, [*model.engine({"messages": HI})[:3], NEVER])
+    asked = {"messages": HI, "stream_options": {"continuous_usage_stats": True}}
+    bodies = script(model, [*model.engine(asked)[:3], NEVER])
     with site.python.chat("Hi", model=model.name, resumable=True) as first:
         had = "".join(delta.text for delta in itertools.islice(first, 3))
         second = site.python.chat("Hi", model=model.name, last_event_id=first.last_event_id)
