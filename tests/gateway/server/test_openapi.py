@@ -63,6 +63,7 @@ def test_the_page_is_served(mesh, spec):
         *BODIES,
         "/generate_stream",
         *("/v1/files", "/v1/batches", "/v1/batches/{batch_id}/cancel"),
+        "/v1/responses/{response_id}/cancel",
     }
 
 
