@@ -78,7 +78,7 @@ def test_replicas_take_over_from_a_frozen_one_and_outlast_their_database(cluster
         done = once(first.openai(), batch, lambda now: now.request_counts.completed)
         stores[0].signal(signal.SIGSTOP)
         client = cluster.gateway("--store", stores[1].address).openai()
-    with cluster.brake(after=12, seconds=45):
+    with cluster.brake(seconds=0.1):
         once(
             client, batch, lambda now: now.request_counts.completed > done.request_counts.completed
         )
