@@ -90,6 +90,7 @@ class StoreChaos:
         source, results = self.folder / "in.jsonl", self.folder / "out.jsonl"
         source.write_text("".join(json.dumps(line) + "\n" for line in batch_lines(lines)))
         batch = self.cluster.start([*TOKENLOOM, "batch", source, results, self.urls[0], "--fresh"])
+        batch.logged("batch_")  # a command that never reached its server gives up at once
 
         def cut(_):
             is_cut = bool(pause_seconds) and rng.random() < _CUT_CHANCE
