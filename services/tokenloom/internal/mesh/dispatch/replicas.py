@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 
 from tokenloom._errors import TokenloomError
-from tokenloom.internal.mesh.call import Call
-from tokenloom.internal.mesh.links import Links
+from tokenloom.internal.mesh.dispatch.call import Call
+from tokenloom.internal.mesh.dispatch.links import Links
 from tokenloom.internal.reasons import Reason
+from tokenloom.internal.resuming import hints
 from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.prefixes import adapter_checksum, for_model, generation_checksum
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.internal.rpc.failures import broke_off
+from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
 
@@ -47,10 +49,10 @@ class Replicas:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
+        preferred = _standbys(call, suitable) or _remembering(call, suitable, replicas)
         model = replicas[suitable[0]]
         adapter = adapter_checksum(model) if model.parent else None
-        prefixes = for_model(call.prefixes, model)
-        return choose_route(_standbys(call, suitable) or suitable, prefixes, adapter)
+        return choose_route(preferred or suitable, for_model(call.prefixes, model), adapter)
 
     def awake(self, call: Call, may_restart: bool = True) -> Route | None:
         """A replica that is not silent, if there is any."""
@@ -58,6 +60,18 @@ class Replicas:
             return self.choose(call, may_restart, silent_too=False)
         except TokenloomError:
             return None
+
+
+def _remembering(call: Call, routes: list[Route], models: dict[Route, Model]) -> list[Route]:
+    """The worker that is likeliest to remember a call with a key, if the call has run before."""
+    recall = call.start.recall
+    if not (recall.key and call.under_way):
+        return []
+    if call.started:  # if it has only lost its gateway, its worker is among the routes
+        hint = hints.hint_for(call.history.accepted.worker_id, call.history.accepted)
+    else:
+        hint = recall.worker_hint
+    return [hints.best_match(hint, recall.key, {route: models[route] for route in routes})]
 
 
 def _standbys(call: Call, routes: list[Route]) -> list[Route]:
