@@ -120,7 +120,8 @@ async def _spec_of(request: Request, context: RouteContext) -> pb.BatchSpec:
     body, models = await bodies.read(request, BatchBody), []
     with suppress(TokenloomError):  # with no registry, the lines wait as they do for workers
         models = await served_models(context.mesh)
-    only_model = models[0].names[0] if len(models) == 1 else ""
+    bases = [model for model in models if not model.parent] or models
+    only_model = bases[0].names[0] if len(bases) == 1 else ""
     now = int(time.time())
     return pb.BatchSpec(
         input_file_id=body.input_file_id,
