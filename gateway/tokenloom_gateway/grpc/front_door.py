@@ -94,7 +94,8 @@ class FrontDoor(
     def _snapshot(self) -> registry_pb2.WatchResponse:
         snapshot = self._mesh.whole_snapshot()
         snapshot.from_gateway = True
-        for worker in snapshot.workers:  # they derive from other callers' prompts
+        for worker in snapshot.workers:  # they derive from other callers' requests
             worker.load.ClearField("recent_prefixes")
             worker.load.ClearField("standby_for")
+            worker.load.ClearField("loaded_adapters")
         return snapshot

@@ -113,7 +113,8 @@ class KeyedMesh(Mesh):
 
     def describe(self, name: str) -> Model:
         with self._naming(name) as name:
-            return super().describe(name)
+            model = super().describe(name)
+        return allowed.shown(model) if model.parent and (allowed := self._allowed()) else model
 
     def models(self) -> list[Model]:
         models = super().models()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import deepcopy
 
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
@@ -19,6 +20,7 @@ class AllowedModels:
         self._served = {name for route in directory.routes for name in route.names}
         self._listed_name: dict[str, str] = {}  # by a model's main name
         self._main_names: dict[str, set[str]] = {}  # by any of a model's names
+        self._parents: dict[str, str] = {}  # by a model's main name
         for name in self._served.intersection(listed):
             with suppress(TokenloomError):  # an alias that two models share names neither
                 for model in directory.replicas(name).values():
@@ -37,7 +39,7 @@ class AllowedModels:
             return name
         if name in self._listed_name:
             return self._listed_name[name]
-        main_names = self._main_names.get(name, set()) if name else set(self._listed_name)
+        main_names = self._main_names.get(name, set()) if name else self._unnamed()
         if len(targets := {self._listed_name[main] for main in main_names}) == 1:
             return targets.pop()
         if not (name or targets) and len(self._listed) == 1:
@@ -54,7 +56,13 @@ class AllowedModels:
         return sorted(self._listed_name)
 
     def among(self, models: Iterable[Model]) -> list[Model]:
-        return [model for model in models if model.names[0] in self._listed_name]
+        return [self.shown(model) for model in models if model.names[0] in self._listed_name]
+
+    def shown(self, model: Model) -> Model:
+        """An adapter does not tell of a base that the key may not use."""
+        if model.parent and model.parent not in self._listed_name:
+            (model := deepcopy(model)).ClearField("parent")
+        return model
 
     def workers(self, workers: Iterable[Worker]) -> list[Worker]:
         """Copies of those that serve an allowed model, without any other."""
@@ -67,8 +75,13 @@ class AllowedModels:
                 copy.models.extend(models)
         return shown
 
+    def _unnamed(self) -> set[str]:
+        """Those that a request with no name may mean. A base stands for its adapters."""
+        return {main for main, parent in self._parents.items() if parent not in self._listed_name}
+
     def _allow(self, model: Model, listed_name: str) -> None:
         main = model.names[0]
+        self._parents[main] = model.parent
         if self._listed_name.get(main) != main:  # the main name reaches every replica
             self._listed_name[main] = listed_name
         for name in model.names:

@@ -16,22 +16,37 @@ _TOKENS_A_LINE = 4096  # a guess, since a line's cost is known only at its end
 
 
 def offer_of(workers: Iterable[Worker], keyring: Keyring) -> BatchOffer:
-    pools: dict[str, BatchOffer.Pool] = {}
-    for worker in sorted(workers, key=lambda worker: worker.id):
-        slots = worker.load.max_running or _USUAL_SLOTS
-        for model in worker.models if worker.state == WORKER_STATE_READY else ():
-            pool = pools.setdefault(model.names[0], BatchOffer.Pool())
-            pool.names.extend([name for name in model.names if name not in pool.names])
-            pool.generations += slots if has_priorities(model) else max(1, slots // 2)
-            pool.embedding_calls += _EMBEDDING_CALLS
-    if len(pools) == 1:
-        next(iter(pools.values())).names.append("")  # as in a request, no name is the only model
     # A removed key is offered too, so that its lines fail by name. One that this process never
     # knew may belong to another mesh on the same database.
     owners = {caller: _places_of(key) for caller, key in keyring.callers.items()}
     return BatchOffer(
-        pools=pools.values(), owners=owners if keyring.demands_key else {"": _ANY_NUMBER}
+        pools=_pools_of(workers), owners=owners if keyring.demands_key else {"": _ANY_NUMBER}
     )
+
+
+def _pools_of(workers: Iterable[Worker]) -> list[BatchOffer.Pool]:
+    """Models on the same workers, such as a base and its adapters, share those workers' slots."""
+    replicas: dict[str, list[tuple[Worker, Model]]] = {}
+    for worker in sorted(workers, key=lambda worker: worker.id):
+        for model in worker.models if worker.state == WORKER_STATE_READY else ():
+            replicas.setdefault(model.names[0], []).append((worker, model))
+    bases = [name for name, group in replicas.items() if not group[0][1].parent]
+    pools: dict[tuple[str, ...], BatchOffer.Pool] = {}
+    for name, group in replicas.items():
+        if (ids := tuple(worker.id for worker, _ in group)) not in pools:
+            pools[ids] = BatchOffer.Pool(
+                generations=sum(_slots_of(*replica) for replica in group),
+                embedding_calls=_EMBEDDING_CALLS * len(group),
+            )
+        pools[ids].names.extend(dict.fromkeys(n for _, model in group for n in model.names))
+        if bases == [name]:
+            pools[ids].names.append("")  # as in a request, no name is the only base
+    return list(pools.values())
+
+
+def _slots_of(worker: Worker, model: Model) -> int:
+    slots = worker.load.max_running or _USUAL_SLOTS
+    return slots if has_priorities(model) else max(1, slots // 2)
 
 
 def has_priorities(model: Model) -> bool:

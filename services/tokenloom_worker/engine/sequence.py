@@ -94,7 +94,7 @@ class Sequence:
         # For an embedding: the sum of the final states of the first `pooled` tokens.
         self.state_sum: Any = None
         self.pooled = 0
-        self.adapter_id = adapter_id  # its fingerprint
+        self.adapter_id = adapter_id  # empty for the base
         self.adapter: Any = None  # its weights, for as long as the sequence is in the engine
         # No text holds the byte 0xFF, so no salt can name an adapter's blocks.
         root = b"\xff%b\xff" % adapter_id.encode() if adapter_id else b""

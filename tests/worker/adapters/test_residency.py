@@ -21,15 +21,15 @@ class Weights:
         pass
 
 
-def adapters_of(read=dict, size=1):
+def adapters_of(read=dict, size=1, available_bytes=2**40):
     unused = dict.fromkeys(["info", "tokenizer", "chat_format", "engine", "on_gpu"])
     model = LoadedModel(
         backend=SimpleNamespace(adapters=SimpleNamespace(load=Weights)),
-        adapters=[ServedAdapter(Model(names=[name]), size, read) for name in "abc"],
+        adapters=[ServedAdapter(Model(names=[name]), size, read) for name in "abcde"],
         non_finite=Finding("", ""),
         **unused,
     )
-    return Adapters(model)
+    return Adapters(model, available_bytes)
 
 
 async def use(adapters, name):
@@ -70,6 +70,29 @@ def test_the_longest_idle_makes_room():
         return names(adapters)
 
     assert asyncio.run(scenario()) == "ac"
+
+
+def test_one_caller_cannot_fill_the_memory_or_lock_another_out():
+    async def scenario():
+        adapters = adapters_of(available_bytes=8)  # for two, and one more
+
+        async def start(name, caller):
+            adapters.hold(adapter := adapters.named(name))
+            await adapters.weights(adapter, Owner(caller))
+
+        await use(adapters, "e")
+        await start("a", "greedy")
+        await start("b", "greedy")
+        assert names(adapters) == "ab"  # the idle one made room
+        with pytest.raises(TokenloomError, match="adapter c does not fit") as caught:
+            await start("c", "greedy")
+        assert caught.value.reason == "overloaded"
+        await start("d", "modest")
+        with pytest.raises(TokenloomError, match="adapter e does not fit"):
+            await start("e", "late")
+        assert names(adapters) == "abd"
+
+    asyncio.run(scenario())
 
 
 def test_a_slow_load_holds_no_other_up_and_outlasts_a_caller_who_leaves():

@@ -11,6 +11,8 @@ import torch
 from harness.adapters import listed, random_lora, trained_lora
 from harness.checkpoints import save_checkpoint, tiny_model
 from harness.cluster import TOKENLOOM, Cluster, eventually
+from harness.streams import RawStream
+from tokenloom.v1.generate_pb2 import GenerationSpec
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,7 @@ def fleet(tmp_path_factory):
             gateway=gateway,
             openai=gateway.openai(),
             client=client,
+            outsider=cluster.client(gateway.grpc_address),
         )
 
 
@@ -77,6 +80,19 @@ def test_mixed_streams_write_what_peft_does_and_share_no_blocks(fleet):
     assert len(set(map(tuple, expected))) == 3
 
 
+def test_two_names_for_the_same_weights_share_no_blocks(fleet):
+    with RawStream(next(iter(fleet.workers))) as stream:
+        cached = []
+        for number, name in enumerate([SPARE[-1], SPARE[-2], SPARE[-1]], 1):
+            ids, options = {"ids": PROMPT}, {"max_tokens": 1}
+            stream.start(
+                number, GenerationSpec(model=name, prompt_token_ids=ids, parameters=options)
+            )
+            cached.append(stream.until(number)[-1].finished.usage.cached_tokens)
+
+    assert cached == [0, 0, 64]
+
+
 def test_embeddings_and_logprobs_are_the_adapters(fleet):
     output = fleet.oracles["chat"](torch.tensor([PROMPT]), output_hidden_states=True)
     mean = output.hidden_states[-1][0].mean(0)
@@ -95,6 +111,8 @@ def test_embeddings_and_logprobs_are_the_adapters(fleet):
 def test_one_that_overflows_fails_by_name(fleet):
     with pytest.raises(openai.InternalServerError, match="with the adapter wild"):
         fleet.openai.completions.create(model="wild", prompt="Hi")
+    with pytest.raises(openai.InternalServerError, match="with the adapter wild"):
+        fleet.openai.embeddings.create(model="wild", input="Hi")
 
 
 def test_requests_go_to_the_worker_that_has_the_adapter_loaded(fleet):
@@ -110,6 +128,8 @@ def test_requests_go_to_the_worker_that_has_the_adapter_loaded(fleet):
 
     assert set(homes) == set(fleet.workers)
     assert [worker_of(name) for name in SPARE[1:30]] == homes[1:]
+    outside = fleet.outsider.workers()
+    assert outside and not any(worker.load.loaded_adapters for worker in outside)
 
 
 def test_a_stream_fails_over_exactly_although_its_files_were_overwritten(fleet):

@@ -18,8 +18,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 UNSUPPORTED = ("unsupported_parameter", "unsupported_operation")
 
 # In a message, the names of models follow this. A gateway replaces them for a key with `models`.
-_MOST_NAMED = 20  # a worker may have a thousand adapters
 MODELS_SERVED = "; these are: "
+_MOST_NAMED = 20  # a worker may have a thousand adapters
 
 _TRAILER = "tokenloom-failed-bin"
 _STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}

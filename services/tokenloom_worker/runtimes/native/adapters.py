@@ -9,6 +9,7 @@ from typing import Any
 
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.prefixes import adapter_checksum
+from tokenloom.internal.rpc import failures
 from tokenloom_service.findings import CHECKPOINT, Fault, Finding
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.runtime import TICK_SECONDS
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MOST_IDLE_BYTES = GIB  # beyond this, the longest idle leave at once
+# Of the memory that is available at the start. The rest of the second share is kept for resumed
+# streams and for each caller's first adapter, so that one caller cannot lock the others out.
+USUAL_SHARE, UTMOST_SHARE = 1 / 4, 3 / 8
 
 
 @dataclass(eq=False)
@@ -27,13 +31,15 @@ class Adapter:
     served: ServedAdapter
     model: LoadedModel  # the base, under the adapter's description
     users: int = 0
+    loaded_for: str = ""  # a caller
     loading: asyncio.Future[Any] | None = None  # its result is what a Chunk carries
 
 
 class Adapters:
     """Lives on the event loop. A sequence has its own reference, so no step loses its weights."""
 
-    def __init__(self, base: LoadedModel) -> None:
+    def __init__(self, base: LoadedModel, available_bytes: int) -> None:
+        self._available_bytes = available_bytes
         self._backend = base.backend
         self._threads = FairPool("adapter")
         adapters = [Adapter(served, _as_model(served, base)) for served in base.adapters]
@@ -65,6 +71,8 @@ class Adapters:
     async def weights(self, adapter: Adapter, owner: Owner, resumed: bool = False) -> Any:
         """For a caller that holds the adapter."""
         if not adapter.loading:
+            self._make_room(adapter, owner.caller, resumed)
+            adapter.loaded_for = owner.caller
             ticket = Ticket(owner, adapter.served.size, resumed=resumed)
             adapter.loading = self._threads.run(ticket, partial(self._load, adapter.served))
             adapter.loading.add_done_callback(partial(self._forget_a_failure, adapter))
@@ -77,6 +85,20 @@ class Adapters:
 
     def close(self) -> None:
         self._threads.close()
+
+    def _make_room(self, adapter: Adapter, caller: str, resumed: bool) -> None:
+        """Hundreds of requests may wait, each with an adapter, and together outgrow the memory."""
+        in_use = [other for other in self.loaded if other not in self._idle]
+        has_one = any(other.loaded_for == caller for other in in_use)
+        limit = self._available_bytes * (USUAL_SHARE if has_one and not resumed else UTMOST_SHARE)
+        needed = sum(one.served.size for one in (adapter, *in_use))
+        if in_use and needed > limit:
+            raise failures.overloaded(
+                f"the adapter {adapter.model.info.names[0]} does not fit beside those in use, "
+                f"for which a worker has {limit / GIB:.3g} GiB"
+            )
+        while self._idle and needed + self._idle_bytes > limit:
+            self._unload(next(iter(self._idle)))
 
     def _load(self, served: ServedAdapter) -> Any:
         assert self._backend.adapters

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from tokenloom import TokenloomError
+from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.prefixes import RecentPrefixes, for_model, prefixes_of
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
@@ -24,6 +25,7 @@ from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.host.runtime import REPORTED_PREFIXES
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.loading.loaded import LoadedModel
+from tokenloom_worker.resources import available_memory_bytes
 from tokenloom_worker.runtimes.encoder.batches import EncoderBatches
 from tokenloom_worker.runtimes.local.embed_inputs import Ids
 from tokenloom_worker.runtimes.local.embedder import Embedder
@@ -37,6 +39,7 @@ from tokenloom_worker.runtimes.native.standby.receiver import Receiver
 from tokenloom_worker.runtimes.native.standby.sender import Sender
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared
 from tokenloom_worker.runtimes.pipeline.preparing import Preparer
+from tokenloom_worker.runtimes.pipeline.served import adapter_id
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 from tokenloom_worker.runtimes.pipeline.tokenizing import Tokenizing
 
@@ -62,7 +65,7 @@ class NativeRuntime:
         )
         (text := TextModel(model)).warm_up()
         self._preparer = Preparer(text)
-        self._adapters = Adapters(model)
+        self._adapters = Adapters(model, available_memory_bytes() if model.adapters else 0)
         self._tokenizing = Tokenizing(model)
         self._pooled = PooledBatches(model, self._engine)
         # An encoder-decoder model embeds with its encoder alone.
@@ -73,7 +76,7 @@ class NativeRuntime:
         self._prefixes = RecentPrefixes(REPORTED_PREFIXES)
         blocks, thread = Blocks(model, self._scheduler.cache), self._engine.thread
         costs = self._scheduler.cost_model
-        self._standby = StandbyChoice(model.info)
+        self._standby = StandbyChoice(model.info, self.adapters)
         self._receiver = Receiver(blocks, thread, copy_share)
         self._sender = Sender(blocks, thread, costs, self._standby, copy_share > 0, grace_seconds)
 
@@ -110,12 +113,16 @@ class NativeRuntime:
         info = adapter.model.info
 
         async def compute(inputs: list[Ids], owner: Owner, unnormalized: bool) -> Floats:
-            own = info.model_fingerprint, await self._adapters.weights(adapter, owner)
+            own = adapter_id(info), await self._adapters.weights(adapter, owner)
             return await self._pooled.embed(inputs, owner, unnormalized, *own)
 
         self._adapters.hold(adapter)
         try:
             response = await self._embedder.embed(request, compute)
+        except TokenloomError as error:
+            if error.reason == Reason.NON_FINITE_LOGITS:  # the embedder would blame the base
+                error.message = str(adapter.model.non_finite)
+            raise
         finally:
             self._adapters.release(adapter)
         response.model = info.names[0]

@@ -18,6 +18,7 @@ from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host import parameters
 from tokenloom_worker.runtimes.pipeline.answer import grammar_field
 from tokenloom_worker.runtimes.pipeline.schemas import shape_leniently
+from tokenloom_worker.runtimes.pipeline.served import adapter_id
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 from tokenloom_worker.text.chat import tools
 from tokenloom_worker.text.decode.transcript import Transcript
@@ -78,7 +79,7 @@ def prepare(
         owner=Owner.of(start.caller, start.request_id),
         priority=spec.priority,
         cache_salt=spec.cache_salt,
-        adapter_id=info.model_fingerprint if info.parent else "",
+        adapter_id=adapter_id(info),
         guide=guide,
         top_logprobs=spec.logprobs.top if spec.HasField("logprobs") else None,
         first_unscored=resume.prompt_logprob_count if spec.logprobs.prompt else None,

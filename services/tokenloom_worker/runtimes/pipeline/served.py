@@ -29,3 +29,8 @@ class ServedModel(Protocol):
 def embeddings_only(model: ServedModel) -> TokenloomError:
     problem = f"{model.info.names[0]} gives embeddings only, and cannot chat or complete"
     return failures.invalid("model", problem, Reason.UNSUPPORTED_OPERATION)
+
+
+def adapter_id(info: Model) -> str:
+    """Empty for a base. The name keeps apart two adapters that have the same weights."""
+    return f"{info.model_fingerprint} {info.names[0]}" if info.parent else ""

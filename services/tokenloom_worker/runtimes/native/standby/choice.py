@@ -4,11 +4,14 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Iterable
 
 from tokenloom import TokenloomError
 from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.registry_pb2 import Worker
 from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.runtimes.native.standby.link import StandbyLink
+from tokenloom_worker.runtimes.pipeline.served import adapter_id
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +20,13 @@ _SET_ASIDE_SECONDS = 30.0
 
 
 class StandbyChoice:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, adapters: Iterable[Model] = ()) -> None:
         self.peers: Peers | None = None
         self.link: StandbyLink | None = None
         # At the last look there were replicas, or may have been, but none could stand by.
         self.none_is_able = False
         self._model = model
+        self._adapter_ids = set(map(adapter_id, adapters))
         self._looked_at = -math.inf
         self._failed_at: dict[str, float] = {}  # by worker id
         self._told = ""
@@ -37,13 +41,17 @@ class StandbyChoice:
         self._failed_at = {
             w: at for w, at in self._failed_at.items() if now - at < _SET_ASIDE_SECONDS
         }
-        for worker in replicas or ():
+        for worker in sorted(replicas or (), key=self._adapters_missing):
             same_bits = any(m.numerics_id == self._model.numerics_id for m in worker.models)
             if (same_bits or draining) and worker.id not in self._failed_at:
                 self.link = StandbyLink(worker, self.peers.dial(worker))
                 break
         self.none_is_able = draining and not self.link and replicas != []
         return self.link
+
+    def lacks(self, adapter: str) -> bool:
+        """Whether the standby could not resume a stream on that adapter."""
+        return bool(adapter and self.link and adapter not in self.link.adapter_ids)
 
     def confirm(self) -> None:
         """The standby has answered. Told no sooner, so that one that never does is told of once."""
@@ -65,6 +73,9 @@ class StandbyChoice:
         if self.link:
             self.link.close()
             self.link, self._looked_at = None, -math.inf
+
+    def _adapters_missing(self, worker: Worker) -> int:
+        return len(self._adapter_ids.difference(map(adapter_id, worker.models)))
 
     def _tell(self, level: int, news: str) -> None:
         if news != self._told:

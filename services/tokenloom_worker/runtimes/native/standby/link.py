@@ -19,6 +19,7 @@ from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceStub
 from tokenloom_worker.runtimes.native.standby.blocks import Export
 from tokenloom_worker.runtimes.native.standby.wire import Part, in_messages, to_request
+from tokenloom_worker.runtimes.pipeline.served import adapter_id
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,7 @@ class StandbyLink:
 
     def __init__(self, worker: Worker, channel: grpc.Channel) -> None:
         self.worker = worker
+        self.adapter_ids = set(map(adapter_id, worker.models))
         self._channel = channel
         self._stand_by = WorkerServiceStub(channel).StandBy
         self._generate = GenerateServiceStub(channel).Generate

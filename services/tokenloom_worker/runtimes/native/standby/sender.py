@@ -130,6 +130,8 @@ class Sender:
         context = self._slow.get(sequence)
         if not context or now >= self._leave_by or self._choice.none_is_able:
             return True
+        if self._choice.lacks(sequence.adapter_id):
+            return True
         if not context.expected or now < context.listed_at + _LISTING_SECONDS:
             return False
         if self._may_copy(context):
@@ -157,6 +159,8 @@ class Sender:
         return not context.full and self._is_worth_copying(context.sequence)
 
     def _is_due(self, context: _Context) -> bool:
+        if self._choice.lacks(context.sequence.adapter_id):
+            return False
         if self._draining and not context.expected:  # the standby may have gone, or be leaving too
             return True
         if time.monotonic() - context.exchanged_at >= RENEW_SECONDS:
