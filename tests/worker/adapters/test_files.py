@@ -113,6 +113,7 @@ def test_an_alias_that_two_share_is_dropped_and_a_shared_name_is_refused():
         (weights(lambda w: w.update({"model.norm.weight": torch.ones(60)})), "a whole tensor"),
         (lambda folder: (folder / WEIGHTS).rename(folder / "adapter_model.bin"), "not in"),
         (with_a_new_token, "tokenizer of its own"),
+        (written("modules.json", "[]"), "pools embeddings"),
         (written("chat_template.jinja", "{{ messages[0].content }}"), "chat template"),
         (written("generation_config.json", '{"eos_token_id": 7}'), "generation_config"),
     ],
@@ -149,6 +150,13 @@ def cut_short(folder):
     (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-9])
 
 
+def as_a_trainers_output(folder):
+    for step in (500, 1000):
+        (inner := folder / f"checkpoint-{step}").mkdir()
+        shutil.copy(folder / "adapter_config.json", inner)
+    (folder / "adapter_config.json").unlink()
+
+
 def for_model(**sizes):
     return lambda folder: random_lora(folder, tiny_model(**sizes))
 
@@ -157,6 +165,7 @@ def for_model(**sizes):
     ("change", "expected"),
     [
         (shutil.rmtree, "is not a folder"),
+        (as_a_trainers_output, "Perhaps you meant .*checkpoint-1000"),
         (cut_short, "cut short"),
         (written(WEIGHTS, ""), "cut short"),
         (written(WEIGHTS, "version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),

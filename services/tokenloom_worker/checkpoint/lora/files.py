@@ -68,6 +68,8 @@ def read_config(folder: Path) -> LoraConfig:
     refuse_pointers(path := folder / "adapter_config.json", folder / WEIGHTS)
     if not path.is_file():
         remedy = "Give the folder that peft's save_pretrained wrote, or serve this one as a MODEL."
+        if inner := [str(found.parent) for found in folder.glob(f"*/{path.name}")]:
+            remedy = f"Perhaps you meant {max(inner, key=lambda name: (len(name), name))}."
         raise Fault("adapter", f"{folder} has no adapter_config.json", remedy, SETUP)
     return LoraConfig(read_json(path))
 

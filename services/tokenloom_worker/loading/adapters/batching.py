@@ -73,6 +73,8 @@ def _lack_of(folder: Path) -> str:
     config = files.read_config(folder)
     if reason := config.why_not_plain():
         return reason
+    if (folder / "modules.json").exists():
+        return "it pools embeddings in its own way (modules.json)"
     if not (path := folder / files.WEIGHTS).exists() and any(folder.glob("adapter_model.*")):
         return f"its weights are not in {files.WEIGHTS}"
     with blaming("files", path), path.open("rb") as file:
