@@ -37,7 +37,7 @@ def results(client, batch):
     """The lines of the output file and of the error file, once the batch has ended."""
     batch = ended(client, batch)
     return [
-        [json.loads(text) for text in client.files.content(id_).content.splitlines()] if id_ else []
+        [json.loads(text) for text in client.files.content(id_).iter_lines()] if id_ else []
         for id_ in (batch.output_file_id, batch.error_file_id)
     ]
 

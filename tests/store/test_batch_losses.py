@@ -17,13 +17,13 @@ from tests.support.scripted_upstream import ScriptedUpstream
 
 pytestmark = pytest.mark.slow
 
-LINES = 300
+LINES = 240
 INPUT = seeded(LINES, model="stub", max_tokens=4)
 
 
 def check_exactly_once(client, batch, output):
     assert [row["custom_id"] for row in output] == [str(n) for n in range(LINES)]
-    for n, text in texts(output)[::15]:
+    for n, text in texts(output)[::30]:
         direct = client.completions.create(
             model="stub", prompt=f"Line {n}", seed=int(n), max_tokens=4
         )

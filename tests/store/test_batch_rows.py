@@ -1,14 +1,19 @@
-"""The fence between replicas, and what the sweeps remove. The clock is the test's."""
+"""A batch's steps, the fence between replicas, and the sweeps. The clock is the test's."""
 
+import asyncio
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
 
+from harness.batches import COMPLETIONS, line
 from tokenloom import TokenloomError
 from tokenloom.v1 import batch_pb2 as pb
-from tokenloom_store.batches import leases, lines, validation
+from tokenloom_store.batches import job, leases, lines, validation
 from tokenloom_store.batches import queries as batches
+from tokenloom_store.batches.backlog import Backlog
 from tokenloom_store.database import engines, tables, versions
 from tokenloom_store.database.location import SqliteFile, locate
 from tokenloom_store.files import queries as files
@@ -45,6 +50,16 @@ def validate(db, lease):
     return leases.step(db, lease, lambda *args: validation.save_part(part, *args))
 
 
+def validated(db, id_, content):
+    files.write(db, pb.WriteFileRequest(id=id_, data=content))
+    files.finish(db, "", pb.StoredFile(id=id_, purpose="batch", size_bytes=len(content)), 10)
+    batches.create(db, "", id_, pb.BatchSpec(input_file_id=id_, endpoint=COMPLETIONS))
+    lease = leases.take(db, id_)
+    while lease.phase is leases.Phase.VALIDATING:
+        lease = validate(db, lease)
+    return lease
+
+
 def rows_after_a_sweep(db):
     while batches.delete_expired(db) or files.delete_expired(db):
         pass
@@ -75,6 +90,8 @@ def test_everything_expires_but_not_while_its_batch_runs(db, wait):
     lease.batch.progress.finalizing_at = 1
     while lease.phase is leases.Phase.FINALIZING:
         lease = leases.step(db, lease, lambda *args: lines.file_some(60, *args))
+    with pytest.raises(TokenloomError, match="there is no file"):
+        files.get(db, "", "in")
     assert rows_after_a_sweep(db) == [1, 1, 1, 0]
     assert b"line 1: " in files.read(db, "", lease.batch.progress.error_file_id, 0)
 
@@ -82,3 +99,67 @@ def test_everything_expires_but_not_while_its_batch_runs(db, wait):
     with pytest.raises(TokenloomError, match="there is no batch"):
         batches.get(db, "", "b")
     assert rows_after_a_sweep(db) == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_gives_the_lines_of_a_clean_file(db, monkeypatch, encoding):
+    monkeypatch.setattr(validation, "LINES_A_STEP", 2)
+    # In either order, the bytes of a newline stand across two of these characters.
+    text = "\u0a15\u4e00\u0a15 \U0001f600"
+    clean = b"\n".join(line(n, prompt=text * 1000 * n) for n in range(5)).rstrip()
+
+    validated(db, "clean", clean)
+    validated(db, "wide", f"\ufeff{clean.decode()}".replace("\n", "\r\n").encode(encoding))
+
+    expected = lines.pending(db, "clean", 0, [])
+    assert len(expected) == 5 and lines.pending(db, "wide", 0, []) == expected
+
+
+@pytest.mark.parametrize(("before", "code"), [(49_999, ""), (50_000, "too_many_lines")])
+def test_a_line_past_the_limit_fails_the_batch(db, before, code):
+    lease = leases.take(db, "b")
+    lease.batch.progress.total = before
+
+    assert validate(db, lease).batch.progress.error.code == code
+
+
+def test_a_job_keeps_its_lease_while_another_input_is_parsed(db, monkeypatch):
+    monkeypatch.setattr(job, "LEASE_SECONDS", 0.004)
+
+    async def call(work, *args):
+        return work(db, *args)
+
+    async def run():
+        database, parsing = SimpleNamespace(read=call, write=call), asyncio.Lock()
+        own = job.Job(database, None, parsing, leases.take(db, "b"), 60)
+        async with parsing, asyncio.timeout(30):
+            running = asyncio.create_task(own.run())
+            while db.scalar(sa.select(tables.batches.c.steps)) < 4:
+                await asyncio.sleep(0.001)
+            assert batches.get(db, "", "b").progress.total == 0
+            running.cancel()
+
+    asyncio.run(run())
+
+
+def test_a_line_that_kills_its_workers_is_given_up_alone(db):
+    lease, tries = validated(db, "c", line("a") + line("killer") + line("b")), []
+    lost = pb.BatchError(code="worker_lost")
+
+    # With its model away, a batch is put down, so each round has a new backlog.
+    while (due := lines.pending(db, "c", 0, [])) and len(tries) < 9:
+        (backlog := Backlog("", lease.batch)).add(due)
+        asked = []
+        while next_line := backlog.next_line():
+            backlog.take(next_line)
+            backlog.in_flight += 1
+            asked.append(next_line)
+        tries.append([each.number for each in asked])
+        for each in asked:
+            answer = pb.BatchAnswer(error=lost, retryable=True)
+            backlog.record(each, answer if 2 in tries[-1] else pb.BatchAnswer())
+        lease = leases.step(db, lease, partial(lines.save, backlog.results, backlog.crashes))
+
+    assert tries == [[1, 2, 3], [1, 2, 3], [1], [2], [3]]
+    progress = lease.batch.progress
+    assert (progress.completed, progress.failed, progress.crashes) == (2, 1, {})

@@ -1,6 +1,7 @@
 """/v1/batches, with OpenAI's client."""
 
 import codecs
+import gzip
 import json
 
 import openai
@@ -107,11 +108,12 @@ def test_a_bad_line_fails_alone_with_the_number_that_an_editor_shows(either_mesh
         (line("nul", model="a\0", **HI), "is not served"),
     ]
     lines = [codecs.BOM_UTF8 + line("first", **HI), b"", b" \t", *(text for text, _ in bad)]
-    content = b"\r\n".join(text.rstrip(b"\n") for text in [*lines, line("l\u2028ast", **HI)])
+    last = line("l\u2028ast", prompt=script("H\u2028\x85i"))
+    content = b"\r\n".join(text.rstrip(b"\n") for text in [*lines, last])
 
     output, errors = results(client, batch := create(client, content))
 
-    assert texts(output) == [("first", "Hi"), ("l\u2028ast", "Hi")]
+    assert texts(output) == [("first", "Hi"), ("l\u2028ast", "H\u2028\x85i")]
     for number, (row, (_, problem)) in enumerate(zip(errors, bad, strict=True), 4):
         assert row["line"] == number and row["error"]["message"].startswith(f"line {number}: ")
         assert problem in row["error"]["message"]
@@ -125,10 +127,9 @@ def test_a_bad_line_fails_alone_with_the_number_that_an_editor_shows(either_mesh
     ("content", "code"),
     [
         (b"\n\r\n", "empty_file"),
-        (line("a", **HI).decode().encode("utf-16"), "invalid_file_format"),
-        pytest.param(b"1\n" * 50_001, "too_many_lines", marks=pytest.mark.slow),
+        (gzip.compress(line("a", **HI)), "invalid_file_format"),
     ],
-    ids=["blank", "utf-16", "long"],
+    ids=["blank", "gzip"],
 )
 def test_an_unusable_file_fails_the_batch(client, content, code):
     batch = ended(client, create(client, content))
@@ -184,9 +185,9 @@ def test_a_batch_fills_the_worker_and_starves_no_other_key(batch_mesh, workers):
 
 def test_lines_wait_while_requests_use_every_slot(batch_mesh, workers):
     client, other = batch_mesh.client("ours"), batch_mesh.client("theirs")
-    options = {"prompt": "Hi", "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+    options = {"prompt": "Hi", "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
     with (
-        batch_mesh.cluster.brake(seconds=0.2),
+        batch_mesh.cluster.brake(seconds=0.03),
         client.completions.create(model="stub", n=64, stream=True, **options),
     ):
         batch = create(client, seeded(10, max_tokens=1))

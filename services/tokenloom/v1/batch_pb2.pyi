@@ -487,6 +487,26 @@ class BatchProgress(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class CrashesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IN_PROGRESS_AT_FIELD_NUMBER: _builtins.int
     FINALIZING_AT_FIELD_NUMBER: _builtins.int
     ENDED_AT_FIELD_NUMBER: _builtins.int
@@ -501,6 +521,7 @@ class BatchProgress(_message.Message):
     READ_BYTES_FIELD_NUMBER: _builtins.int
     READ_LINES_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
+    CRASHES_FIELD_NUMBER: _builtins.int
     in_progress_at: _builtins.int
     finalizing_at: _builtins.int
     ended_at: _builtins.int
@@ -524,6 +545,10 @@ class BatchProgress(_message.Message):
     def error(self) -> Global___BatchError:
         """Set if the input as a whole is unusable."""
 
+    @_builtins.property
+    def crashes(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By an unanswered line's number, how many of its tries ended with the loss of a worker."""
+
     def __init__(
         self,
         *,
@@ -541,10 +566,11 @@ class BatchProgress(_message.Message):
         read_bytes: _builtins.int = ...,
         read_lines: _builtins.int = ...,
         obstacle: _builtins.str = ...,
+        crashes: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "ended_at", b"ended_at", "error", b"error", "error_file_id", b"error_file_id", "expired", b"expired", "failed", b"failed", "finalizing_at", b"finalizing_at", "in_progress_at", b"in_progress_at", "obstacle", b"obstacle", "output_file_id", b"output_file_id", "read_bytes", b"read_bytes", "read_lines", b"read_lines", "total", b"total", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completed", b"completed", "crashes", b"crashes", "ended_at", b"ended_at", "error", b"error", "error_file_id", b"error_file_id", "expired", b"expired", "failed", b"failed", "finalizing_at", b"finalizing_at", "in_progress_at", b"in_progress_at", "obstacle", b"obstacle", "output_file_id", b"output_file_id", "read_bytes", b"read_bytes", "read_lines", b"read_lines", "total", b"total", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -72,7 +72,9 @@ class Api:
     async def upload(self, path: Path) -> str:
         with path.open("rb") as file:
             form = aiohttp.FormData({"purpose": "batch"}, quote_fields=False)
-            form.add_field("file", file, filename=one_line(path.name))
+            # aiohttp puts the file's own name in a header too, and fails on one that is not UTF-8.
+            file.raw.name = name = one_line(path.name)  # type: ignore[attr-defined]
+            form.add_field("file", file, filename=name)
             return str((await self.json("POST", "files", data=form))["id"])
 
     async def download(self, id_: str, file: IO[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import io
 import json
 import re
 import tempfile
@@ -88,11 +89,11 @@ def count_failures(errors: IO[bytes]) -> Failures:
     return failures
 
 
-def _endpoint_of(path: Path, file: IO[bytes]) -> str:
+def _endpoint_of(path: Path, file: io.BufferedReader) -> str:
     """The `url` of most lines, so that a slip in the first fails only that line."""
     urls: Counter[str] = Counter()
     lines, first_problem = 0, ""
-    for number, raw in enumerate(jsonl.split(file), 1):
+    for number, raw in enumerate(jsonl.split(file, file.peek()), 1):
         if (lines := lines + bool(raw)) > MAX_LINES:
             raise ServiceError(f"{path}: {jsonl.TOO_MANY_LINES.message}")
         try:

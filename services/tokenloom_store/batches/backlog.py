@@ -5,6 +5,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
 
+from tokenloom.internal.reasons import Reason
 from tokenloom.v1 import batch_pb2 as pb
 from tokenloom_store.batches import jsonl
 from tokenloom_store.batches.jsonl import Line
@@ -13,6 +14,10 @@ from tokenloom_store.batches.lines import BYTES_A_STEP, LINES_A_STEP, Result, St
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 15
 # With so many lines waiting to be asked again, the trouble is not theirs, and no new line begins.
 _MAX_RETRYING, _MAX_RETRYING_BYTES = 64, 16 * 2**20
+# A line may be what kills its workers, and must not do so all night. Its last try runs alone, so
+# that its neighbours are not blamed.
+_CRASHES = (Reason.WORKER_LOST, Reason.ENGINE_CRASHED, Reason.ENGINE_STALLED)
+_CRASHES_FORGIVEN = 2
 
 
 class Backlog:
@@ -23,10 +28,12 @@ class Backlog:
         self.results: list[Result] = []
         self.unsaved_bytes = 0
         self.obstacle = ""  # the message of the last answer, if that was a failure that may pass
+        self.crashes = Counter(dict(batch.progress.crashes))  # saved with the results
         self._held: set[int] = set()  # the numbers of all lines that are in memory
         self._fresh: deque[Line] = deque()
         self._retrying: list[tuple[float, int, Line]] = []  # a heap, by the time that each is due
         self._failures: Counter[int] = Counter()
+        self._took_last_try = False
 
     @property
     def is_empty(self) -> bool:
@@ -50,6 +57,15 @@ class Backlog:
         self._retrying = sorted(entry for entry in self._retrying if entry[2].model not in models)
 
     def next_line(self) -> Line | None:
+        line = self._first_due()
+        if line and self.in_flight and (self._took_last_try or self._is_last_try(line)):
+            return None
+        return line
+
+    def _is_last_try(self, line: Line) -> bool:
+        return self.crashes[line.number] >= _CRASHES_FORGIVEN
+
+    def _first_due(self) -> Line | None:
         if self._retrying and self._retrying[0][0] <= time.monotonic():
             return self._retrying[0][2]
         if not self._fresh or len(self._retrying) >= _MAX_RETRYING:
@@ -59,6 +75,7 @@ class Backlog:
 
     def take(self, line: Line) -> None:
         """`line` is what `next_line` gave."""
+        self._took_last_try = self._is_last_try(line)
         if self._fresh and self._fresh[0] is line:
             self._fresh.popleft()
         else:
@@ -68,14 +85,20 @@ class Backlog:
         self._fresh.appendleft(line)
 
     def record(self, line: Line, answer: pb.BatchAnswer) -> None:
+        crashed = answer.error.code in _CRASHES
+        if crashed and self._is_last_try(line):
+            answer.retryable, answer.error.code = False, Reason.KILLS_WORKERS.value
+            answer.error.message = f"given up, since each try lost a worker: {answer.error.message}"
         self.obstacle = answer.error.message if answer.retryable else ""
         if answer.retryable:
+            if crashed:
+                self.crashes[line.number] += 1
             pause = _FIRST_RETRY_SECONDS * 2 ** min(self._failures[line.number], 16)
             due_at = time.monotonic() + min(pause, _LAST_RETRY_SECONDS)
             self._failures[line.number] += 1
             heapq.heappush(self._retrying, (due_at, line.number, line))
             return
-        del self._failures[line.number]
+        del self._failures[line.number], self.crashes[line.number]
         error = answer.error if answer.HasField("error") else None
         text = jsonl.result(self.batch_id, line, error, answer)
         usage = pb.BatchUsage()

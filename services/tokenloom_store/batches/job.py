@@ -20,11 +20,16 @@ _RETRY_SECONDS = 1
 
 class Job:
     def __init__(
-        self, database: Database, dispatcher: Dispatcher, lease: Lease, retention_seconds: float
+        self,
+        database: Database,
+        dispatcher: Dispatcher,
+        parsing: asyncio.Lock,
+        lease: Lease,
+        retention_seconds: float,
     ) -> None:
         self.owner = lease.owner
         self._database, self._dispatcher, self._lease = database, dispatcher, lease
-        self._retention_seconds = retention_seconds
+        self._parsing, self._retention_seconds = parsing, retention_seconds
         self._renewed_at = time.monotonic()
         self._read_up_to = 0  # a line's number
         self._has_read_all = False
@@ -34,14 +39,28 @@ class Job:
         """Until the batch ends, or this replica can do no more for it. Raises LeaseLost."""
         while self._lease.phase is Phase.VALIDATING:
             try:
-                part = await self._database.read(validation.read_part, self._lease.batch)
-                await self._step(partial(validation.save_part, part))
+                await self._validate_part()
             except TokenloomError:
                 await asyncio.sleep(_RETRY_SECONDS)
         if self._lease.phase is Phase.ANSWERING:
             await self._answer()
         while self._lease.phase is Phase.FINALIZING:
             await self._step(partial(lines.file_some, self._retention_seconds))
+
+    async def _validate_part(self) -> None:
+        """Renews the lease meanwhile, or replicas would take an enormous line over in turn."""
+
+        async def read() -> validation.Part:
+            async with self._parsing:
+                return await self._database.read(validation.read_part, self._lease.batch)
+
+        reading = asyncio.create_task(read())
+        try:
+            while not (await asyncio.wait([reading], timeout=LEASE_SECONDS / 4))[0]:
+                await self._step(lambda db, lease: None)
+        finally:
+            reading.cancel()
+        await self._step(partial(validation.save_part, reading.result()))
 
     async def _answer(self) -> None:
         self._dispatcher.add(backlog := Backlog(self.owner, self._lease.batch))
@@ -79,7 +98,7 @@ class Job:
 
     async def _save(self, backlog: Backlog) -> None:
         results = list(backlog.results)
-        await self._step(partial(lines.save, results))
+        await self._step(partial(lines.save, results, dict(backlog.crashes)))
         backlog.saved(len(results))
 
     async def _step(self, work: leases.Work) -> None:

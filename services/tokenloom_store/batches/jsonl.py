@@ -1,11 +1,13 @@
 """The lines of a batch's input and of its results. `tokenloom batch` reads inputs with this too."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from functools import partial
+from typing import Any
 
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import quoted
@@ -27,7 +29,11 @@ _MAX_PLACES = 1024
 # A value takes far more memory than its text. A gateway would refuse bodies with more, too.
 _MAX_CONTAINERS, _MAX_COMMAS = 2**17, 2**21 + 2**19
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-_OTHER_FORMATS = {codecs.BOM_UTF16_LE: "UTF-16", codecs.BOM_UTF16_BE: "UTF-16", b"\x1f\x8b": "gzip"}
+_OTHER_FORMATS = {codecs.BOM_UTF32_LE: "UTF-32", codecs.BOM_UTF32_BE: "UTF-32", b"\x1f\x8b": "gzip"}
+_UTF16 = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_KEPT_CHARS = MAX_REQUEST_BYTES + len(codecs.BOM_UTF8 + b"\r\n") + 1  # of a line
+# JSON allows these in a string, but Python's splitlines and httpx's iter_lines end a line at them.
+_LINE_BREAKS = {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 
 
 class BadLine(Exception):
@@ -47,18 +53,24 @@ class Line:
 
 def format_error(start: bytes) -> BatchError | None:
     """For a file that begins with these bytes, if none of its lines could be read."""
-    if kind := _OTHER_FORMATS.get(start[:2]):
-        message = f"the input file is {kind}: save it as plain UTF-8"
-        return BatchError(code="invalid_file_format", message=message)
+    for magic, kind in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            message = f"the input file is {kind}: save it as plain UTF-8"
+            return BatchError(code="invalid_file_format", message=message)
     return None
 
 
-def split(file: IO[bytes]) -> Iterator[bytes]:
-    """Every line, and b"" for a blank one. Of a line past the limit, only a little more is kept."""
-    while line := file.readline(MAX_REQUEST_BYTES + len(codecs.BOM_UTF8 + b"\r\n") + 1):
+def split(file: io.BufferedReader, start: bytes) -> Iterator[bytes]:
+    """Every further line in UTF-8, and b"" for a blank one. `start` is the file's first bytes.
+
+    Of a line past the limit, only a little more is kept.
+    """
+    utf16 = _UTF16.get(start[:2])
+    readline = partial(_read_utf16_line, file, utf16) if utf16 else file.readline
+    while line := readline(_KEPT_CHARS):
         rest = line
         while rest and not rest.endswith(b"\n"):
-            rest = file.readline(CHUNK_BYTES)
+            rest = readline(CHUNK_BYTES)
         # Files that were joined have a BOM each.
         line = line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").removesuffix(b"\r")
         yield b"" if line.isspace() and len(line) <= MAX_REQUEST_BYTES else line
@@ -114,7 +126,10 @@ def result(
     """A line of the output file or, with an `error`, of the error file."""
     response, problem = b"null", None
     if answer and answer.body:
-        parts = answer.http_status, json.dumps(answer.request_id).encode(), answer.body
+        body = answer.body
+        for char, escape in _LINE_BREAKS.items():
+            body = body.replace(char, escape)
+        parts = answer.http_status, json.dumps(answer.request_id).encode(), body
         response = b'{"status_code":%d,"request_id":%b,"body":%b}' % parts
     if error:
         message = f"line {line.number}: {error.message}"
@@ -126,6 +141,17 @@ def result(
         response,
         json.dumps(problem, separators=(",", ":")).encode(),
     )
+
+
+def _read_utf16_line(file: io.BufferedReader, encoding: str, max_chars: int) -> bytes:
+    """Like readline, in UTF-8. A TextIOWrapper would read ahead, and lose the line's offset."""
+    line, newline = bytearray(), "\n".encode(encoding)
+    to_newline = re.compile(b"(?s:..)*?" + newline)
+    while len(line) < 2 * max_chars and not line.endswith(newline) and (ahead := file.peek()):
+        match = to_newline.match(ahead)
+        line += file.read(match.end() if match else len(ahead) + len(ahead) % 2)
+    del line[len(line) // 2 * 2 :]  # the file was cut in a character
+    return line.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
 
 
 def _check_size(data: bytes) -> None:

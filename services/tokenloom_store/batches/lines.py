@@ -1,7 +1,7 @@
 """The rows of a batch's lines: reading those that are due, saving results, and filing them."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -45,8 +45,12 @@ def pending(db: sa.Connection, id_: str, after: int, without: Collection[str]) -
     return [jsonl.Line(row.number, row.custom_id, row.model, row.data, row.places) for row in rows]
 
 
-def save(results: Sequence[Result], db: sa.Connection, lease: Lease) -> None:
+def save(
+    results: Sequence[Result], crashes: Mapping[int, int], db: sa.Connection, lease: Lease
+) -> None:
     id_, progress = lease.batch.id, lease.batch.progress
+    progress.crashes.clear()
+    progress.crashes.update(crashes)
     rows = [
         {"batch": id_, "line": r.number, "state": r.state.value, "data": r.text} for r in results
     ]

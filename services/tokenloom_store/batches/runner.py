@@ -26,6 +26,8 @@ class BatchRunner:
         self.dispatcher = Dispatcher()
         self._database, self._retention_seconds = database, retention_seconds
         self._owners: dict[str, str] = {}  # by the id of a batch that runs here
+        # One input at a time, so that the database's other reading threads stay free for callers.
+        self._parsing = asyncio.Lock()
         self._should_search = asyncio.Event()
         self._failing_since: float | None = None
 
@@ -66,7 +68,9 @@ class BatchRunner:
             ):
                 self._owners[orphan.id] = orphan.owner
                 running[orphan.owner] += 1
-                job = Job(self._database, self.dispatcher, lease, self._retention_seconds)
+                job = Job(
+                    self._database, self.dispatcher, self._parsing, lease, self._retention_seconds
+                )
                 jobs.create_task(self._run(orphan.id, job))
 
     def _can_serve(self, orphan: Orphan) -> bool:

@@ -54,16 +54,17 @@ def read_part(db: sa.Connection, batch: pb.Batch) -> Part:
     part = Part(start, batch.progress.read_lines)
     try:
         file = io.BufferedReader(raw := _Input(db, spec.input_file_id, start))
-        if not start and (error := jsonl.format_error(file.peek())):
+        first_bytes = _Input(db, spec.input_file_id, 0).read(4) if start else file.peek()
+        if error := jsonl.format_error(first_bytes):
             return Part(0, 0, error=error)
-        for text in jsonl.split(file):
+        for text in jsonl.split(file, first_bytes):
             part.read_bytes, part.read_lines = file.tell(), part.read_lines + 1
             if text:
                 line = jsonl.parse(part.read_lines, text, spec.endpoint, spec.default_model)
                 part.lines.append(line)
             if len(part.lines) == LINES_A_STEP or part.read_bytes - start >= BYTES_A_STEP:
                 break
-        part.is_last = part.read_bytes == raw.size_bytes
+        part.is_last = file.tell() == raw.size_bytes
     except TokenloomError as error:  # the file expired just as the batch was made
         part.error = pb.BatchError(code=error.reason, message=error.message)
     return part
