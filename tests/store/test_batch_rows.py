@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from harness.batches import COMPLETIONS, line
 from tokenloom import TokenloomError
 from tokenloom.v1 import batch_pb2 as pb
-from tokenloom_store.batches import job, leases, lines, validation
+from tokenloom_store.batches import job, jsonl, leases, lines, validation
 from tokenloom_store.batches import queries as batches
 from tokenloom_store.batches.backlog import Backlog
 from tokenloom_store.database import engines, tables, versions
@@ -163,3 +163,17 @@ def test_a_line_that_kills_its_workers_is_given_up_alone(db):
     assert tries == [[1, 2, 3], [1, 2, 3], [1], [2], [3]]
     progress = lease.batch.progress
     assert (progress.completed, progress.failed, progress.crashes) == (2, 1, {})
+
+
+@pytest.mark.parametrize(("code", "tries"), [("upstream_failed", 12), ("no_workers", 50)])
+def test_only_a_failure_that_may_be_the_lines_own_becomes_final(monkeypatch, code, tries):
+    monkeypatch.setattr("tokenloom_store.batches.backlog._LAST_RETRY_SECONDS", 0)
+    (backlog := Backlog("", pb.Batch())).add([jsonl.Line(1)])
+
+    asked = 0
+    while asked < 50 and (due := backlog.next_line()):
+        backlog.take(due)
+        backlog.record(due, pb.BatchAnswer(error=pb.BatchError(code=code), retryable=True))
+        asked += 1
+
+    assert asked == tries and len(backlog.results) == (tries < 50)

@@ -18,6 +18,8 @@ _MAX_RETRYING, _MAX_RETRYING_BYTES = 64, 16 * 2**20
 # that its neighbours are not blamed.
 _CRASHES = (Reason.WORKER_LOST, Reason.ENGINE_CRASHED, Reason.ENGINE_STALLED)
 _CRASHES_FORGIVEN = 2
+# An upstream that is down makes its worker unhealthy. So one that goes on failing a line is up.
+_UPSTREAM_TRIES = 12
 
 
 class Backlog:
@@ -33,6 +35,7 @@ class Backlog:
         self._fresh: deque[Line] = deque()
         self._retrying: list[tuple[float, int, Line]] = []  # a heap, by the time that each is due
         self._failures: Counter[int] = Counter()
+        self._upstream_failures: Counter[int] = Counter()
         self._took_last_try = False
 
     @property
@@ -62,17 +65,6 @@ class Backlog:
             return None
         return line
 
-    def _is_last_try(self, line: Line) -> bool:
-        return self.crashes[line.number] >= _CRASHES_FORGIVEN
-
-    def _first_due(self) -> Line | None:
-        if self._retrying and self._retrying[0][0] <= time.monotonic():
-            return self._retrying[0][2]
-        if not self._fresh or len(self._retrying) >= _MAX_RETRYING:
-            return None
-        is_stuck = _bytes_of(entry[2] for entry in self._retrying) >= _MAX_RETRYING_BYTES
-        return None if is_stuck else self._fresh[0]
-
     def take(self, line: Line) -> None:
         """`line` is what `next_line` gave."""
         self._took_last_try = self._is_last_try(line)
@@ -85,20 +77,16 @@ class Backlog:
         self._fresh.appendleft(line)
 
     def record(self, line: Line, answer: pb.BatchAnswer) -> None:
-        crashed = answer.error.code in _CRASHES
-        if crashed and self._is_last_try(line):
-            answer.retryable, answer.error.code = False, Reason.KILLS_WORKERS.value
-            answer.error.message = f"given up, since each try lost a worker: {answer.error.message}"
+        self._limit_tries(line, answer)
         self.obstacle = answer.error.message if answer.retryable else ""
         if answer.retryable:
-            if crashed:
-                self.crashes[line.number] += 1
             pause = _FIRST_RETRY_SECONDS * 2 ** min(self._failures[line.number], 16)
             due_at = time.monotonic() + min(pause, _LAST_RETRY_SECONDS)
             self._failures[line.number] += 1
             heapq.heappush(self._retrying, (due_at, line.number, line))
             return
-        del self._failures[line.number], self.crashes[line.number]
+        for counts in (self._failures, self._upstream_failures, self.crashes):
+            del counts[line.number]
         error = answer.error if answer.HasField("error") else None
         text = jsonl.result(self.batch_id, line, error, answer)
         usage = pb.BatchUsage()
@@ -112,6 +100,29 @@ class Backlog:
             self._held.remove(result.number)
             self.unsaved_bytes -= len(result.text)
         del self.results[:count]
+
+    def _is_last_try(self, line: Line) -> bool:
+        return self.crashes[line.number] >= _CRASHES_FORGIVEN
+
+    def _first_due(self) -> Line | None:
+        if self._retrying and self._retrying[0][0] <= time.monotonic():
+            return self._retrying[0][2]
+        if not self._fresh or len(self._retrying) >= _MAX_RETRYING:
+            return None
+        is_stuck = _bytes_of(entry[2] for entry in self._retrying) >= _MAX_RETRYING_BYTES
+        return None if is_stuck else self._fresh[0]
+
+    def _limit_tries(self, line: Line, answer: pb.BatchAnswer) -> None:
+        """Makes a failure final if the line itself seems to be its cause."""
+        error = answer.error
+        if error.code == Reason.UPSTREAM_FAILED:
+            self._upstream_failures[line.number] += 1
+            answer.retryable = self._upstream_failures[line.number] < _UPSTREAM_TRIES
+        elif error.code in _CRASHES and self._is_last_try(line):
+            answer.retryable, error.code = False, Reason.KILLS_WORKERS.value
+            error.message = f"given up, since three tries lost a worker: {error.message}"
+        elif error.code in _CRASHES:
+            self.crashes[line.number] += 1
 
 
 def _bytes_of(lines: Iterable[Line]) -> int:
