@@ -18,7 +18,7 @@ _MAX_RETRYING, _MAX_RETRYING_BYTES = 64, 16 * 2**20
 # that its neighbours are not blamed.
 _CRASHES = (Reason.WORKER_LOST, Reason.ENGINE_CRASHED, Reason.ENGINE_STALLED)
 _CRASHES_FORGIVEN = 2
-# An upstream that is down makes its worker unhealthy. So one that goes on failing a line is up.
+# An upstream that is down makes its worker unhealthy, so this many failures point to the line.
 _UPSTREAM_TRIES = 12
 
 

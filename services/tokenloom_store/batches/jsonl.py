@@ -60,7 +60,7 @@ def format_error(start: bytes) -> BatchError | None:
     return None
 
 
-def split(file: io.BufferedReader, start: bytes) -> Iterator[bytes]:
+def split(file: "io.BufferedReader[Any]", start: bytes) -> Iterator[bytes]:
     """Every further line in UTF-8, and b"" for a blank one. `start` is the file's first bytes.
 
     Of a line past the limit, only a little more is kept.
@@ -143,7 +143,7 @@ def result(
     )
 
 
-def _read_utf16_line(file: io.BufferedReader, encoding: str, max_chars: int) -> bytes:
+def _read_utf16_line(file: "io.BufferedReader[Any]", encoding: str, max_chars: int) -> bytes:
     """Like readline, in UTF-8. A TextIOWrapper would read ahead, and lose the line's offset."""
     line, newline = bytearray(), "\n".encode(encoding)
     to_newline = re.compile(b"(?s:..)*?" + newline)
