@@ -13,7 +13,7 @@ TOKEN = "a-mesh-token"
 def site(tmp_path_factory):
     """Two gateways with keys, a store, and a worker with three places. Tests add other models."""
     keys = KeysFile(tmp_path_factory.mktemp("keys") / "keys.yaml")
-    path = keys.write(red={}, blue={}, one={"max_concurrent": 1})
+    path = keys.write(red={}, blue={}, one={"max_concurrent": 1}, few={"models": ["a/restarted"]})
     flags = ["--keys-file", path, "--cors-origins", ORIGIN, "--default-model", "stub"]
     flags += ["--sse-ping-interval", 0.1, "--store", f"127.0.0.1:{(port := free_port())}"]
     with Cluster("--mesh-token", TOKEN) as cluster, ThreadPoolExecutor() as threads:

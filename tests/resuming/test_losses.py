@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -85,15 +86,26 @@ def test_after_a_failover_the_replica_remembers_the_whole_answer(site):
 
 @pytest.mark.slow
 def test_a_reconnection_waits_for_a_worker_to_start(site):
-    worker = site.add("restarted")
+    worker = site.add("a/restarted")
     site.await_listing("restarted", worker)
-    body = {"model": "restarted", "messages": HI, "max_tokens": 9} | LETTERS
-    events = read(site.urls[0] + CHAT, body, headers=RED)
+    chat = {"model": "restarted", "messages": HI, "max_tokens": 9} | LETTERS
+    tgi = under("restarted", "/generate_stream"), REQUESTS["tgi"][1]
+    background = "/v1/responses", REQUESTS["background"][1] | {"model": "restarted"}
+    requests = [(CHAT, chat, RED), (CHAT, chat, bearer("few")), (*tgi, RED), (*background, RED)]
+    answers = [read(site.urls[0] + path, body, headers=key) for path, body, key in requests]
     worker.kill()
     site.await_listing("restarted")
-    worker = site.add("restarted")
 
-    assert comparable(read(site.urls[1] + CHAT, body, events[2].id, RED)) == comparable(events[3:])
+    with ThreadPoolExecutor() as threads:
+        rests = [
+            threads.submit(read, site.urls[1] + path, body, events[2].id, key)
+            for (path, body, key), events in zip(requests, answers, strict=True)
+        ]
+        rests[-1].result()  # a background response needs only the store
+        worker = site.add("a/restarted")
+
+    for rest, events in zip(rests, answers, strict=True):
+        assert comparable(rest.result()) == comparable(events[3:])
     worker.kill()
 
 

@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pytest
 
-from harness import stored_mesh
+from harness import resumable, stored_mesh
 from harness.cluster import DIRECT, Cluster, eventually, idle
 from harness.stored_mesh import ended
 from harness.stub_worker import script
@@ -46,6 +46,11 @@ def client(stored):
 
 def as_given(response):
     return [item.model_dump(exclude_none=True) for item in response.output]
+
+
+def places_left(stored):
+    reply = stored.gateway.get("/v1/models", headers={"x-api-key": "narrow-secret-key-0"})
+    return reply.headers["x-ratelimit-remaining-requests"]
 
 
 def test_a_response_is_stored_by_default_whole_or_streamed(client):
@@ -162,6 +167,39 @@ def test_deleting_a_running_response_stops_it_and_its_readers(stored, client):
     eventually(lambda: idle(stored.client))
 
 
+def test_a_reconnection_takes_no_second_place_and_revives_nothing(stored):
+    url, key = f"{stored.gateway.url}/v1/responses", "narrow-secret-key-0"
+    headers = {"x-api-key": key}
+    had = resumable.read(url, SLOW, headers=headers, limit=6)
+
+    [following] = resumable.read(url, SLOW, had[-1].id, headers, limit=1)
+    stored.gateway.openai(key).responses.delete(had[0].data["response"]["id"])
+
+    assert following.data["sequence_number"] == 6
+    with resumable.connect(url, SLOW, following.id, headers) as response:
+        assert response.status_code == 404
+    eventually(lambda: places_left(stored) == "1")
+
+
+@pytest.mark.parametrize("after", [1, 1000])
+def test_an_error_of_the_connection_repeats_the_last_number(stored, client, after):
+    id_ = client.responses.create(**SLOW).id
+    url = f"{stored.gateway.url}/v1/responses/{id_}?stream=true&starting_after={after}"
+    with httpx2.stream("GET", url, headers={"x-api-key": OURS}, **DIRECT) as response:
+        client.responses.delete(id_)
+        lines = [line for line in response.iter_lines() if line.startswith("data: ")]
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+
+    numbers = [after, *(event["sequence_number"] for event in events)]
+    assert events[-1]["type"] == "error" and numbers[-1] == numbers[-2]
+
+
+def test_an_empty_input_is_a_message_in_the_background_too(client):
+    response = ended(client, client.responses.create(**SAMPLED, input="", background=True).id)
+
+    assert response.output_text == client.responses.create(**SAMPLED, input="").output_text
+
+
 def test_a_background_failure_is_kept_with_its_cause(client):
     doomed = script("abcdef", seconds=0.02, fault="nan", after=3)
 
@@ -181,12 +219,7 @@ def test_the_background_is_no_way_round_a_keys_limits(stored):
     ended(thrifty, thrifty.responses.create(**SLOW | {"input": script("x" * 300)}).id)
     with pytest.raises(openai.RateLimitError, match="tokens per minute"):
         thrifty.responses.create(**SLOW)
-
-    def left():
-        reply = stored.gateway.get("/v1/models", headers={"x-api-key": "narrow-secret-key-0"})
-        return reply.headers["x-ratelimit-remaining-requests"]
-
-    eventually(lambda: left() == "1")
+    eventually(lambda: places_left(stored) == "1")
 
 
 @pytest.mark.parametrize(
@@ -233,12 +266,17 @@ def test_a_body_as_notepad_saves_it_is_read_back(stored, client):
     assert client.responses.input_items.list(id_).data[0].content[0].text == "Grüß"
 
 
-def test_references_cannot_make_a_request_larger_than_the_limit(client):
-    big = {"type": "message", "role": "user", "content": "Hi", "note": "x" * 3 * 2**20}
+@pytest.mark.parametrize(
+    ("note", "limit"),
+    [("x" * 3 * 2**20, "with its history"), ([[]] * 2000, "JSON arrays")],
+    ids=["bytes", "values"],
+)
+def test_references_cannot_make_a_request_larger_than_the_limit(client, note, limit):
+    big = {"type": "message", "role": "user", "content": "Hi", "note": note}
     first = client.responses.create(**SAMPLED, input=[big])
     listed = client.responses.input_items.list(first.id).first_id
 
-    with pytest.raises(openai.APIStatusError, match="with its history") as refusal:
+    with pytest.raises(openai.APIStatusError, match=limit) as refusal:
         client.responses.create(**SAMPLED, input=[{"id": listed}] * 1000)
 
     assert refusal.value.status_code == 413

@@ -1,5 +1,7 @@
 """The mesh as the current caller's key lets it be seen and used. Every route and RPC ends here."""
 
+import asyncio
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ from functools import partial
 from tokenloom import TokenloomError
 from tokenloom.internal.mesh.mesh import CallHandle, Mesh
 from tokenloom.internal.mesh.observer import CallObserver
-from tokenloom.internal.reasons import Reason
+from tokenloom.internal.reasons import Reason, Recovery, recovery
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.internal.rpc.request_ids import usable_request_id
@@ -34,6 +36,7 @@ from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.settings import parse_registries
 
 _NO_KEY = Key(caller="")
+_LISTING_POLL_SECONDS = 0.1
 
 
 class KeyedMesh(Mesh):
@@ -80,6 +83,26 @@ class KeyedMesh(Mesh):
                     observer.took(event, kind)
 
         return charge
+
+    async def await_listing(self, name: str) -> None:
+        """For a reconnection, which waits for a worker of its model as a failover does."""
+        deadline = time.monotonic() + self._replica_wait
+        while not self.is_served(name):
+            try:
+                await asyncio.to_thread(self.describe, name)  # which also takes the empty name
+                return
+            except TokenloomError as error:
+                if Recovery.AWAIT_LISTING not in recovery(error):
+                    raise
+                if time.monotonic() > deadline:
+                    waited = f"no worker of the model appeared within {self._replica_wait:g} s"
+                    raise Reason.WORKER_LOST.error(f"{waited}: {error}") from None
+            await asyncio.sleep(_LISTING_POLL_SECONDS)
+
+    async def await_alias(self, name: str) -> None:
+        """A key with `models` can use a name that it does not list only while a worker has it."""
+        if (listed := self._current_key().models) and name not in listed:
+            await self.await_listing(name)
 
     def close(self, error: TokenloomError | None = None) -> None:
         super().close(error)

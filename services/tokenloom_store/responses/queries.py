@@ -9,6 +9,7 @@ from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom.v1.store_pb2 import StoredResponse
+from tokenloom_store.database.tables import response_jobs as jobs
 from tokenloom_store.database.tables import response_pages as pages
 from tokenloom_store.database.tables import responses
 
@@ -50,6 +51,8 @@ def pages_after(db: sa.Connection, owner: str, id_: str, skipped: int) -> Sequen
 
 
 def delete(db: sa.Connection, owner: str, id_: str) -> None:
+    # The job goes first. Saving a page locks the rows in that order, and the other would deadlock.
+    db.execute(jobs.delete().where(jobs.c.response_id == id_, jobs.c.owner == owner))
     if not db.execute(responses.delete().where(_is(owner, id_))).rowcount:
         raise _not_found(id_)
 

@@ -30,6 +30,7 @@ from tokenloom_gateway.dialects.common.requests.fields import Json, SamplingBody
 from tokenloom_gateway.dialects.common.requests.unknown import attributes_of
 from tokenloom_gateway.dialects.common.resuming import resumption_of, skip_delivered, with_ids
 from tokenloom_gateway.dialects.common.sse import PING_BETWEEN_IDS, EventStream
+from tokenloom_gateway.keys.mesh import KeyedMesh
 from tokenloom_gateway.limits.json_output import json_response
 from tokenloom_gateway.request_state import state_of
 
@@ -87,7 +88,10 @@ async def begin(
 
     reply_is_streamed.set(stream)
     reply_is_whole.set(not stream)
-    ask = partial(Choices.start, mesh, starts, n, stream, await resumption_of(request, stream))
+    resumption = await resumption_of(request, stream)
+    if resumption and resumption.delivered and isinstance(mesh, KeyedMesh):
+        await mesh.await_alias(starts.shared.spec.model or starts.inputs[0].spec.model)
+    ask = partial(Choices.start, mesh, starts, n, stream, resumption)
     with naming_fields(names):
         choices = await without_refused_hints(ask, [s.spec.chat for s in starts.inputs], note)
     for field in dict.fromkeys(f for g in choices.generations for f in g.accepted.ignored):

@@ -48,6 +48,11 @@ async def resumption_of(request: Request, stream: bool) -> Resumption | None:
     return resumption
 
 
+async def reconnection_of(request: Request, stream: bool) -> Resumption | None:
+    """As `resumption_of`, but None for a stream's first request too."""
+    return await resumption_of(request, stream) if request.headers.get(LAST_ID_HEADER) else None
+
+
 def _identity(path: str, model: str | None, raw: bytes) -> bytes:
     """The same for a body that has been parsed and written again, in any language."""
     fields = {name: value for name, value in json_input.loads(raw).items() if value is not None}

@@ -16,12 +16,13 @@ from tokenloom_gateway.dialects.common.generating import (
 )
 from tokenloom_gateway.dialects.common.models import describe
 from tokenloom_gateway.dialects.common.requests import bodies
+from tokenloom_gateway.dialects.common.resuming import reconnection_of
 from tokenloom_gateway.dialects.openai.replies import error_body
 from tokenloom_gateway.dialects.openai.shapes import Error
 from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.replies import ResponsesReply
 from tokenloom_gateway.dialects.responses.requests import ResponsesBody
-from tokenloom_gateway.dialects.responses.stored import background, records, references
+from tokenloom_gateway.dialects.responses.stored import background, ids, records, references
 from tokenloom_gateway.dialects.responses.stored import routes as stored_routes
 from tokenloom_gateway.request_state import state_of
 
@@ -43,6 +44,11 @@ def _routes(context: RouteContext) -> APIRouter:
         if not store.exists:
             _do_without_store(request, context, body)
         if body.background:
+            if resumption := await reconnection_of(request, body.stream):
+                # It only reads what the store has, so it needs no worker and costs its key nothing.
+                stored = await records.load(store, ids.response_id(state.reply_key))
+                resumed = await background.BackgroundReply.of(context, stored, True, resumption)
+                return await respond(request, context, body, resumed)
             model = await describe(context.mesh, body.model or "")
             body.model = body.model or model.names[0]
             whole = await references.written_out(request, context, body)

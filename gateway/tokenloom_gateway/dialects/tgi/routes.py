@@ -27,6 +27,7 @@ from tokenloom_gateway.dialects.common.moves import telling_moves
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
 from tokenloom_gateway.dialects.common.requests.fields import present
+from tokenloom_gateway.dialects.common.resuming import reconnection_of
 from tokenloom_gateway.dialects.openai.requests import MAX_CHOICES, ChatBody
 from tokenloom_gateway.dialects.openai.tokenizing import TokenizeBody, tokenize
 from tokenloom_gateway.dialects.tgi import shapes
@@ -103,6 +104,8 @@ async def _answer(context: RouteContext, request: Request, stream: bool | None) 
     body = await bodies.read(request, GenerateBody, lenient=True)
     given, stream = body.parameters, body.stream if stream is None else stream
     options = await bodies.build(request, partial(body.options, state.model_for(None), stream))
+    if await reconnection_of(request, stream):
+        await mesh.await_listing(options.get("model") or "")
     model = await describe(mesh, options.get("model"))
     if (full_text := given.return_full_text) is None:
         full_text = at_root and _continues(model)

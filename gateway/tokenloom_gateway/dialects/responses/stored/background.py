@@ -1,6 +1,7 @@
 """Hands a generation to the store, and words what the store has of it."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -8,15 +9,16 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tokenloom import AsyncGeneration, TokenloomError
+from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
+from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import current_caller
 from tokenloom.v1.generate_pb2 import Event, Start
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.store_pb2 import PutResponseRequest, StoredResponse
 from tokenloom.v1.store_pb2_grpc import StoreServiceStub
-from tokenloom_gateway.dialects.common.choices import Choices
+from tokenloom_gateway.dialects.common.choices import Choices, Starts
 from tokenloom_gateway.dialects.common.dialect import RouteContext
 from tokenloom_gateway.dialects.common.generating import chat_starts, respond, start
 from tokenloom_gateway.dialects.common.requests import bodies
@@ -48,14 +50,18 @@ class BackgroundReply(ResponsesReply):
 
     @classmethod
     async def of(
-        cls, context: RouteContext, stored: StoredResponse, wait: bool
+        cls,
+        context: RouteContext,
+        stored: StoredResponse,
+        wait: bool,
+        resumption: Resumption | None = None,
     ) -> "BackgroundReply":
         def parse() -> ResponsesBody:
             return bodies.validate(ResponsesBody, json_input.loads(stored.request))
 
         body = await LANES.run(len(stored.request), parse)
         follower = Follower(context, lambda: stored.id, wait)
-        choices = Choices([await AsyncGeneration(follower, Start())._await_acceptance()])
+        choices = await Choices.start(follower, Starts([Start()]), 1, wait, resumption)
         return cls(choices, body, ids.key_of(stored.id), stored.created_at, follower)
 
     def queued(self) -> Json:
@@ -89,7 +95,9 @@ class BackgroundReply(ResponsesReply):
 
     def _failure_events(self, error: TokenloomError) -> Iterator[bytes]:
         if not self._follower.ended_at:  # only this reading of it has failed
-            self._first_sent = 0
+            # The error repeats the reader's last number, so `starting_after` it skips no event.
+            last = max(next(self._numbers), self._first_sent) - 1
+            self._numbers, self._first_sent = itertools.count(last), 0
             yield self._error_event(error)
         elif error.reason == Reason.CANCELLED:  # OpenAI's API has no event of that name
             yield from self._long_event("response.incomplete", response=self._broken(error))

@@ -100,7 +100,7 @@ def _in_full(given: Json) -> Json:
     content = item.get("content", [])
     parts = [{"type": kind, "text": content}] if isinstance(content, str) else content
     more: Json = {"annotations": []} if kind == "output_text" else {}
-    parts = [more | part | {"type": kind} if "text" in part else part for part in parts]
+    parts = [part if part["type"] == "refusal" else more | part | {"type": kind} for part in parts]
     return item | {"content": parts}
 
 

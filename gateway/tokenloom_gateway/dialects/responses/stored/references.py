@@ -33,7 +33,7 @@ async def written_out(
     raw, budget = await request.body(), _Budget()
     budget.spend(len(raw))
     given = await LANES.run(len(raw), lambda: json_input.loads(raw))
-    items = as_items(given.get("input") or [])
+    items = as_items(given["input"])
     for index, item in (await _referenced(context, body.references(), budget)).items():
         items[index] = item
     if body.previous_response_id:
@@ -42,7 +42,9 @@ async def written_out(
     def rebuild() -> tuple[ResponsesBody, bytes]:
         fields = given | {"model": body.model, "input": items}
         fields = {name: value for name, value in fields.items() if value is not None}
-        return bodies.validate(ResponsesBody, fields), to_json(fields, inf_nan_mode="constants")
+        saved = to_json(fields, inf_nan_mode="constants")
+        # Read as it will be from the store, or one with too many values could never be read back.
+        return bodies.validate(ResponsesBody, json_input.loads(saved)), saved
 
     return await LANES.run(budget.spent_bytes, rebuild)
 
