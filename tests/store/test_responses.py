@@ -3,6 +3,7 @@
 import json
 import stat
 
+import grpc
 import httpx2
 import openai
 import pytest
@@ -12,6 +13,8 @@ from harness.cluster import DIRECT, Cluster, eventually, idle
 from harness.stored_mesh import ended
 from harness.stub_worker import script
 from harness.tools import BUSY_ANSWER, FUNCTION
+from tokenloom.v1 import store_pb2
+from tokenloom.v1.store_pb2_grpc import StoreServiceStub
 
 KEYS = """
 keys:
@@ -61,6 +64,17 @@ def test_a_response_is_stored_by_default_whole_or_streamed(client):
     assert whole.store and streamed.store and len(whole.output) == 4
     assert client.responses.retrieve(whole.id) == whole
     assert client.responses.retrieve(streamed.id) == streamed
+
+
+def test_the_ending_that_its_own_caller_read_last_is_the_one_kept(stored):
+    with grpc.insecure_channel(stored.stores[0].address) as channel:
+        store = StoreServiceStub(channel)
+        for owner, reply in [("a", b"lost"), ("a", b"resumed"), ("b", b"another's")]:
+            response = store_pb2.StoredResponse(id="twice", request=b"{}", reply=reply)
+            store.PutResponse(store_pb2.PutResponseRequest(owner=owner, response=response))
+        kept = store.GetResponse(store_pb2.GetResponseRequest(owner="a", id="twice"))
+
+    assert kept.response.reply == b"resumed"
 
 
 def test_store_false_keeps_nothing(client):

@@ -25,6 +25,12 @@ def insert(db: sa.Connection, owner: str, new: StoredResponse, expires_at: float
     db.execute(_INSERT, {**row, "owner": owner, "expires_at": expires_at})
 
 
+def replace_reply(db: sa.Connection, owner: str, new: StoredResponse) -> None:
+    """A resumed stream can end differently, and its caller has read only the later ending."""
+    has_reply = sa.func.length(responses.c.reply) > 0
+    db.execute(responses.update().where(_is(owner, new.id), has_reply).values(reply=new.reply))
+
+
 def exists(db: sa.Connection, owner: str, id_: str) -> bool:
     return db.scalar(sa.select(responses.c.id).where(_is(owner, id_))) is not None
 

@@ -26,10 +26,13 @@ class StoreService(StoreServiceServicer):
     ) -> pb.PutResponseResponse:
         database, owner, response = self._database, request.owner, request.response
         async with reports_failures(context):
-            with suppress(sa.exc.IntegrityError):  # the call is a repeat
-                if not request.HasField("start"):
+            if not request.HasField("start"):
+                try:
                     await database.write(queries.insert, owner, response, database.expiry())
-                elif not await database.read(queries.exists, owner, response.id):
+                except sa.exc.IntegrityError:  # the call is a repeat, or its stream was resumed
+                    await database.write(queries.replace_reply, owner, response)
+            elif not await database.read(queries.exists, owner, response.id):
+                with suppress(sa.exc.IntegrityError):  # the call is a repeat
                     await self._runner.create(owner, response, request.start)
         return pb.PutResponseResponse()
 
