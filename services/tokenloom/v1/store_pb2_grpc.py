@@ -75,7 +75,7 @@ class StoreServiceServicer(object):
     """
 
     def PutResponse(self, request, context):
-        """Saves a response, unless its id is there already.
+        """Saves a response. If its owner has that id already, only the reply is replaced.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,7 @@ class StoreServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StoreServiceAsyncStub: ...
     PutResponse: _grpc.UnaryUnaryMultiCallable[_store_pb2.PutResponseRequest, _store_pb2.PutResponseResponse]
-    """Saves a response, unless its id is there already."""
+    """Saves a response. If its owner has that id already, only the reply is replaced."""
     GetResponse: _grpc.UnaryUnaryMultiCallable[_store_pb2.GetResponseRequest, _store_pb2.GetResponseResponse]
     """Reads a response, without its events."""
     FollowResponse: _grpc.UnaryStreamMultiCallable[_store_pb2.FollowResponseRequest, _store_pb2.FollowResponseResponse]
@@ -62,7 +62,7 @@ class StoreServiceAsyncStub(StoreServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     PutResponse: _aio.UnaryUnaryMultiCallable[_store_pb2.PutResponseRequest, _store_pb2.PutResponseResponse]  # type: ignore[assignment]
-    """Saves a response, unless its id is there already."""
+    """Saves a response. If its owner has that id already, only the reply is replaced."""
     GetResponse: _aio.UnaryUnaryMultiCallable[_store_pb2.GetResponseRequest, _store_pb2.GetResponseResponse]  # type: ignore[assignment]
     """Reads a response, without its events."""
     FollowResponse: _aio.UnaryStreamMultiCallable[_store_pb2.FollowResponseRequest, _store_pb2.FollowResponseResponse]  # type: ignore[assignment]
@@ -88,7 +88,7 @@ class StoreServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _store_pb2.PutResponseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.PutResponseResponse, _abc.Awaitable[_store_pb2.PutResponseResponse]]:
-        """Saves a response, unless its id is there already."""
+        """Saves a response. If its owner has that id already, only the reply is replaced."""
 
     @_abc_1.abstractmethod
     def GetResponse(
