@@ -9,6 +9,7 @@ from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom.v1.store_pb2 import StoredResponse
+from tokenloom_store.database.tables import response_jobs as jobs
 from tokenloom_store.database.tables import response_pages as pages
 from tokenloom_store.database.tables import responses
 
@@ -22,6 +23,12 @@ def insert(db: sa.Connection, owner: str, new: StoredResponse, expires_at: float
     """Raises IntegrityError if the id is taken."""
     row = {"id": new.id, "created_at": new.created_at, "request": new.request, "reply": new.reply}
     db.execute(_INSERT, {**row, "owner": owner, "expires_at": expires_at})
+
+
+def replace_reply(db: sa.Connection, owner: str, new: StoredResponse) -> None:
+    """A resumed stream can end differently, and its caller has read only the later ending."""
+    has_reply = sa.func.length(responses.c.reply) > 0
+    db.execute(responses.update().where(_is(owner, new.id), has_reply).values(reply=new.reply))
 
 
 def exists(db: sa.Connection, owner: str, id_: str) -> bool:
@@ -50,6 +57,8 @@ def pages_after(db: sa.Connection, owner: str, id_: str, skipped: int) -> Sequen
 
 
 def delete(db: sa.Connection, owner: str, id_: str) -> None:
+    # The job goes first. Saving a page locks the rows in that order, and the other would deadlock.
+    db.execute(jobs.delete().where(jobs.c.response_id == id_, jobs.c.owner == owner))
     if not db.execute(responses.delete().where(_is(owner, id_))).rowcount:
         raise _not_found(id_)
 
