@@ -24,8 +24,8 @@ _EXIT_SECONDS = 3  # how long a process may take to leave, after its grace perio
 def run_gateway(settings: GatewaySettings) -> NoReturn:
     line = SupervisorLine()
 
-    def on_workers(count: int) -> None:
-        line.tell(workers=count)
+    def on_workers(addresses: set[str]) -> None:
+        line.tell(workers=sorted(addresses))
 
     if settings.processes > 1:
         supervise = partial(_supervise, settings, on_workers=on_workers)
@@ -44,17 +44,19 @@ def run_gateway(settings: GatewaySettings) -> NoReturn:
 
 
 async def _supervise(
-    settings: GatewaySettings, on_ready: OnReady, on_workers: Callable[[int], None]
+    settings: GatewaySettings, on_ready: OnReady, on_workers: Callable[[set[str]], None]
 ) -> None:
     listeners.check_before_listening(settings, settings.authenticator())
-    shutdown, supervisor, reported = Shutdown(), Supervisor(), 0
+    shutdown, supervisor, reported = Shutdown(), Supervisor(), set[str]()
 
     async def tend_until(done: Callable[[], bool]) -> None:
         nonlocal reported
         while not (done() or shutdown.requested.is_set()):
             supervisor.tend()
-            if (workers := min(member.workers for member in members)) != reported:
-                on_workers(reported := workers)
+            # A change is passed on once every process has seen it.
+            seen = members[0].workers
+            if seen != reported and all(member.workers == seen for member in members):
+                on_workers(reported := seen)
             await asyncio.sleep(POLL_SECONDS)
 
     with shared_metrics(), ExitStack() as cleanup:

@@ -12,6 +12,7 @@ import grpc
 from tokenloom import TokenloomError, __version__
 from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom.internal.reasons import Reason
+from tokenloom.internal.routing.directory import names_of
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.security import Security
 from tokenloom.internal.rpc.transport import LOCAL_MESH
@@ -57,12 +58,13 @@ def examine_mesh(settings: ConnectionSettings) -> Iterator[Finding]:
             yield Finding("workers", "each model is tried through the gateway, and no worker alone")
             yield from map(_state, workers)
             with security.open_channel(gateways[0]) as channel:
-                for model in mesh.models():
+                loaded = names_of(worker for worker in workers if not worker.stand_in)
+                for model in (model for model in mesh.models() if model.names[0] in loaded):
                     yield _try_model(channel, model, f"{model.names[0]} at {gateways[0]}")
         else:
             for findings in pool.map(partial(_check_worker, security), workers):
                 yield from findings
-        yield from _compare(workers)
+        yield from _compare([worker for worker in workers if not worker.stand_in])
 
 
 def _all_workers(mesh: Mesh) -> list[Worker]:
@@ -86,6 +88,8 @@ def _ask_registry(security: Security, address: str) -> tuple[Finding, bool]:
 def _check_worker(security: Security, worker: Worker) -> list[Finding]:
     who = f"worker {worker.id} at {worker.address}"
     findings = [_state(worker)]
+    if worker.stand_in:  # trying its model would load it
+        return findings
     with security.open_channel(worker.address) as channel:
         try:
             request = model_pb2.ListModelsRequest()
@@ -105,6 +109,11 @@ def _check_worker(security: Security, worker: Worker) -> list[Finding]:
 
 def _state(worker: Worker) -> Finding:
     names = ", ".join(model.names[0] for model in worker.models)
+    if worker.stand_in == registry_pb2.STAND_IN_FAILED:
+        remedy = "A request for it gives the cause. Mend that, and run `tokenloom reload`."
+        return Finding("worker", f"{names} could not be loaded", remedy, SETUP)
+    if worker.stand_in:
+        return Finding("worker", f"{names} is not loaded until it is used, so it is not tried")
     message = f"worker {worker.id} runs tokenloom {worker.version} with {names}"
     if worker.state == registry_pb2.WORKER_STATE_UNHEALTHY:
         return Finding("worker", f"{message}, but its engine has stopped", _READ_ITS_LOG, SETUP)

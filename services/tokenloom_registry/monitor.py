@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from prometheus_client import Gauge
 
-from tokenloom.internal.rpc.enums import STATE_NAMES
+from tokenloom.internal.rpc.enums import state_name
 from tokenloom.v1.registry_pb2 import Worker
 from tokenloom_registry.settings import RegistrySettings
 from tokenloom_service.telemetry.metrics import Metrics
@@ -30,7 +30,7 @@ class RegistryMonitor:
 
     def keep_publishing(self) -> None:
         counts = Counter(
-            (model.names[0], STATE_NAMES.get(worker.state, "unknown"))
+            (model.names[0], state_name(worker))
             for worker in self._workers()
             for model in worker.models
         )

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
+from tokenloom.internal.routing.directory import is_leaving, names_of
 from tokenloom.internal.rpc import addresses, failures
 from tokenloom.internal.rpc.failures import Context
 from tokenloom.internal.rpc.transport import PACED_LEASE
@@ -22,6 +23,7 @@ LEASE_SECONDS = 4
 _TICK_SECONDS = 0.25
 # A busy worker's load changes ten times a second. Only so many workers may report each change.
 UNPACED_LEASES = 16
+_RETIRED_NAMES = 1024  # every snapshot carries them, so the oldest are forgotten
 
 
 @dataclass(eq=False)
@@ -32,6 +34,7 @@ class _Lease:
 class RegistryService(RegistryServiceServicer):
     def __init__(self) -> None:
         self._by_address: dict[str, _Lease] = {}
+        self._retired: dict[str, None] = {}
         self._heard_at: dict[asyncio.Timeout, float] = {}
         self._loop = asyncio.get_running_loop()
         self._warming = True
@@ -56,6 +59,16 @@ class RegistryService(RegistryServiceServicer):
         async for snapshot in self.feed.watch():
             yield snapshot
 
+    async def Retire(self, request: pb.RetireRequest, context: Context) -> pb.RetireResponse:
+        for address in request.addresses:
+            if lease := self._by_address.get(address):
+                lease.worker.superseded = True
+        kept = names_of(worker for worker in self.workers() if not is_leaving(worker))
+        names = self._retired | {name: None for name in request.names if name not in kept}
+        self._retired = dict.fromkeys(list(names)[-_RETIRED_NAMES:])
+        self.feed.changed()
+        return pb.RetireResponse()
+
     def _grant(self, worker: pb.Worker, peer: str) -> _Lease:
         if not (worker.id.isprintable() and worker.id):
             raise failures.invalid("id", "must be printable and not empty")
@@ -70,6 +83,8 @@ class RegistryService(RegistryServiceServicer):
                 "address",
             )
         lease = self._by_address[worker.address] = _Lease(worker)
+        for name in () if is_leaving(worker) else names_of([worker]):
+            self._retired.pop(name, None)
         self.feed.changed()
         log.info("worker %s joined at %s", worker.id, worker.address)
         return lease
@@ -99,6 +114,7 @@ class RegistryService(RegistryServiceServicer):
             while request := await context.read():
                 self._heard_at[silence], report = self._loop.time(), request.worker
                 report.id, report.address = worker_id, address
+                report.superseded = lease.worker.superseded
                 lease.worker.report_number = report.report_number
                 # A plain renewal is no news to watchers. `!=` would walk the prefixes one by one.
                 if report.SerializeToString() != lease.worker.SerializeToString():
@@ -115,7 +131,11 @@ class RegistryService(RegistryServiceServicer):
         return [lease.worker for lease in self._by_address.values()]
 
     def _snapshot(self) -> pb.WatchResponse:
-        return pb.WatchResponse(workers=self.workers(), warming=self._warming or self._was_paused())
+        return pb.WatchResponse(
+            workers=self.workers(),
+            warming=self._warming or self._was_paused(),
+            retired_names=self._retired,
+        )
 
     def _was_paused(self) -> bool:
         return self._loop.time() - self._ticked_at > LEASE_SECONDS / 2

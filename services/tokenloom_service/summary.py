@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tokenloom.internal.rpc.enums import STATE_NAMES
+from tokenloom.internal.rpc.enums import state_name
 from tokenloom.v1.registry_pb2 import Worker
 
 _LOAD_FIELDS = (
@@ -26,7 +26,7 @@ def _entry(worker: Worker) -> dict[str, Any]:
         "id": worker.id,
         "address": worker.address,
         "models": [name for model in worker.models for name in model.names],
-        "state": STATE_NAMES.get(worker.state, "unknown"),
+        "state": state_name(worker),
         **{name: getattr(worker.load, name) for name in _LOAD_FIELDS},
         "version": worker.version,
     }

@@ -1,6 +1,7 @@
 """The worker's options. This module stays light, for `--help`."""
 
 import os
+import signal
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ from tokenloom_worker.text.chat.built_in_templates import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_TOKENIZER = "none"
+# `serve` tells a worker that has loaded to take its lease, and to leave with no time limit.
+JOIN_SIGNAL, LEAVE_SIGNAL = signal.SIGUSR1, signal.SIGUSR2
 CPU_MAX_RUNNING, GPU_MAX_RUNNING = 64, 256
 # The most that a step takes beyond one token for each running generation. More would read the
 # weights less often, but they are a small part of such a step's time already.
@@ -172,6 +175,12 @@ class WorkerSettings(Traced, MeshServer):
         1, "How many workers share this machine.", scope=Scope.SET_BY_SERVE, min=1, hidden=True
     )
     place: int = option(0, "Which of them this is.", scope=Scope.SET_BY_SERVE, min=0, hidden=True)
+    supervised: bool = option(
+        False,
+        "It is one of `serve`'s, and takes no lease until it is told to.",
+        scope=Scope.SET_BY_SERVE,
+        hidden=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenloom_gateway.keys.document import DocumentError
 from tokenloom_gateway.keys.file import parse
 from tokenloom_gateway.keys.key import digest_of
+from tokenloom_service.document import DocumentError
 
 SECRET = "hunter2"
 PLAIN = f"""\

@@ -88,6 +88,12 @@ class FrontDoor(
         message = "this is a gateway: give the worker's --registry a registry's address"
         await failures.abort(context, Reason.NOT_A_REGISTRY.error(message))
 
+    async def Retire(
+        self, request: registry_pb2.RetireRequest, context: Context
+    ) -> registry_pb2.RetireResponse:
+        message = "this is a gateway: only a registry retires workers and names"
+        await failures.abort(context, Reason.NOT_A_REGISTRY.error(message))
+
     def _start(self, start: generate_pb2.Start, emit: Emit) -> CallHandle:
         return self._mesh.start(start, lambda event: self._loop.call_soon_threadsafe(emit, event))
 

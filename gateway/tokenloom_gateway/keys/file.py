@@ -9,8 +9,8 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import ErrorDetails
 
-from tokenloom_gateway.keys.document import Document, DocumentError
 from tokenloom_gateway.keys.key import Key, digest_of
+from tokenloom_service.document import Document, DocumentError
 
 _MAX_NAME_CHARS = 128
 _SHAPE = "the file must hold `keys:` and a list, whose entries each begin with `- name:`"

@@ -60,8 +60,8 @@ class Keyring:
 
     def _parse(self, contents: bytes | str) -> dict[str, Key]:
         # Imported here, since the parent of --processes may do without pydantic and PyYAML.
-        from tokenloom_gateway.keys.document import DocumentError
         from tokenloom_gateway.keys.file import parse
+        from tokenloom_service.document import DocumentError
 
         if isinstance(contents, str):
             raise ServiceError(f"--keys-file {self._path}: {contents}")

@@ -111,6 +111,7 @@ class KeyedMesh(Mesh):
         shown.CopyFrom(snapshot)
         del shown.workers[:]
         shown.workers.extend(allowed.workers(snapshot.workers))
+        shown.retired_names[:] = filter(allowed.lists, snapshot.retired_names)
         return shown
 
     def is_served(self, name: str) -> bool:

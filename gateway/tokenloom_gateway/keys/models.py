@@ -27,6 +27,9 @@ class AllowedModels:
     def __contains__(self, name: str) -> bool:
         return name in self._main_names
 
+    def lists(self, name: str) -> bool:
+        return name in self._listed
+
     def resolve(self, name: str) -> str:
         """The listed name for `name`. Raises as if no other model existed.
 

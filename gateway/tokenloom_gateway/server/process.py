@@ -33,10 +33,10 @@ _YOUNG_OBJECTS = 20_000
 async def serve(
     settings: GatewaySettings,
     on_ready: OnReady,
-    on_workers: Callable[[int], None],
+    on_workers: Callable[[set[str]], None],
     shared: listeners.SharedListeners | None = None,
 ) -> None:
-    """`on_workers` is told how many workers it can route to, whenever that changes."""
+    """`on_workers` is told the addresses of the workers that are staying, whenever they change."""
     authenticator = settings.authenticator()
     http_socket, rpc = _listen(settings, authenticator, shared)
     grpc_port = shared.grpc.getsockname()[1] if shared else rpc.port
@@ -95,12 +95,11 @@ def _listen(
 
 
 async def _report_health(
-    mesh: Mesh, rpc: RpcServer, traffic: Traffic, on_workers: Callable[[int], None]
+    mesh: Mesh, rpc: RpcServer, traffic: Traffic, on_workers: Callable[[set[str]], None]
 ) -> None:
-    reported = 0
+    reported: set[str] = set()
     while True:
-        workers = mesh.usable_workers()
-        await rpc.set_healthy(workers > 0 and not traffic.draining)
-        if workers != reported:
+        await rpc.set_healthy(mesh.can_serve() and not traffic.draining)
+        if (workers := mesh.staying()) != reported:
             on_workers(reported := workers)
         await asyncio.sleep(_HEALTH_POLL_SECONDS)

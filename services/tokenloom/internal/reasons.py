@@ -93,6 +93,8 @@ class Reason(StrEnum):
     WORKER_LOST = "worker_lost", Code.UNAVAILABLE, 503, _RETRY, _MOVE
     DRAINING = "draining", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
     SHUT_DOWN = "shut_down", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
+    # Not retryable: the same load would fail again, and a background request should end with it.
+    LOAD_FAILED = "load_failed", Code.UNAVAILABLE, 503
 
     # Resuming a stream
     INVALID_EVENT_ID = "invalid_event_id", _INVALID, 400

@@ -21,6 +21,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _StandIn:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StandInEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StandIn.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STAND_IN_UNSPECIFIED: _StandIn.ValueType  # 0
+    """They are loaded: the listing is a real worker."""
+    STAND_IN_IDLE: _StandIn.ValueType  # 1
+    """They are unused. A call has them loaded, and waits. A generation then fails with `draining`,
+    and is to be sent to the workers that are listed by then.
+    """
+    STAND_IN_LOADING: _StandIn.ValueType  # 2
+    """They are being loaded, and a call waits likewise."""
+    STAND_IN_FAILED: _StandIn.ValueType  # 3
+    """They could not be loaded. A call fails with the cause."""
+
+class StandIn(_StandIn, metaclass=_StandInEnumTypeWrapper):
+    """Why a listing's models are not loaded."""
+
+STAND_IN_UNSPECIFIED: StandIn.ValueType  # 0
+"""They are loaded: the listing is a real worker."""
+STAND_IN_IDLE: StandIn.ValueType  # 1
+"""They are unused. A call has them loaded, and waits. A generation then fails with `draining`,
+and is to be sent to the workers that are listed by then.
+"""
+STAND_IN_LOADING: StandIn.ValueType  # 2
+"""They are being loaded, and a call waits likewise."""
+STAND_IN_FAILED: StandIn.ValueType  # 3
+"""They could not be loaded. A call fails with the cause."""
+Global___StandIn: _TypeAlias = StandIn  # noqa: Y015
+
 class _WorkerState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -58,6 +90,8 @@ class Worker(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     REPORT_NUMBER_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    STAND_IN_FIELD_NUMBER: _builtins.int
+    SUPERSEDED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start of the process."""
     address: _builtins.str
@@ -69,6 +103,12 @@ class Worker(_message.Message):
     """Grows with each report. Where registries disagree about a worker, the highest number wins."""
     version: _builtins.str
     """The tokenloom release that it runs."""
+    stand_in: Global___StandIn.ValueType
+    """Set if this listing holds the place of models that are not loaded. Their other details are
+    those of their last load, or unset.
+    """
+    superseded: _builtins.bool
+    """It is about to leave. Send it only calls for names that no other worker serves."""
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]: ...
     @_builtins.property
@@ -83,10 +123,12 @@ class Worker(_message.Message):
         load: Global___Load | None = ...,
         report_number: _builtins.int = ...,
         version: _builtins.str = ...,
+        stand_in: Global___StandIn.ValueType = ...,
+        superseded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "load", b"load", "models", b"models", "report_number", b"report_number", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "load", b"load", "models", b"models", "report_number", b"report_number", "stand_in", b"stand_in", "state", b"state", "superseded", b"superseded", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,6 +150,7 @@ class Load(_message.Message):
     RECENT_PREFIXES_FIELD_NUMBER: _builtins.int
     STANDBY_FOR_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_COPIED_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Generations in the batch."""
     waiting: _builtins.int
@@ -124,6 +167,8 @@ class Load(_message.Message):
     """The most generations that the batch takes."""
     cache_tokens_copied: _builtins.int
     """The part of the cache that holds unused copies of other workers' blocks."""
+    calls: _builtins.int
+    """Generations and other calls for a model that it has been sent since it started."""
     @_builtins.property
     def recent_prefixes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Checksums of the beginnings of recent inputs, which the cache probably holds. A routing hint
@@ -147,10 +192,11 @@ class Load(_message.Message):
         recent_prefixes: _abc.Iterable[_builtins.int] | None = ...,
         standby_for: _abc.Iterable[_builtins.int] | None = ...,
         cache_tokens_copied: _builtins.int = ...,
+        calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "generated_tokens", b"generated_tokens", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "calls", b"calls", "generated_tokens", b"generated_tokens", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -234,6 +280,7 @@ class WatchResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     WARMING_FIELD_NUMBER: _builtins.int
     FROM_GATEWAY_FIELD_NUMBER: _builtins.int
+    RETIRED_NAMES_FIELD_NUMBER: _builtins.int
     warming: _builtins.bool
     """The registry started less than a lease period ago, so workers may still be missing: add the
     ones listed, and remove none.
@@ -242,17 +289,69 @@ class WatchResponse(_message.Message):
     """The sender is a gateway. Send calls to it, since the workers may be out of reach."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]: ...
+    @_builtins.property
+    def retired_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names that were removed on purpose. They are unknown, unless a worker that is staying has one."""
+
     def __init__(
         self,
         *,
         workers: _abc.Iterable[Global___Worker] | None = ...,
         warming: _builtins.bool = ...,
         from_gateway: _builtins.bool = ...,
+        retired_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_gateway", b"from_gateway", "warming", b"warming", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_gateway", b"from_gateway", "retired_names", b"retired_names", "warming", b"warming", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
+
+@_typing.final
+class RetireRequest(_message.Message):
+    """What is leaving."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers to mark as superseded."""
+
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each that no other worker serves is retired, until a worker joins with it."""
+
+    def __init__(
+        self,
+        *,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetireRequest: _TypeAlias = RetireRequest  # noqa: Y015
+
+@_typing.final
+class RetireResponse(_message.Message):
+    """The next snapshot has the change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetireResponse: _TypeAlias = RetireResponse  # noqa: Y015

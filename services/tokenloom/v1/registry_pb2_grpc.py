@@ -46,6 +46,11 @@ class RegistryServiceStub(object):
                 request_serializer=tokenloom_dot_v1_dot_registry__pb2.WatchRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_registry__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.Retire = channel.unary_unary(
+                '/tokenloom.v1.RegistryService/Retire',
+                request_serializer=tokenloom_dot_v1_dot_registry__pb2.RetireRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_registry__pb2.RetireResponse.FromString,
+                _registered_method=True)
 
 
 class RegistryServiceServicer(object):
@@ -72,6 +77,14 @@ class RegistryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Retire(self, request, context):
+        """Announces that workers are about to leave on purpose, and which names go with them for good.
+        Like all of a registry's state, it is lost in a restart. A gateway refuses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RegistryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -84,6 +97,11 @@ def add_RegistryServiceServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=tokenloom_dot_v1_dot_registry__pb2.WatchRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_registry__pb2.WatchResponse.SerializeToString,
+            ),
+            'Retire': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retire,
+                    request_deserializer=tokenloom_dot_v1_dot_registry__pb2.RetireRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_registry__pb2.RetireResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -142,6 +160,33 @@ class RegistryService(object):
             '/tokenloom.v1.RegistryService/Watch',
             tokenloom_dot_v1_dot_registry__pb2.WatchRequest.SerializeToString,
             tokenloom_dot_v1_dot_registry__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retire(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.RegistryService/Retire',
+            tokenloom_dot_v1_dot_registry__pb2.RetireRequest.SerializeToString,
+            tokenloom_dot_v1_dot_registry__pb2.RetireResponse.FromString,
             options,
             channel_credentials,
             insecure,

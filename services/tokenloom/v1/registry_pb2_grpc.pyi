@@ -46,6 +46,10 @@ class RegistryServiceStub:
     """Sends the current snapshot, then a new one after each change. Changes that come close
     together, or while the watcher lags, are coalesced.
     """
+    Retire: _grpc.UnaryUnaryMultiCallable[_registry_pb2.RetireRequest, _registry_pb2.RetireResponse]
+    """Announces that workers are about to leave on purpose, and which names go with them for good.
+    Like all of a registry's state, it is lost in a restart. A gateway refuses it.
+    """
 
 @_typing.type_check_only
 class RegistryServiceAsyncStub(RegistryServiceStub):
@@ -64,6 +68,10 @@ class RegistryServiceAsyncStub(RegistryServiceStub):
     Watch: _aio.UnaryStreamMultiCallable[_registry_pb2.WatchRequest, _registry_pb2.WatchResponse]  # type: ignore[assignment]
     """Sends the current snapshot, then a new one after each change. Changes that come close
     together, or while the watcher lags, are coalesced.
+    """
+    Retire: _aio.UnaryUnaryMultiCallable[_registry_pb2.RetireRequest, _registry_pb2.RetireResponse]  # type: ignore[assignment]
+    """Announces that workers are about to leave on purpose, and which names go with them for good.
+    Like all of a registry's state, it is lost in a restart. A gateway refuses it.
     """
 
 class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -92,6 +100,16 @@ class RegistryServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_registry_pb2.WatchResponse], _abc.AsyncIterator[_registry_pb2.WatchResponse]]:
         """Sends the current snapshot, then a new one after each change. Changes that come close
         together, or while the watcher lags, are coalesced.
+        """
+
+    @_abc_1.abstractmethod
+    def Retire(
+        self,
+        request: _registry_pb2.RetireRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_registry_pb2.RetireResponse, _abc.Awaitable[_registry_pb2.RetireResponse]]:
+        """Announces that workers are about to leave on purpose, and which names go with them for good.
+        Like all of a registry's state, it is lost in a restart. A gateway refuses it.
         """
 
 def add_RegistryServiceServicer_to_server(servicer: RegistryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\"\x0e\n\x0c\x44rainRequest\"$\n\rDrainResponse\x12\x13\n\x0bgenerations\x18\x01 \x01(\r\"\x84\x01\n\x0eStandByRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x07\x12\x14\n\x0c\x62lock_format\x18\x02 \x01(\t\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12%\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x15.tokenloom.v1.KvBlock\x12\x10\n\x08handover\x18\x05 \x01(\x08\"k\n\x07KvBlock\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x07\x12\"\n\x04pool\x18\x04 \x01(\x0e\x32\x14.tokenloom.v1.KvPool\x12\r\n\x05piece\x18\x05 \x01(\r\"N\n\x0fStandByResponse\x12\x13\n\x0bheld_blocks\x18\x01 \x01(\r\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\x12\x18\n\x10resumable_blocks\x18\x03 \x01(\r*H\n\x06KvPool\x12\x17\n\x13KV_POOL_UNSPECIFIED\x10\x00\x12\x12\n\x0eKV_POOL_WINDOW\x10\x01\x12\x11\n\rKV_POOL_STATE\x10\x02\x32\x99\x01\n\rWorkerService\x12@\n\x05\x44rain\x12\x1a.tokenloom.v1.DrainRequest\x1a\x1b.tokenloom.v1.DrainResponse\x12\x46\n\x07StandBy\x12\x1c.tokenloom.v1.StandByRequest\x1a\x1d.tokenloom.v1.StandByResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenloom/v1/worker.proto\x12\x0ctokenloom.v1\"6\n\x0c\x44rainRequest\x12\x16\n\x0euntil_finished\x18\x01 \x01(\x08\x12\x0e\n\x06retire\x18\x02 \x01(\x08\"d\n\rDrainResponse\x12\x13\n\x0bgenerations\x18\x01 \x01(\r\x12,\n\nunfinished\x18\x02 \x03(\x0b\x32\x18.tokenloom.v1.Unfinished\x12\x10\n\x08replaced\x18\x03 \x01(\x08\"0\n\nUnfinished\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\x84\x01\n\x0eStandByRequest\x12\x12\n\ngeneration\x18\x01 \x01(\x07\x12\x14\n\x0c\x62lock_format\x18\x02 \x01(\t\x12\x0f\n\x07\x64igests\x18\x03 \x01(\x0c\x12%\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x15.tokenloom.v1.KvBlock\x12\x10\n\x08handover\x18\x05 \x01(\x08\"k\n\x07KvBlock\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x07\x12\"\n\x04pool\x18\x04 \x01(\x0e\x32\x14.tokenloom.v1.KvPool\x12\r\n\x05piece\x18\x05 \x01(\r\"N\n\x0fStandByResponse\x12\x13\n\x0bheld_blocks\x18\x01 \x01(\r\x12\x0c\n\x04\x66ull\x18\x02 \x01(\x08\x12\x18\n\x10resumable_blocks\x18\x03 \x01(\r*H\n\x06KvPool\x12\x17\n\x13KV_POOL_UNSPECIFIED\x10\x00\x12\x12\n\x0eKV_POOL_WINDOW\x10\x01\x12\x11\n\rKV_POOL_STATE\x10\x02\x32\x99\x01\n\rWorkerService\x12@\n\x05\x44rain\x12\x1a.tokenloom.v1.DrainRequest\x1a\x1b.tokenloom.v1.DrainResponse\x12\x46\n\x07StandBy\x12\x1c.tokenloom.v1.StandByRequest\x1a\x1d.tokenloom.v1.StandByResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,18 +32,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.worker_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030tokenloom/v1;tokenloomv1'
-  _globals['_KVPOOL']._serialized_start=421
-  _globals['_KVPOOL']._serialized_end=493
+  _globals['_KVPOOL']._serialized_start=575
+  _globals['_KVPOOL']._serialized_end=647
   _globals['_DRAINREQUEST']._serialized_start=43
-  _globals['_DRAINREQUEST']._serialized_end=57
-  _globals['_DRAINRESPONSE']._serialized_start=59
-  _globals['_DRAINRESPONSE']._serialized_end=95
-  _globals['_STANDBYREQUEST']._serialized_start=98
-  _globals['_STANDBYREQUEST']._serialized_end=230
-  _globals['_KVBLOCK']._serialized_start=232
-  _globals['_KVBLOCK']._serialized_end=339
-  _globals['_STANDBYRESPONSE']._serialized_start=341
-  _globals['_STANDBYRESPONSE']._serialized_end=419
-  _globals['_WORKERSERVICE']._serialized_start=496
-  _globals['_WORKERSERVICE']._serialized_end=649
+  _globals['_DRAINREQUEST']._serialized_end=97
+  _globals['_DRAINRESPONSE']._serialized_start=99
+  _globals['_DRAINRESPONSE']._serialized_end=199
+  _globals['_UNFINISHED']._serialized_start=201
+  _globals['_UNFINISHED']._serialized_end=249
+  _globals['_STANDBYREQUEST']._serialized_start=252
+  _globals['_STANDBYREQUEST']._serialized_end=384
+  _globals['_KVBLOCK']._serialized_start=386
+  _globals['_KVBLOCK']._serialized_end=493
+  _globals['_STANDBYRESPONSE']._serialized_start=495
+  _globals['_STANDBYRESPONSE']._serialized_end=573
+  _globals['_WORKERSERVICE']._serialized_start=650
+  _globals['_WORKERSERVICE']._serialized_end=803
 # @@protoc_insertion_point(module_scope)

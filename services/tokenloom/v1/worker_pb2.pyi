@@ -49,12 +49,23 @@ class DrainRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    UNTIL_FINISHED_FIELD_NUMBER: _builtins.int
+    RETIRE_FIELD_NUMBER: _builtins.int
+    until_finished: _builtins.bool
+    """Starts no grace period, so that what no replica can take finishes, however long it runs. A
+    grace period that SIGTERM or another Drain starts still applies.
+    """
+    retire: _builtins.bool
+    """Retires the worker's names in its registries, unless `tokenloom serve` will replace it."""
     def __init__(
         self,
+        *,
+        until_finished: _builtins.bool = ...,
+        retire: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["retire", b"retire", "until_finished", b"until_finished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,20 +78,55 @@ class DrainResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GENERATIONS_FIELD_NUMBER: _builtins.int
+    UNFINISHED_FIELD_NUMBER: _builtins.int
+    REPLACED_FIELD_NUMBER: _builtins.int
     generations: _builtins.int
     """How many generations it has to hand over or finish."""
+    replaced: _builtins.bool
+    """`tokenloom serve` starts another worker in its place."""
+    @_builtins.property
+    def unfinished(self) -> _containers.RepeatedCompositeFieldContainer[Global___Unfinished]:
+        """The oldest few of them."""
+
     def __init__(
         self,
         *,
         generations: _builtins.int = ...,
+        unfinished: _abc.Iterable[Global___Unfinished] | None = ...,
+        replaced: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generations", b"generations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generations", b"generations", "replaced", b"replaced", "unfinished", b"unfinished"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainResponse: _TypeAlias = DrainResponse  # noqa: Y015
+
+@_typing.final
+class Unfinished(_message.Message):
+    """A generation that keeps a worker from leaving."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    tokens: _builtins.int
+    """The length of its answer so far."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Unfinished: _TypeAlias = Unfinished  # noqa: Y015
 
 @_typing.final
 class StandByRequest(_message.Message):

@@ -53,7 +53,7 @@ class WorkerServiceServicer(object):
 
     def Drain(self, request, context):
         """Does what SIGTERM does: the worker leaves routing, hands its generations over or finishes
-        them within its grace period, and exits. Returns once that has begun.
+        them within its grace period, and exits. Returns once that has begun. Ask again for progress.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

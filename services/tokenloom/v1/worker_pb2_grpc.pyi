@@ -35,7 +35,7 @@ class WorkerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]
     """Does what SIGTERM does: the worker leaves routing, hands its generations over or finishes
-    them within its grace period, and exits. Returns once that has begun.
+    them within its grace period, and exits. Returns once that has begun. Ask again for progress.
     """
     StandBy: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StandByRequest, _worker_pb2.StandByResponse]
     """Asks the worker to stand by for a generation that runs on another replica, and gives it blocks
@@ -50,7 +50,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainResponse]  # type: ignore[assignment]
     """Does what SIGTERM does: the worker leaves routing, hands its generations over or finishes
-    them within its grace period, and exits. Returns once that has begun.
+    them within its grace period, and exits. Returns once that has begun. Ask again for progress.
     """
     StandBy: _aio.UnaryUnaryMultiCallable[_worker_pb2.StandByRequest, _worker_pb2.StandByResponse]  # type: ignore[assignment]
     """Asks the worker to stand by for a generation that runs on another replica, and gives it blocks
@@ -68,7 +68,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainResponse, _abc.Awaitable[_worker_pb2.DrainResponse]]:
         """Does what SIGTERM does: the worker leaves routing, hands its generations over or finishes
-        them within its grace period, and exits. Returns once that has begun.
+        them within its grace period, and exits. Returns once that has begun. Ask again for progress.
         """
 
     @_abc_1.abstractmethod

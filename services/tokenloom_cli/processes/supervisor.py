@@ -41,7 +41,8 @@ class Child:
         self.name = name or " ".join(argument for argument in arguments if argument != "--")
         self.settings = settings
         self.ports: dict[str, int] = {}  # empty until it has been ready
-        self.workers = 0  # how many a gateway can route to
+        self.serving = False  # the present process has been ready
+        self.workers: set[str] = set()  # the addresses that a gateway routes new calls to
         self._arguments = arguments
         self._variables = dict(variables or {})
         self._descriptors = descriptors
@@ -58,7 +59,7 @@ class Child:
                 self._spawn()
         elif (status := self.process.poll()) is not None:
             self._listener.join()
-            self.workers = 0
+            self.serving, self.workers = False, set()
             cause = self._error or describe_exit(status)
             if not self.ports:
                 raise ServiceError(f"{self.name} could not start: {cause}")
@@ -94,7 +95,8 @@ class Child:
         with channel, channel.makefile() as lines:
             for message in map(json.loads, lines):
                 self.ports = message.get("ports", self.ports)
-                self.workers = message.get("workers", self.workers)
+                self.serving |= "ports" in message
+                self.workers = set(message.get("workers", self.workers))
                 self._error = message.get("error", "")
 
 
@@ -103,6 +105,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._children: list[Child] = []
+        self._untended: set[Child] = set()
 
     def start(self, arguments: Sequence[str], settings: Any, **options: Any) -> Child:
         self._children.append(Child(arguments, settings, **options))
@@ -110,21 +113,22 @@ class Supervisor:
 
     def tend(self) -> None:
         for child in self._children:
-            child.tend()
+            if child not in self._untended:
+                child.tend()
+
+    def leave_untended(self, child: Child) -> None:
+        """It is still stopped with the rest, but no longer restarted."""
+        self._untended.add(child)
+
+    def forget(self, child: Child) -> None:
+        """For a child that has exited."""
+        self._children.remove(child)
+        self._untended.discard(child)
 
     def tend_until(self, done: Callable[[], object]) -> None:
         while not done():
             self.tend()
             time.sleep(POLL_SECONDS)
-
-    def drain(self, child: Child) -> None:
-        """Lets one child finish its work, while the others are kept up for it."""
-        self._children.remove(child)
-        try:
-            child.process.terminate()
-            self.tend_until(lambda: child.process.poll() is not None)
-        finally:
-            self._children.append(child)
 
     def stop(self) -> None:
         # Last started, first stopped: nobody then has a lost peer to complain of.

@@ -41,6 +41,7 @@ class Host:
         self.runtime = runtime
         self.monitor = monitor
         self.draining = False
+        self.calls = 0
         self._by_name = dict.fromkeys(runtime.info.names, runtime)
         self._embed_calls = CallLimit("Embed", MAX_EMBED_CALLS)
         self._reader_timeout = settings.reader_timeout
@@ -51,6 +52,11 @@ class Host:
     @property
     def generations(self) -> int:
         return len(self._live)
+
+    @property
+    def live(self) -> list[BaseGeneration]:
+        """Oldest first."""
+        return list(self._live)
 
     @property
     def embed_calls(self) -> int:
@@ -77,10 +83,11 @@ class Host:
     def load(self) -> registry_pb2.Load:
         load = self.runtime.load()
         load.waiting = max(0, len(self._live) - load.running - load.paused) + self.embed_calls
-        load.max_running = self.runtime.max_running
+        load.max_running, load.calls = self.runtime.max_running, self.calls
         return load
 
     def start(self, start: pb.Start, emit: Emit) -> BaseGeneration:
+        self.calls += 1
         timeline = Timeline(self.monitor, self.id, start, emit)
         try:
             self.check_healthy()

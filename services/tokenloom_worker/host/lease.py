@@ -4,8 +4,13 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import grpc
 
 from tokenloom import TokenloomError
+from tokenloom.internal.routing.directory import names_of
 from tokenloom.internal.rpc.registries import RegistryCalls
 from tokenloom.internal.rpc.security import Security
 from tokenloom.internal.rpc.transport import PACED_LEASE
@@ -17,17 +22,26 @@ log = logging.getLogger(__name__)
 
 RENEW_SECONDS = 0.8
 PACED_SECONDS = 0.95  # between reports to a registry that holds many workers
+_RETIRE_SECONDS = 2
 
 
 class Leases:
     """Sends only what `report` is given, so that a stuck event loop lets the leases lapse."""
 
-    def __init__(self, registries: Sequence[str], security: Security, worker: pb.Worker) -> None:
+    def __init__(
+        self, registries: Sequence[str], security: Security, worker: pb.Worker, later: bool = False
+    ) -> None:
+        """With `later`, the worker is not listed until `take` is called."""
         self._changed = threading.Condition()
         self._latest = worker
         self._reported_at = time.monotonic()
         self._complaints: dict[str, str] = {}
-        self._calls = RegistryCalls(registries, security, self._hold, self._complain)
+        self._granted: dict[str, tuple[RegistryServiceStub, str]] = {}  # and our address there
+        self._dial = partial(RegistryCalls, registries, security, self._hold, self._complain)
+        self._calls: RegistryCalls | None = None if later else self._dial()
+
+    def take(self) -> None:
+        self._calls = self._calls or self._dial()
 
     def report(
         self, state: "pb.WorkerState.ValueType", load: pb.Load, model: Model | None = None
@@ -45,8 +59,24 @@ class Leases:
                 self._latest, self._reported_at = worker, time.monotonic()
                 self._changed.notify_all()
 
+    def mark(self, stand_in: "pb.StandIn.ValueType") -> None:
+        worker = pb.Worker()
+        worker.CopyFrom(self._latest)
+        worker.stand_in, worker.report_number = stand_in, worker.report_number + 1
+        with self._changed:
+            self._latest = worker
+            self._changed.notify_all()
+
+    def retire(self) -> None:
+        """Blocks. Where a registry is away or too old, the names stay merely unavailable."""
+        names = names_of([self._latest])
+        for registry, address in list(self._granted.values()):
+            with suppress(grpc.RpcError, ValueError):  # the second from a closed channel
+                registry.Retire(pb.RetireRequest(addresses=[address], names=names), _RETIRE_SECONDS)
+
     def close(self) -> None:
-        self._calls.close()
+        if self._calls:
+            self._calls.close()
 
     def _hold(self, address: str, registry: RegistryServiceStub) -> None:
         ended, paced = threading.Event(), threading.Event()
@@ -56,8 +86,10 @@ class Leases:
                 if PACED_LEASE in lease.initial_metadata():
                     paced.set()
                 self._complaints.pop(address, None)
+                self._granted[address] = registry, granted.address
                 log.info("registered with %s as %s", address, granted.address)
         finally:
+            self._granted.pop(address, None)
             ended.set()
 
     def _reports(self, ended: threading.Event, paced: threading.Event) -> Iterator[pb.LeaseRequest]:

@@ -21,13 +21,14 @@ from tokenloom_service.process import OnReady, ServiceError, Shutdown
 from tokenloom_service.rpc.generate_service import GenerateService
 from tokenloom_service.rpc.server import RpcServer
 from tokenloom_service.settings import parse_registries
+from tokenloom_worker.host.departure import Departure
 from tokenloom_worker.host.host import Host
 from tokenloom_worker.host.lease import Leases
 from tokenloom_worker.host.monitor import WorkerMonitor
 from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.host.runtime import TICK_SECONDS, Runtime, SharesBlocks
 from tokenloom_worker.host.services import WorkerServices
-from tokenloom_worker.settings import WorkerSettings
+from tokenloom_worker.settings import JOIN_SIGNAL, WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,9 @@ async def run_worker(
         host.runtime.join(Peers(host.id, registries, security))
 
     shutdown = Shutdown()
+    departure = Departure(host, shutdown, settings.supervised)
     generate = GenerateService(host.start)
-    services = WorkerServices(host, shutdown.requested.set)
+    services = WorkerServices(host, departure.drain)
     generate_pb2_grpc.add_GenerateServiceServicer_to_server(generate, server.grpc)
     model_pb2_grpc.add_ModelServiceServicer_to_server(services, server.grpc)
     worker_pb2_grpc.add_WorkerServiceServicer_to_server(services, server.grpc)
@@ -62,17 +64,19 @@ async def run_worker(
         load=host.load(),
         version=__version__,
     )
-    leases = Leases(registries, security, listing)
+    leases = departure.leases = Leases(registries, security, listing, later=settings.supervised)
+    if settings.supervised:  # a reload lists its new workers only once all of them have loaded
+        asyncio.get_running_loop().add_signal_handler(JOIN_SIGNAL, leases.take)
     log.info("%s ready on %s", host.id, addresses.join(settings.host, server.port))
     on_ready({"port": server.port})
 
     async with asyncio.TaskGroup() as tasks:
         ticking = tasks.create_task(_keep_ticking(host, server, leases, shutdown))
-        await shutdown.requested.wait()
+        await departure.begun()
         log.info("leaving, with %d generations to hand over or finish", host.generations)
         host.draining = True
         generate.go_away("the worker is shutting down")
-        await shutdown.wait_until(
+        await departure.wait_until(
             lambda: generate.idle and not host.embed_calls, settings.grace_period
         )
         ticking.cancel()

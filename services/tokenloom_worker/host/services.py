@@ -1,6 +1,6 @@
 """The worker's unary RPCs."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from tokenloom.internal.reasons import Reason
@@ -19,7 +19,9 @@ from tokenloom_worker.host.runtime import Runtime, SharesBlocks
 
 
 class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceServicer):
-    def __init__(self, host: Host, drain: Callable[[], None]) -> None:
+    def __init__(
+        self, host: Host, drain: Callable[[DrainRequest], Awaitable[DrainResponse]]
+    ) -> None:
         self._host = host
         self._drain = drain
 
@@ -51,8 +53,7 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
             return response
 
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
-        self._drain()
-        return DrainResponse(generations=self._host.generations)
+        return await self._drain(request)
 
     async def StandBy(self, request: StandByRequest, context: Context) -> StandByResponse:
         async with reports_failures(context):
@@ -68,6 +69,7 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
         self, request: pb.TokenizeRequest | pb.DetokenizeRequest | EmbedRequest, context: Context
     ) -> Runtime:
         """Notes the caller, and finds the runtime that serves the request's model."""
+        self._host.calls += 1
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         current_caller.set(metadata.get(CALLER_METADATA, b"").decode(errors="replace"))
         runtime = self._host.runtime_for(request.model)

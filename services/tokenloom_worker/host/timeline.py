@@ -27,6 +27,10 @@ class Timeline:
         self.begun = False  # the generation has been in the batch, or has been updated
         self._prompt_tokens = self._cached_tokens = self._tokens = 0
 
+    @property
+    def answer_tokens(self) -> int:
+        return self._resumed_tokens + self._tokens
+
     def queued(self, prompt_tokens: int) -> None:
         self._prompt_tokens = prompt_tokens
         self._stages["queue"] = time.monotonic()

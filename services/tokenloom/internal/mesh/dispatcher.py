@@ -170,6 +170,8 @@ class Dispatcher:
             self._end(call, event)
             return
         call.refused_by.add(link.endpoint)
+        # Such a worker has a successor, whose listing may not have reached us yet.
+        call.interrupted |= bool(call.route.worker.stand_in or call.route.worker.superseded)
         if Recovery.AWAIT_ROOM in plan and call.accepted_here:  # the call had only waited there
             call.begin_again()
         elif Recovery.AWAIT_ROOM in plan and call.started:  # a full replica is not a lost replica

@@ -29,7 +29,7 @@ from tokenloom.internal.mesh.observer import CallObserver
 from tokenloom.internal.mesh.replicas import Replicas
 from tokenloom.internal.mesh.unary import UnaryCall
 from tokenloom.internal.reasons import Reason
-from tokenloom.internal.routing.directory import Directory, breadth
+from tokenloom.internal.routing.directory import Directory, breadth, is_leaving
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import CALLER_METADATA, current_caller, reply_is_streamed
@@ -48,7 +48,7 @@ from tokenloom.v1.model_pb2 import (
     TokenizeResponse,
 )
 from tokenloom.v1.model_pb2_grpc import ModelServiceStub
-from tokenloom.v1.registry_pb2 import WatchRequest, WatchResponse, Worker
+from tokenloom.v1.registry_pb2 import STAND_IN_FAILED, WatchRequest, WatchResponse, Worker
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 
 log = logging.getLogger("tokenloom")
@@ -95,17 +95,20 @@ class Mesh:
         """The workers that are reached directly, as they stand. Never waits."""
         with self._lock:
             workers = [r.worker for r in self._directory.routes if not r.gateway]
-            return WatchResponse(workers=workers, warming=not self._directory.settled)
+            warming, retired = not self._directory.settled, self._directory.retired
+            return WatchResponse(workers=workers, warming=warming, retired_names=retired)
 
     def can_serve(self, name: str | None = None) -> bool:
         """That model, or any."""
         with self._lock:
             usable = filter(self._replicas.usable, self._directory.routes)
-            return any(not name or name in m.names for r in usable for m in r.worker.models)
+            able = (r.worker for r in usable if r.worker.stand_in != STAND_IN_FAILED)
+            return any(not name or name in m.names for worker in able for m in worker.models)
 
-    def usable_workers(self) -> int:
+    def staying(self) -> set[str]:
+        """The addresses of the listed workers that are not leaving."""
         with self._lock:
-            return sum(map(self._replicas.usable, self._directory.routes))
+            return {r.worker.address for r in self._directory.routes if not is_leaving(r.worker)}
 
     def is_served(self, name: str) -> bool:
         """Never waits."""

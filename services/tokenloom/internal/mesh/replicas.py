@@ -42,7 +42,9 @@ class Replicas:
         tried = call.refused_by | call.failed_upstream
         routes = self.available(replicas) if silent_too else filter(self.usable, replicas)
         untried = {route: replicas[route] for route in routes if route.endpoint not in tried}
-        if not (suitable := call.suitable(untried, may_restart)):
+        # Whether a model that is not loaded can continue a call shows only once it is loaded.
+        stand_ins = [route for route in untried if may_restart and route.worker.stand_in]
+        if not (suitable := call.suitable(untried, may_restart) or stand_ins):
             if untried and call.last_error and call.better_begun_again:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)

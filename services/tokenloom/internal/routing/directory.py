@@ -1,6 +1,6 @@
 """Merges the registries' snapshots into one view of the workers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from tokenloom._errors import TokenloomError
@@ -8,7 +8,12 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc import failures
 from tokenloom.v1.model_pb2 import Model
-from tokenloom.v1.registry_pb2 import WatchResponse, Worker
+from tokenloom.v1.registry_pb2 import (
+    STAND_IN_FAILED,
+    WORKER_STATE_DRAINING,
+    WatchResponse,
+    Worker,
+)
 
 _REMEMBERED_NAMES = 4096
 
@@ -18,9 +23,18 @@ def breadth(model: Model) -> int:
     return len(model.capabilities)
 
 
+def is_leaving(worker: Worker) -> bool:
+    return worker.superseded or worker.state == WORKER_STATE_DRAINING
+
+
+def names_of(workers: Iterable[Worker]) -> set[str]:
+    return {name for worker in workers for model in worker.models for name in model.names}
+
+
 @dataclass
 class _Source:
     workers: dict[str, Worker] = field(default_factory=dict)
+    retired: frozenset[str] = frozenset()
     connected: bool = True
     warm: bool = False
     is_gateway: bool = False
@@ -29,6 +43,7 @@ class _Source:
 class Directory:
     def __init__(self) -> None:
         self.settled = False  # some registry has given a complete list
+        self.retired: frozenset[str] = frozenset()  # removed on purpose, and so unknown
         self._routes: dict[tuple[str, str], Route] = {}  # by worker id and gateway
         self._sources: dict[str, _Source] = {}
         self._errors: dict[str, TokenloomError] = {}
@@ -53,6 +68,7 @@ class Directory:
         source.workers = source.workers | listed if snapshot.warming else listed
         source.connected, source.warm = True, not snapshot.warming
         source.is_gateway = snapshot.from_gateway
+        source.retired = frozenset(snapshot.retired_names)
         self.settled |= source.warm
         self._errors.pop(address, None)
         self._merge()
@@ -87,7 +103,8 @@ class Directory:
 
     def models(self) -> list[Model]:
         by_name: dict[str, Model] = {}
-        served = (model for route in self.routes for model in route.worker.models)
+        listed = [(route, model) for route in self.routes for model in route.worker.models]
+        served = [m for r, m in self._current(listed) if r.worker.stand_in != STAND_IN_FAILED]
         for model in sorted(served, key=breadth, reverse=True):
             if model.names[0] not in by_name:
                 by_name[model.names[0]] = Model()
@@ -97,14 +114,17 @@ class Directory:
         return [by_name[name] for name in sorted(by_name)]
 
     def replicas(self, name: str) -> dict[Route, Model]:
-        """The workers that serve a model, at least one. An empty name means the only model."""
-        found = {
-            route: model
+        """The workers that serve a model, at least one.
+
+        An empty name means the only model, or the base of the only model's adapters.
+        """
+        listed = [
+            (route, model)
             for route in self.routes
-            for model in route.worker.models
+            for model in (route.worker.models if name else route.worker.models[:1])
             if not name or name in model.names
-        }
-        if not found:
+        ]
+        if not (found := dict(self._current(listed, name))):
             raise self._missing(name)
         main_names = {model.names[0] for model in found.values()}
         if len(main_names) == 1 or len({m.model_fingerprint for m in found.values()}) == 1:
@@ -114,10 +134,27 @@ class Directory:
         problem = f"{failures.quoted(name)} is ambiguous" if name else "is required"
         raise failures.invalid("model", f"{problem}; name one of: {', '.join(sorted(main_names))}")
 
+    def _current(
+        self, listed: list[tuple[Route, Model]], name: str = ""
+    ) -> list[tuple[Route, Model]]:
+        """Leaves out what has been replaced or removed: under `name`, or else under any name."""
+        if not any(route.worker.stand_in or is_leaving(route.worker) for route, _ in listed):
+            return listed
+        staying = [(route, model) for route, model in listed if not is_leaving(route.worker)]
+        loaded = {model.names[0] for route, model in staying if not route.worker.stand_in}
+        taken = self.retired.union(*(model.names for _, model in staying))
+
+        def is_current(route: Route, model: Model) -> bool:
+            if is_leaving(route.worker):
+                return taken.isdisjoint([name] if name else model.names)
+            return not (route.worker.stand_in and model.names[0] in loaded)
+
+        return [entry for entry in listed if is_current(*entry)]
+
     def _missing(self, name: str) -> TokenloomError:
         if not self.heard:
             return self.unreachable()
-        if not self.routes:
+        if not (self.routes or name in self.retired):
             return Reason.NO_WORKERS.error("no worker is registered")
         if name in self._names_seen:  # not NOT_FOUND: its worker is probably restarting
             return Reason.NO_WORKERS.error(f"no worker serves {name} at the moment")
@@ -135,7 +172,7 @@ class Directory:
                     newest[key] = worker
         direct = (route.worker for route in self.routes if not route.gateway)
         if excused := [worker for worker in direct if worker.id in self._pausing]:
-            served = {name for w in newest.values() for model in w.models for name in model.names}
+            served = names_of(newest.values())
             for worker in excused:
                 if any(model.names[0] not in served for model in worker.models):
                     newest[worker.id, ""] = worker
@@ -145,6 +182,11 @@ class Directory:
             for (id_, gateway), worker in newest.items()
             if not gateway or (id_, "") not in newest
         }
+        self.retired = frozenset().union(*(source.retired for source in self._sources.values()))
+        if self.retired:  # another registry may have missed a name's return
+            self.retired -= names_of(w for w in newest.values() if not is_leaving(w))
+            for name in self.retired:
+                self._names_seen.pop(name, None)
 
     def _route(self, worker: Worker, gateway: str) -> Route:
         route = self._routes.get((worker.id, gateway))
@@ -156,4 +198,6 @@ class Directory:
                 del self._names_seen[next(iter(self._names_seen))]
         elif route.worker.report_number != worker.report_number:
             route.take_report(worker)
+        elif worker.superseded:  # the registry sets it between reports
+            route.worker = worker
         return route
