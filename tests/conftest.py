@@ -23,6 +23,8 @@ WorkerSettings.__init__.__kwdefaults__["weight_cache_gb"] = 0
 # Nor do stored responses belong in the user's database.
 _data_home = tempfile.TemporaryDirectory()
 os.environ["XDG_DATA_HOME"] = _data_home.name
+# `tokenloom reload` must not find a `serve` of the user's.
+os.environ["XDG_RUNTIME_DIR"] = _data_home.name
 # Several tests share the cores, so the threads of torch and NumPy must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

@@ -5,13 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from tokenloom import ChatOptions, TokenloomError, __version__
 from tokenloom_cli.bench.settings import LOCAL_GATEWAY, BenchSettings
-from tokenloom_cli.compat import fastchat, tgi
+from tokenloom_cli.compat import fastchat, tgi, vllm
+from tokenloom_cli.config.settings import Joining, Scaling
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.options import build, flag, given_as_flags, with_options
 from tokenloom_cli.processes.service import require_torch, run_service
@@ -55,25 +57,50 @@ def main(
 
 
 @app.command()
-@with_options(GatewaySettings, WorkerSettings, StoreSettings, without=Scope.SET_BY_SERVE)
+@with_options(
+    Scaling, GatewaySettings, Joining, WorkerSettings, StoreSettings, without=Scope.SET_BY_SERVE
+)
 def serve(
+    context: typer.Context,
     models: Annotated[
         list[str] | None,
         typer.Argument(help=f"Hub ids, folders or GGUF files. Default: {DEFAULT_MODEL}"),
     ] = None,
-    workers: Annotated[int, flag("workers", help="Replicas of each model.", min=1)] = 1,
+    config: Annotated[
+        Path | None,
+        flag(
+            "config", help="Options and models, as YAML. SIGHUP applies it again.", metavar="FILE"
+        ),
+    ] = None,
     lora_adapters: Annotated[str, flag("lora_adapters", hidden=True)] = "",
     **values: Any,
 ) -> None:
     """Run a registry, workers, a store and a gateway, and restart any that crashes."""
-    from tokenloom_cli.serve import check_upstream_use, serve
+    from tokenloom_cli.config.plan import Invocation
+    from tokenloom_cli.serve import serve
+
+    sources = {name: context.get_parameter_source(name) for name in values}
+    given = {name for name, source in sources.items() if source and "DEFAULT" not in source.name}
+    if lora_adapters:
+        values["adapters"] = ",".join(filter(None, (values["adapters"], lora_adapters)))
+        given.add("adapters")
+    with _reporting_errors():
+        serve(Invocation(models or [], values, given, config and config.expanduser().absolute()))
+
+
+@app.command()
+def reload(
+    config: Annotated[
+        Path | None,
+        flag("config", help="If several are running: the one with this file.", metavar="FILE"),
+    ] = None,
+    pid: Annotated[int | None, flag("pid", help="Or the one with this process id.")] = None,
+) -> None:
+    """Make a running `serve` apply its config file again, and load model files that changed."""
+    from tokenloom_cli.fleet.control import reload
 
     with _reporting_errors():
-        # Read here, because typer would split a path at its spaces.
-        named = models or [name for name in [os.environ.get("TOKENLOOM_MODEL")] if name]
-        if values["upstream"] is not None:
-            check_upstream_use(named, workers, lora_adapters, values["tokenizer"])
-        serve(named or [DEFAULT_MODEL], workers, values, lora_adapters)
+        reload(config and config.expanduser(), pid)
 
 
 @app.command()
@@ -141,14 +168,27 @@ def status(
 @app.command()
 @with_options(ConnectionSettings)
 def drain(
-    worker: Annotated[str, typer.Argument(help="A worker's id or HOST:PORT, as status shows.")],
+    worker: Annotated[
+        str, typer.Argument(help="A worker's id or HOST:PORT, as status shows, or a model's name.")
+    ],
+    wait: Annotated[
+        bool | None,
+        typer.Option(
+            "--wait/--no-wait",
+            help="Also wait until `serve` has replaced it, or return at once. "
+            "Default: wait until it has left.",
+            envvar="TOKENLOOM_WAIT",
+            show_envvar=False,
+            show_default=False,
+        ),
+    ] = None,
     **values: Any,
 ) -> None:
-    """Make a worker hand its generations over and exit."""
+    """Make a worker, or all of a model's, hand generations over or finish them, and exit."""
     from tokenloom_cli.drain import drain
 
     with _reporting_errors():
-        drain(worker, build(ConnectionSettings, values))
+        drain(worker, build(ConnectionSettings, values), wait)
 
 
 @app.command()
@@ -227,7 +267,7 @@ def bench(
 
 
 def run() -> None:
-    """The `tokenloom` program. Command lines of TGI and FastChat become our own first."""
+    """The `tokenloom` program. Command lines of TGI, vLLM and FastChat become our own first."""
     command, arguments = "".join(sys.argv[1:2]), sys.argv[2:]
     try:
         if command == "serve":
@@ -239,7 +279,10 @@ def run() -> None:
                 for flag in o.opts
                 if flag[0] == "-"
             }
-            translation = tgi.translate(arguments, os.environ, valued)
+            first = vllm.translate(arguments, valued)
+            translation = tgi.translate(first.arguments[1:], os.environ, valued)
+            translation.notes += first.notes
+            translation.environment |= first.environment
         elif command in fastchat.PROGRAMS or command in fastchat.INSTEAD:
             translation = fastchat.translate(command, arguments)
         else:

@@ -1,207 +1,121 @@
 """`tokenloom serve`: a whole mesh on this machine."""
 
-import json
+import asyncio
 import logging
-import secrets
-import shlex
+import os
 import signal
-import socket
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from tokenloom.internal.rpc import addresses
+from tokenloom_cli.config.plan import Invocation, Plan
+from tokenloom_cli.fleet import control
+from tokenloom_cli.fleet.fleet import Fleet
+from tokenloom_cli.fleet.ready import ready_message
+from tokenloom_cli.fleet.reloads import Reloads
+from tokenloom_cli.fleet.roster import Roster, until
 from tokenloom_cli.options import build
+from tokenloom_cli.processes.local_mesh import start_registry, start_store, storage_of
 from tokenloom_cli.processes.metrics_folder import shared_metrics
-from tokenloom_cli.processes.service import configure_logging, require_torch
-from tokenloom_cli.processes.supervisor import Child, Supervisor
+from tokenloom_cli.processes.service import configure_logging
+from tokenloom_cli.processes.supervisor import POLL_SECONDS, Supervisor
 from tokenloom_gateway.server.listeners import warn_of_a_callers_key
 from tokenloom_gateway.settings import GatewaySettings
-from tokenloom_registry.settings import RegistrySettings
-from tokenloom_service.process import ServiceError
+from tokenloom_service.open_files import raise_file_limit
+from tokenloom_service.process import ServiceError, Shutdown
 from tokenloom_service.settings import Traced
-from tokenloom_store.database.location import SqliteFile, locate
-from tokenloom_store.settings import StoreSettings
-from tokenloom_worker.settings import NO_TOKENIZER, WorkerSettings
 
 log = logging.getLogger(__name__)
 
-# --host and the ports are the gateway's. The rest of the mesh stays on loopback.
-_INTERNAL = {"host": "127.0.0.1", "port": 0, "metrics_port": None}
 
-
-class _Terminated(BaseException):
-    pass
-
-
-def serve(
-    models: Sequence[str], replicas: int, values: Mapping[str, Any], adapters: str = ""
-) -> None:
-    monitoring = build(Traced, values)
-    configure_logging("serve", monitoring)
-    monitoring.collector()
-    warn_of_a_callers_key(build(GatewaySettings, values))  # children inherit none of our variables
+def serve(invocation: Invocation) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
+    plan = invocation.plan()
+    configure_logging("serve", monitoring := build(Traced, plan.values))
+    logging.getLogger("tokenloom_worker.host.lease").setLevel(logging.WARNING)  # of the stand-ins
+    for note in filter(None, (each.note for each in plan.deployments)):
+        log.info("note: %s", note)
+    warn_of_a_callers_key(build(GatewaySettings, plan.values))  # children inherit no variable
+    raise_file_limit()
     # The gateway's metrics then include the registry's and the workers'.
     with nullcontext() if monitoring.metrics_port is None else shared_metrics():
-        _supervise(models, replicas, values, adapters)
+        asyncio.run(_supervise(invocation, plan))
 
 
-def check_upstream_use(
-    models: Sequence[str], replicas: int, adapters: str, tokenizer: str | None
-) -> None:
-    if not models:
-        raise ServiceError("--upstream needs MODEL, the name that the model has there")
-    if replicas > 1:
-        raise ServiceError(
-            "--workers cannot be used with --upstream: they would all share that one server. For "
-            "replicas, run a registry, a gateway, and `tokenloom worker` for each server."
-        )
-    if adapters:
-        raise ServiceError("--lora-adapters cannot be used with --upstream: give each as a MODEL")
-    if len(models) > 1 and tokenizer not in (None, "", NO_TOKENIZER):
-        raise ServiceError("--tokenizer suits one MODEL: run one `tokenloom worker` for each")
+async def _supervise(invocation: Invocation, plan: Plan) -> None:
+    shutdown, supervisor = Shutdown(), Supervisor()
+    async with AsyncExitStack() as cleanup:
+        cleanup.callback(supervisor.stop)
+        mesh = _Mesh(supervisor, plan)
+        cleanup.push_async_callback(mesh.roster.close)
+        cleanup.callback(mesh.fleet.stop)
+        reloads = Reloads(invocation, mesh.fleet, mesh.gateway_settings.default_model)
+        _reload_on_sighup(reloads, shutdown)
+        await cleanup.enter_async_context(control.listening(invocation.config, reloads.begin))
+        cleanup.push_async_callback(reloads.close)
+        starting = asyncio.create_task(mesh.start())
+        cleanup.callback(starting.cancel)
+
+        while not shutdown.requested.is_set():
+            mesh.tend()
+            if starting.done():
+                starting.result()
+                reloads.started.set()
+            await asyncio.sleep(POLL_SECONDS)
+        starting.cancel()
+        await reloads.close()
+        # The gateway finishes its open requests, while the others are kept up for it.
+        if (gateway := mesh.roster.gateway) and not shutdown.hurried:
+            supervisor.leave_untended(gateway)
+            gateway.process.terminate()
+            while gateway.process.poll() is None and not shutdown.hurried:
+                mesh.tend()
+                await asyncio.sleep(POLL_SECONDS)
 
 
-def _supervise(
-    models: Sequence[str], replicas: int, values: Mapping[str, Any], adapters: str
-) -> None:
-    supervisor, gateway, storage = Supervisor(), None, _storage(values)
-    signal.signal(signal.SIGTERM, _raise_terminated)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would ignore it
-    try:
-        try:
-            registry, workers = start_workers(supervisor, models, replicas, values, adapters)
-            settings = build(GatewaySettings, values, registry=registry)
-            children = [*workers]
-            if storage:
-                children.append(store := _start_store(supervisor, storage, registry))
-                address = f"127.0.0.1:{store.settings.port}"
-                settings = replace(settings, store=address, store_token=store.settings.store_token)
-            if adapters and not settings.default_model:
-                settings = replace(settings, default_model=workers[0].settings.names()[0])
-            gateway = supervisor.start(["gateway"], settings)
-            supervisor.tend_until(lambda: gateway.ports and all(c.ports for c in children))
-            supervisor.tend_until(lambda: gateway.workers >= len(workers))
-            print(_ready_message(gateway, workers, storage), flush=True)
-            supervisor.tend_until(lambda: False)
-        except _Terminated:
-            if gateway:
-                supervisor.drain(gateway)
-    except (KeyboardInterrupt, _Terminated):
-        pass
-    finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        supervisor.stop()
+class _Mesh:
+    def __init__(self, supervisor: Supervisor, plan: Plan) -> None:
+        self._supervisor, self._plan = supervisor, plan
+        self._storage = storage_of(plan.values)
+        self._registry, self._address = start_registry(supervisor, plan.values)
+        settings = build(GatewaySettings, plan.values, registry=self._address)
+        default_model = settings.default_model or plan.default_model
+        self.gateway_settings = replace(settings, default_model=default_model)
+        self.roster = Roster(supervisor, self._address, settings.security())
+        self.fleet = Fleet(self.roster)
+
+    def tend(self) -> None:
+        self._supervisor.tend()
+        self.fleet.tend()
+
+    async def start(self) -> None:
+        self.fleet.start(self._plan.deployments)
+        await until(lambda: self._registry.ports)
+        settings, children = self.gateway_settings, []
+        if self._storage:
+            children.append(store := start_store(self._supervisor, self._storage, self._address))
+            address = f"127.0.0.1:{store.settings.port}"
+            settings = replace(settings, store=address, store_token=store.settings.store_token)
+        gateway = self.roster.gateway = self._supervisor.start(["gateway"], settings)
+        models = self.fleet.models.values()
+
+        def is_ready() -> bool:
+            if models and all(served.failure for served in models):
+                raise ServiceError("\n".join(served.failure for served in models))
+            listening = all(child.ports for child in (gateway, *children))
+            return listening and all(served.settled for served in models)
+
+        await until(is_ready)
+        print(ready_message(gateway, models, self._storage, self._registry.settings), flush=True)
 
 
-def start_workers(
-    supervisor: Supervisor,
-    models: Sequence[str],
-    replicas: int,
-    values: Mapping[str, Any],
-    adapters: str = "",
-) -> tuple[str, list[Child]]:
-    """Starts a registry and the workers. Returns the registry's address, and the workers."""
-    if values.get("upstream") is None:
-        require_torch()
-    served = [build(WorkerSettings, values, model=model) for model in models]
-    served += [_adapter(entry, served[0]) for entry in adapters.split(",") if entry.strip()]
-    _check_names(served)
-    own = _INTERNAL | {"port": (port := _reserve_port())}
-    registry = supervisor.start(["registry"], build(RegistrySettings, values, **own))
-    if values.get("upstream") is not None:  # any other worker takes far longer than the registry
-        supervisor.tend_until(lambda: registry.ports)
-    address = f"127.0.0.1:{port}"
-    shared: dict[str, Any] = {
-        **_INTERNAL,
-        "registry": address,
-        "neighbours": len(served) * replicas,
-    }
-    workers = [
-        supervisor.start(
-            ["worker", "--", one.model], replace(one, place=place, **shared), keep_ports=False
-        )
-        for place, one in enumerate(one for one in served for _ in range(replicas))
-    ]
-    supervisor.tend_until(lambda: registry.ports)
-    return address, workers
+def _reload_on_sighup(reloads: Reloads, shutdown: Shutdown) -> None:
+    """A terminal that closes sends SIGHUP too, and `serve` must not outlive it unseen."""
+    terminals = list(filter(os.isatty, range(3)))
 
+    def on_sighup() -> None:
+        if all(map(os.isatty, terminals)):
+            reloads.begin()
+        else:
+            shutdown.hurry()
 
-def _storage(values: Mapping[str, Any]) -> StoreSettings | None:
-    settings = build(StoreSettings, values, **_INTERNAL)
-    if settings.stores_nothing:
-        return None
-    settings.retention_seconds()
-    try:
-        if isinstance(location := locate(settings.database), SqliteFile):
-            location.create()
-    except OSError as error:
-        if settings.database:
-            raise ServiceError(f"--database {location}: {error.strerror}") from error
-        # Nobody asked for that file, so a read-only home must not keep a model from serving.
-        log.warning("storing nothing: %s: %s. See --database", location, error.strerror)
-        return None
-    return settings
-
-
-def _start_store(supervisor: Supervisor, settings: StoreSettings, registry: str) -> Child:
-    # Any user of this machine can reach loopback, so the store demands a secret of its own.
-    own = replace(settings, store_token=secrets.token_urlsafe(), port=_reserve_port())
-    return supervisor.start(["store"], replace(own, registry=registry))
-
-
-def _reserve_port() -> int:
-    """Leaves a free port in TIME_WAIT, where only a server that asks for it by number gets it."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = server.getsockname()
-        with socket.create_connection(address):
-            server.accept()[0].close()
-    return int(address[1])
-
-
-def _adapter(entry: str, base: WorkerSettings) -> WorkerSettings:
-    """`entry` is [NAME=]MODEL[@REVISION]."""
-    name, _, place = entry.strip().rpartition("=")
-    model, _, revision = (place, "", "") if Path(place).is_dir() else place.partition("@")
-    base_model = f"{base.model}@{base.revision}" if base.revision else base.model
-    return replace(
-        base, model=model, name=name or None, revision=revision or None, base_model=base_model
-    )
-
-
-def _check_names(models: Sequence[WorkerSettings]) -> None:
-    for name, count in Counter(settings.names()[0] for settings in models).items():
-        if count > 1:
-            raise ServiceError(
-                f"{count} models would be named {name}. --name suits a single MODEL, "
-                "and --workers sets the number of replicas."
-            )
-
-
-def _ready_message(gateway: Child, workers: Sequence[Child], storage: StoreSettings | None) -> str:
-    settings: GatewaySettings = gateway.settings
-    http = addresses.local_address(settings.host, gateway.ports["port"])
-    url = f"{'https' if settings.tls_cert else 'http'}://{http}/v1"
-    names = list(dict.fromkeys(worker.settings.names()[0] for worker in workers))
-    message = {"role": "user", "content": "Why is the sky blue?"}
-    body = json.dumps({"model": names[0], "messages": [message], "max_tokens": 100})
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.demands_key else ""
-    grpc = addresses.local_address(settings.host, gateway.ports["grpc_port"])
-    stored = "Nothing is stored"
-    if storage:
-        location = locate(storage.database)
-        stored = f"Responses, files and batches are kept for {storage.retention} in {location}"
-    return (
-        f"\ntokenloom is ready at {url} (gRPC at {grpc}), serving {', '.join(names)}\n\n"
-        f"  curl {shlex.quote(f'{url}/chat/completions')}{key} -d {shlex.quote(body)}\n\n"
-        f"A browser can watch it and chat at {url.removesuffix('v1')}ui\n"
-        f"{stored}\n"
-    )
-
-
-def _raise_terminated(*_: object) -> None:
-    raise _Terminated
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_sighup)

@@ -10,9 +10,9 @@ from tokenloom import Client, TokenloomError
 from tokenloom.internal.rpc.transport import LOCAL_MESH
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.options import given_as_flags
+from tokenloom_cli.processes.local_mesh import start_one_worker
 from tokenloom_cli.processes.service import configure_logging
 from tokenloom_cli.processes.supervisor import Supervisor
-from tokenloom_cli.serve import start_workers
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import Scope, option_names
 from tokenloom_worker.settings import DEFAULT_MODEL, WorkerSettings
@@ -37,8 +37,8 @@ def connect_or_start(
     tending = threading.Thread(target=supervisor.tend_until, args=(done.is_set,))
     try:
         values = {**worker_values, "no_request_log": True}  # it shares the terminal
-        registry, workers = start_workers(supervisor, [model or DEFAULT_MODEL], 1, values)
-        supervisor.tend_until(lambda: workers[0].ports)
+        registry, worker = start_one_worker(supervisor, model or DEFAULT_MODEL, values)
+        supervisor.tend_until(lambda: worker.ports)
         with Client(registry) as client:
             supervisor.tend_until(client.workers)
             tending.start()

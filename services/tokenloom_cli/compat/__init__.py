@@ -1,1 +1,1 @@
-"""Turns the command lines of TGI and FastChat into our own. Nothing else knows of their flags."""
+"""Turns command lines of TGI, vLLM and FastChat into our own. Nothing else knows their flags."""

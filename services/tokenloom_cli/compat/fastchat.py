@@ -1,6 +1,5 @@
 """The programs of `python -m fastchat.serve`, as commands."""
 
-import json
 import os
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -44,12 +43,6 @@ def _ssl(translation: Translation, flag: str, _: str) -> None:
         if not os.environ.get(variable):
             raise ServiceError(f"{flag} needs {variable}")
         translation.options[option] = os.environ[variable]
-
-
-def _origins(array: str) -> str:
-    if not isinstance(origins := json.loads(array), list):
-        raise ValueError("it must be a JSON array")
-    return ",".join(origins)
 
 
 _SERVER = {
@@ -102,7 +95,7 @@ _API_SERVER = {
     "--ssl": Rule(_ssl, switch=True),
     "--controller-address": becomes("registry", _controller),
     "--api-keys": becomes("api_keys"),
-    "--allowed-origins": becomes("cors_origins", _origins),
+    "--allowed-origins": becomes("cors_origins", rules.json_list),
     "--allowed-methods": pointless("allowed origins may use every route"),
     "--allowed-headers": pointless("allowed origins may send any header"),
     "--allow-credentials": refused("cookies are not used; send a key", switch=True),

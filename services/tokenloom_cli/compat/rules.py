@@ -1,6 +1,7 @@
 """What can become of another tool's flag: it is mapped, noted as pointless, or refused."""
 
 import argparse
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -29,6 +30,8 @@ class Translation:
         return [self.command, *flags, *self.rest, *model]
 
 
+SEPARATOR = "\0"  # which no argument can hold
+
 # Takes the flag as it was spelt, and its value.
 Apply = Callable[[Translation, str, str], object]
 
@@ -38,6 +41,7 @@ class Rule:
     apply: Apply
     switch: bool = False  # it takes no value
     repeats: bool = False  # its values are joined with commas
+    several: bool = False  # it takes every value up to the next flag, joined with SEPARATOR
 
 
 def becomes(option: str, convert: Callable[[str], Any] = str, **details: bool) -> Rule:
@@ -57,6 +61,13 @@ def refused(why: str, unless: Sequence[str] = (), switch: bool = False) -> Rule:
             raise ServiceError(f"{flag}{'' if switch else f' {value}'} is not supported: {why}")
 
     return Rule(apply, switch)
+
+
+def json_list(array: str) -> str:
+    """Its items, joined with commas."""
+    if not isinstance(items := json.loads(array), list):
+        raise ValueError("it must be a JSON array")
+    return ",".join(items)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,11 +94,19 @@ def parse(
         how: dict[str, Any] = {"action": "append"}
         if rule.switch:
             how = {"action": "append_const", "const": "true"}
+        elif rule.several:
+            how = {"action": "extend", "nargs": "+"}
         parser.add_argument(*spellings.split(), dest=spellings, **how)
     found, rest = parser.parse_known_args(theirs)
     rest += arguments[end:]
     given = {key: values for key, values in vars(found).items() if values}
-    return {key: ",".join(v) if rules[key].repeats else v[-1] for key, v in given.items()}, rest
+    return {key: _joined(rules[key], values) for key, values in given.items()}, rest
+
+
+def _joined(rule: Rule, values: list[str]) -> str:
+    if rule.several:
+        return SEPARATOR.join(values)
+    return ",".join(values) if rule.repeats else values[-1]
 
 
 def apply_all(rules: Mapping[str, Rule], given: Mapping[str, str], to: Translation) -> Translation:
@@ -96,5 +115,6 @@ def apply_all(rules: Mapping[str, Rule], given: Mapping[str, str], to: Translati
         try:
             rules[key].apply(to, flag, value)
         except (ValueError, TypeError) as error:
-            raise ServiceError(f"{flag} cannot be {value!r}: {error}") from error
+            shown = value.replace(SEPARATOR, " ")
+            raise ServiceError(f"{flag} cannot be {shown!r}: {error}") from error
     return to

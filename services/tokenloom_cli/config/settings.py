@@ -1,0 +1,38 @@
+"""The options that only `serve` has. This module stays light, for `--help`."""
+
+import re
+from dataclasses import dataclass
+
+from tokenloom_service.process import ServiceError
+from tokenloom_service.settings import option, port_option
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = r"(\d{1,9}(?:\.\d+)?) *(|s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?)"
+_NEVER = ("", "never", "none", "no", "off", "false")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaling:
+    """How many workers a model has, and when."""
+
+    workers: int = option(1, "Replicas of each model.", min=1)
+    idle_timeout: str | None = option(
+        None,
+        "Load a model only when it is asked for, and unload it once unused for, say, 90 or 10m.",
+        metavar="TIME",
+    )
+
+    def idle_seconds(self) -> float | None:
+        if (text := (self.idle_timeout or "").strip().lower()) in _NEVER:
+            return None
+        if not (match := re.fullmatch(_DURATION, text)):
+            raise ServiceError("--idle-timeout must be seconds, a time such as 10m or 2h, or off")
+        return float(match[1]) * _UNIT_SECONDS[match[2][:1] or "s"] or None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joining:
+    """Where the registry listens, for workers that `serve` did not start."""
+
+    registry_host: str = option("127.0.0.1", "The address at which further workers can join.")
+    registry_port: int = port_option(0, "The port at which they can.", "SERVE_REGISTRY")
