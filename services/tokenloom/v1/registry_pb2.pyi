@@ -110,7 +110,9 @@ class Worker(_message.Message):
     superseded: _builtins.bool
     """It is about to leave. Send it only calls for names that no other worker serves."""
     @_builtins.property
-    def models(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]: ...
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Model]:
+        """The base comes before its adapters."""
+
     @_builtins.property
     def load(self) -> Global___Load: ...
     def __init__(
@@ -150,6 +152,7 @@ class Load(_message.Message):
     RECENT_PREFIXES_FIELD_NUMBER: _builtins.int
     STANDBY_FOR_FIELD_NUMBER: _builtins.int
     CACHE_TOKENS_COPIED_FIELD_NUMBER: _builtins.int
+    LOADED_ADAPTERS_FIELD_NUMBER: _builtins.int
     CALLS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Generations in the batch."""
@@ -179,6 +182,10 @@ class Load(_message.Message):
     def standby_for(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Checksums of other workers' generations whose contexts it holds. A routing hint, as above."""
 
+    @_builtins.property
+    def loaded_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Checksums of the adapters that are in memory. A routing hint, as above."""
+
     def __init__(
         self,
         *,
@@ -192,11 +199,12 @@ class Load(_message.Message):
         recent_prefixes: _abc.Iterable[_builtins.int] | None = ...,
         standby_for: _abc.Iterable[_builtins.int] | None = ...,
         cache_tokens_copied: _builtins.int = ...,
+        loaded_adapters: _abc.Iterable[_builtins.int] | None = ...,
         calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "calls", b"calls", "generated_tokens", b"generated_tokens", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_tokens", b"cache_tokens", "cache_tokens_copied", b"cache_tokens_copied", "cache_tokens_used", b"cache_tokens_used", "calls", b"calls", "generated_tokens", b"generated_tokens", "loaded_adapters", b"loaded_adapters", "max_running", b"max_running", "paused", b"paused", "recent_prefixes", b"recent_prefixes", "running", b"running", "standby_for", b"standby_for", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

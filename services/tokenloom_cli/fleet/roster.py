@@ -66,6 +66,8 @@ class Roster:
             Model(names=names, context_length=settings.max_model_len or 0)
             for names in deployment.models
         ]
+        for model in unknown[1:]:
+            model.parent = deployment.name
         for model in unknown:
             model.load_time.GetCurrentTime()
         each = (settings.max_running or CPU_MAX_RUNNING) + settings.max_waiting

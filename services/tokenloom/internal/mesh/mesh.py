@@ -102,8 +102,8 @@ class Mesh:
         """That model, or any."""
         with self._lock:
             usable = filter(self._replicas.usable, self._directory.routes)
-            able = (r.worker for r in usable if r.worker.stand_in != STAND_IN_FAILED)
-            return any(not name or name in m.names for worker in able for m in worker.models)
+            able = (route for route in usable if route.worker.stand_in != STAND_IN_FAILED)
+            return any(route.models_named(name or "") for route in able)
 
     def staying(self) -> set[str]:
         """The addresses of the listed workers that are not leaving."""
@@ -113,7 +113,7 @@ class Mesh:
     def is_served(self, name: str) -> bool:
         """Never waits."""
         with self._lock:
-            return any(name in m.names for r in self._directory.routes for m in r.worker.models)
+            return any(name in route.names for route in self._directory.routes)
 
     def await_settled(self) -> None:
         """Waits until the list of workers is complete."""

@@ -114,16 +114,8 @@ class Directory:
         return [by_name[name] for name in sorted(by_name)]
 
     def replicas(self, name: str) -> dict[Route, Model]:
-        """The workers that serve a model, at least one.
-
-        An empty name means the only model, or the base of the only model's adapters.
-        """
-        listed = [
-            (route, model)
-            for route in self.routes
-            for model in (route.worker.models if name else route.worker.models[:1])
-            if not name or name in model.names
-        ]
+        """The workers that serve a model, at least one. An empty name means the only model."""
+        listed = [(route, model) for route in self.routes for model in route.models_named(name)]
         if not (found := dict(self._current(listed, name))):
             raise self._missing(name)
         main_names = {model.names[0] for model in found.values()}
@@ -184,7 +176,8 @@ class Directory:
         }
         self.retired = frozenset().union(*(source.retired for source in self._sources.values()))
         if self.retired:  # another registry may have missed a name's return
-            self.retired -= names_of(w for w in newest.values() if not is_leaving(w))
+            staying = (route.names for route in self.routes if not is_leaving(route.worker))
+            self.retired = self.retired.difference(*staying)
             for name in self.retired:
                 self._names_seen.pop(name, None)
 
