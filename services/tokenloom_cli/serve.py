@@ -59,7 +59,6 @@ async def _supervise(invocation: Invocation, plan: Plan) -> None:
             mesh.tend()
             if starting.done():
                 starting.result()
-                reloads.started.set()
             await asyncio.sleep(POLL_SECONDS)
         starting.cancel()
         await reloads.close()
@@ -74,7 +73,7 @@ async def _supervise(invocation: Invocation, plan: Plan) -> None:
 
 class _Mesh:
     def __init__(self, supervisor: Supervisor, plan: Plan) -> None:
-        self._supervisor, self._plan = supervisor, plan
+        self._supervisor = supervisor
         self._storage = storage_of(plan.values)
         self._registry, self._address = start_registry(supervisor, plan.values)
         settings = build(GatewaySettings, plan.values, registry=self._address)
@@ -82,13 +81,13 @@ class _Mesh:
         self.gateway_settings = replace(settings, default_model=default_model)
         self.roster = Roster(supervisor, self._address, settings.security())
         self.fleet = Fleet(self.roster)
+        self.fleet.start(plan.deployments)
 
     def tend(self) -> None:
         self._supervisor.tend()
         self.fleet.tend()
 
     async def start(self) -> None:
-        self.fleet.start(self._plan.deployments)
         await until(lambda: self._registry.ports)
         settings, children = self.gateway_settings, []
         if self._storage:
@@ -96,15 +95,16 @@ class _Mesh:
             address = f"127.0.0.1:{store.settings.port}"
             settings = replace(settings, store=address, store_token=store.settings.store_token)
         gateway = self.roster.gateway = self._supervisor.start(["gateway"], settings)
-        models = self.fleet.models.values()
 
         def is_ready() -> bool:
+            models = self.fleet.models.values()  # a reload may replace them meanwhile
             if models and all(served.failure for served in models):
                 raise ServiceError("\n".join(served.failure for served in models))
             listening = all(child.ports for child in (gateway, *children))
             return listening and all(served.settled for served in models)
 
         await until(is_ready)
+        models = self.fleet.models.values()
         print(ready_message(gateway, models, self._storage, self._registry.settings), flush=True)
 
 

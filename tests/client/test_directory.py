@@ -1,6 +1,10 @@
+import pytest
+
+from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.directory import Directory
-from tokenloom.v1.registry_pb2 import WatchResponse, Worker
+from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.registry_pb2 import STAND_IN_IDLE, WatchResponse, Worker
 
 LOST = Reason.UNREACHABLE.error("gone")
 
@@ -55,3 +59,47 @@ def test_a_worker_is_dialled_directly_unless_only_a_gateway_knows_it():
         ("a", "a:1"),
         ("b", "gateway:1"),
     ]
+
+
+def serving(id_, *names, **fields):
+    model = Model(names=names, model_fingerprint=id_)
+    return Worker(id=id_, address=f"{id_}:1", models=[model], **fields)
+
+
+def outcome(directory, name):
+    try:
+        return [route.worker.id for route in directory.replicas(name)]
+    except TokenloomError as error:
+        return error.reason
+
+
+def test_a_retired_name_is_unknown_for_good_and_a_crashed_one_is_unavailable():
+    directory, kept = Directory(), serving("k", "kept")
+    workers = [kept, serving("g", "gone"), serving("c", "crashed")]
+    directory.take_snapshot("r", WatchResponse(workers=workers))
+
+    leaving = serving("g", "gone", superseded=True)
+    directory.take_snapshot("r", WatchResponse(workers=[kept, leaving], retired_names=["gone"]))
+    assert [outcome(directory, n) for n in ("gone", "crashed", "")] == [
+        *("model_not_found", "no_workers", ["k"])
+    ]
+    directory.take_snapshot("r", WatchResponse(workers=[kept]))  # the registry has restarted
+    assert outcome(directory, "gone") == "model_not_found"
+    directory.take_snapshot("stale", WatchResponse(retired_names=["kept"]))
+    assert outcome(directory, "kept") == ["k"]
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [
+        ([serving("old", "v1", "chat", superseded=True)], ["old"]),
+        ([serving("old", "v1", "chat", superseded=True), serving("new", "v2", "chat")], ["new"]),
+        ([serving("idle", "chat", stand_in=STAND_IN_IDLE), serving("real", "chat")], ["real"]),
+        ([serving("idle", "chat", stand_in=STAND_IN_IDLE), serving("b", "b", "chat")], ["idle"]),
+    ],
+)
+def test_a_name_leads_to_the_workers_that_have_taken_it_over(workers, expected):
+    directory = Directory()
+    directory.take_snapshot("r", WatchResponse(workers=workers))
+
+    assert outcome(directory, "chat") == expected

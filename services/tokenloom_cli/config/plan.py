@@ -122,6 +122,8 @@ def _inherited(
     if "upstream" in entry:  # what the other models load with does not concern it
         engine = option_names(WorkerSettings, Scope.OWN_ENGINE)
         inherited |= {name: getattr(WorkerSettings, name) for name in engine} | {"workers": 1}
+        if values["upstream"] not in (None, entry["upstream"]):
+            inherited["upstream_api_key"] = None  # it belongs to another server
     shares_one = "tokenizer" not in entry and values["tokenizer"] not in (None, "", NO_TOKENIZER)
     if values["upstream"] is not None and count > 1 and shares_one:
         raise ServiceError("--tokenizer suits one MODEL: give each its own in a --config file")

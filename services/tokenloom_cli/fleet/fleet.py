@@ -1,6 +1,7 @@
 """The models of `serve`, and the transaction that changes them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack
 
 from tokenloom_cli.config.deployments import Deployment
 from tokenloom_cli.fleet.replica import Replica
@@ -52,7 +53,9 @@ class Fleet:
         try:
             self._stage(wanted, changed, old, staged)
             await _await_loaded(staged, report, outdated)
-            async with self._roster.switching:
+            async with AsyncExitStack() as locks:
+                for served in old:
+                    await locks.enter_async_context(served.switching)
                 await self._switch(wanted, old, staged, report)
         finally:
             for served in old:

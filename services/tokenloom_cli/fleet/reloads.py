@@ -16,7 +16,6 @@ class Reloads:
     """A reload that is still loading gives way to a later one that wants something else."""
 
     def __init__(self, invocation: Invocation, fleet: Fleet, default_model: str | None) -> None:
-        self.started = asyncio.Event()  # reloads wait for it
         self._invocation = invocation
         self._fleet = fleet
         self._default_model = default_model
@@ -66,9 +65,8 @@ class Reloads:
         def outdated() -> bool:
             return self._newest is not wanted and self._newest != wanted
 
-        if self._applying.locked() or not self.started.is_set():
-            report("waiting for the start, or for an earlier reload")
-        await self.started.wait()
+        if self._applying.locked():
+            report("waiting for an earlier reload")
         async with self._applying:
             await self._fleet.apply(wanted, report, outdated)
             failed = await self._fleet.retry_failed(report, outdated)

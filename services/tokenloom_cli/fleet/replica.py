@@ -62,7 +62,7 @@ class Replica:
             return
         self.leaving = True
         has_served = self.running and self._told is self._child.process
-        self._child.process.send_signal(LEAVE_SIGNAL if has_served else signal.SIGINT)
+        self._child.process.send_signal(LEAVE_SIGNAL if has_served else signal.SIGTERM)
         patience = float("inf") if has_served else _KILL_AFTER_SECONDS
         self._exiting[self._child] = time.monotonic() + patience
 

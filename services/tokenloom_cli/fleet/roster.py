@@ -33,7 +33,6 @@ class Roster:
     gateway: Child | None = None  # once it has been started
 
     def __init__(self, supervisor: Supervisor, registry: str, security: Security) -> None:
-        self.switching = asyncio.Lock()  # held around `switch`, and the choice of what it switches
         self._supervisor = supervisor
         self._registry = registry
         self._listings = Listings(registry, security)
@@ -115,7 +114,8 @@ class Roster:
         """A worker that has just crashed is not waited for: it is restarted like any other."""
         assert self.gateway
         staying = self.gateway.workers
-        arrived = all(member.address in staying for member in arriving if member.running)
+        awaited = (member for member in arriving if member.running and not member.leaving)
+        arrived = all(member.address in staying for member in awaited)
         return arrived and staying.isdisjoint(member.address for member in leaving)
 
     def _internal(self, deployment: Deployment) -> WorkerSettings:

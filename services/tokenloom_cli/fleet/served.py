@@ -21,7 +21,7 @@ _RETRY_LOAD_SECONDS = 5
 
 
 class Served:
-    """Its members change only under `roster.switching`, so whoever holds that may take them."""
+    """Its members change only under `switching`, so a reload that holds it may take them."""
 
     def __init__(
         self, deployment: Deployment, roster: Roster, neighbours: Callable[[Deployment], int]
@@ -33,6 +33,7 @@ class Served:
         self.known: Sequence[Model] = ()  # its models, as its workers last listed them
         self.loading = False
         self.kept_awake = False  # a reload is counting on its workers
+        self.switching = asyncio.Lock()
         self._roster = roster
         self._neighbours = neighbours
         self._change: asyncio.Task[None] | None = None
@@ -105,7 +106,7 @@ class Served:
             await until(lambda: all(r.running for r in staged) or any(r.failure for r in staged))
             if failure := next(filter(None, (replica.failure for replica in staged)), None):
                 raise ServiceError(failure)
-            async with self._roster.switching:
+            async with self.switching:
                 if self.stand_in:
                     self.stand_in.successor = staged[0].address
                 leaving, self.replicas, self.stand_in, staged = self.members, staged, None, []
@@ -123,7 +124,7 @@ class Served:
         error = Reason.LOAD_FAILED.error(f"{self.deployment.name} could not be loaded: {cause}")
         again = self.deployment.idle_seconds and not self.deployment.fault
         self.failure = "" if again else cause
-        async with self._roster.switching:
+        async with self.switching:
             arriving = [] if self.stand_in else [self.new_stand_in()]
             assert self.stand_in
             self.stand_in.show_failure(error, _RETRY_LOAD_SECONDS if again else math.inf)
@@ -131,7 +132,7 @@ class Served:
         log.error("%s", error)
 
     async def _unload(self) -> None:
-        async with self._roster.switching:
+        async with self.switching:
             if not self.kept_awake:
                 stand_in, leaving, self.replicas = self.new_stand_in(), self.replicas, []
                 await self._roster.switch([stand_in], leaving)
