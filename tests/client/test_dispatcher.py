@@ -9,6 +9,8 @@ from tokenloom.internal.mesh.links import SILENCE_SECONDS
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
+from tokenloom.v1.registry_pb2 import STAND_IN_IDLE
 
 
 def running(*workers):
@@ -237,6 +239,39 @@ def test_a_hand_over_waits_until_the_replica_has_answered():
 
     assert decisions() == [pb.HANDOFF_DECISION_RESUME_ELSEWHERE]
     assert caller.worker == "b" and caller.start.resume.token_ids == [5, 6]
+
+
+@pytest.mark.parametrize(
+    ("numerics", "context", "writer"), [("1", 100, "b"), ("2", 100, "a"), ("1", 10, "a")]
+)
+def test_a_superseded_worker_keeps_a_stream_that_a_move_would_change(numerics, context, writer):
+    mesh, caller = running("a")
+    old, new = worker("a"), worker("b", numerics=numerics)
+    old.superseded, new.models[0].context_length = True, context
+    new.models[0].capabilities.append(CAPABILITY_BATCH_INVARIANT)
+    mesh.list(old, new)
+
+    offer_hand_over(caller)
+    mesh.wait(0.1)
+
+    assert caller.worker == writer
+
+
+def test_a_stand_in_holds_a_resume_and_may_let_it_go_before_its_workers_are_listed():
+    mesh, resumed = running("a")
+    stand_in = worker("idle", fingerprint="unknown")
+    stand_in.stand_in = STAND_IN_IDLE
+    mesh.list(stand_in)
+    resumed.link.die()
+    fresh = mesh.begin()
+    mesh.wait(2 * REPLICA_WAIT)
+    assert resumed.worker == fresh.worker == "idle"
+
+    for caller in (resumed, fresh):
+        caller.refuse(Reason.DRAINING)
+    mesh.list(stand_in, "b")
+
+    assert resumed.worker == fresh.worker == "b" and resumed.start.resume.token_ids == [5, 6]
 
 
 def test_with_no_replica_a_leaving_worker_finishes_the_generation():

@@ -187,7 +187,7 @@ class Dispatcher:
         self._move(call, link, error, crashed=Recovery.COUNT_CRASH in plan)
 
     def _answer_handoff(self, call: Call) -> None:
-        replica = self._replicas.awake(call, may_restart=False)  # this worker has sent GoAway
+        replica = self._replicas.successor(call)  # this worker has sent GoAway
         if replica and not self._links.to(replica).heard:
             return  # a listing can be stale: the offer stands until some replica has answered
         self._offered.remove(call)

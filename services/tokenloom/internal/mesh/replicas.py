@@ -10,6 +10,7 @@ from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.prefixes import adapter_checksum, for_model, generation_checksum
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.internal.rpc.failures import broke_off
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
 
@@ -36,6 +37,20 @@ class Replicas:
         if any(r.worker.state == WORKER_STATE_UNHEALTHY for r in routes):
             message += ": an engine or upstream server is down, and its worker's log says why"
         return Reason.NO_WORKERS.error(message)
+
+    def successor(self, call: Call) -> Route | None:
+        """For a Handoff. A superseded worker has time to finish a call that a move could change."""
+        replica = self.awake(call, may_restart=False)
+        if not (replica and call.history.token_ids and call.route and call.route.worker.superseded):
+            return replica
+        model, accepted = self._directory.replicas(call.model)[replica], call.history.accepted
+        max_tokens = (call.history.updates or [accepted])[-1].parameters.max_tokens
+        is_exact = (
+            CAPABILITY_BATCH_INVARIANT in model.capabilities
+            and model.numerics_id == accepted.numerics_id
+            and model.context_length >= len(accepted.prompt_token_ids) + max_tokens
+        )
+        return replica if is_exact else None
 
     def choose(self, call: Call, may_restart: bool = True, silent_too: bool = True) -> Route:
         replicas = self._directory.replicas(call.model)
