@@ -66,7 +66,9 @@ def drain(name: str, settings: ConnectionSettings, wait: bool | None) -> None:
             before = client.workers() if client and wait else []
             channel = stack.enter_context(settings.security().open_channel(address))
             drains.append(begun := _Drain(channel, address, retire=is_model))
-            if client and wait and begun.replaced:  # one at a time, so that the rest serve
+            # One that was leaving already has its successor, or gets none.
+            is_news = not any(w.address == address and is_leaving(w) for w in before)
+            if client and wait and begun.replaced and is_news:  # one at a time, so the rest serve
                 _await_over([drains.pop()])
                 _await_successor(address, before, client)
         if wait is not False:

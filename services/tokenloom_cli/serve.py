@@ -26,6 +26,8 @@ from tokenloom_service.settings import Traced
 
 log = logging.getLogger(__name__)
 
+_HANG_UP_SECONDS = 2
+
 
 def serve(invocation: Invocation) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
@@ -110,7 +112,7 @@ class _Mesh:
 
 def _reload_on_sighup(reloads: Reloads, shutdown: Shutdown) -> None:
     """A terminal that closes sends SIGHUP too, and `serve` must not outlive it unseen."""
-    terminals = list(filter(os.isatty, range(3)))
+    loop, terminals = asyncio.get_running_loop(), list(filter(os.isatty, range(3)))
 
     def on_sighup() -> None:
         if all(map(os.isatty, terminals)):
@@ -118,4 +120,11 @@ def _reload_on_sighup(reloads: Reloads, shutdown: Shutdown) -> None:
         else:
             shutdown.hurry()
 
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, on_sighup)
+    def watch_terminal() -> None:
+        if all(map(os.isatty, terminals)):
+            loop.call_later(_HANG_UP_SECONDS, watch_terminal)
+        else:  # if no SIGHUP follows, `serve` was disowned, and any later one asks for a reload
+            loop.call_later(_HANG_UP_SECONDS, terminals.clear)
+
+    loop.add_signal_handler(signal.SIGHUP, on_sighup)
+    watch_terminal()

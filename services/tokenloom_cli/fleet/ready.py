@@ -62,6 +62,6 @@ def _how_to_join(registry: RegistrySettings) -> str:
         who, command = "Further workers", f"{command} --host 0.0.0.0"
         command += " --insecure" * (not (registry.mesh_token or registry.mesh_mutual_tls))
     needs = ["TOKENLOOM_MESH_TOKEN"] * bool(registry.mesh_token)
-    needs += ["--mesh-ca and its like"] * bool(registry.mesh_tls)
+    needs += ["TLS options"] * bool(registry.mesh_tls)
     given = f", given the same {' and '.join(needs)}," if needs else ""
     return f"{who}{given} can join with: {command}"

@@ -22,9 +22,10 @@ class Departure:
         self._host = host
         self._shutdown = shutdown
         self._supervised = supervised
+        self._replaced = supervised  # unless `serve` itself has told it to leave
         self._planned = asyncio.Event()
         if supervised:
-            asyncio.get_running_loop().add_signal_handler(LEAVE_SIGNAL, self._planned.set)
+            asyncio.get_running_loop().add_signal_handler(LEAVE_SIGNAL, self._dismiss)
 
     async def drain(self, request: DrainRequest) -> DrainResponse:
         if request.retire and self.leases and not self._supervised:
@@ -35,7 +36,7 @@ class Departure:
             for each in self._host.live[:_NAMED_GENERATIONS]
         ]
         return DrainResponse(
-            generations=self._host.generations, unfinished=unfinished, replaced=self._supervised
+            generations=self._host.generations, unfinished=unfinished, replaced=self._replaced
         )
 
     async def begun(self) -> None:
@@ -48,3 +49,7 @@ class Departure:
         while not (finished() or self._shutdown.requested.is_set()):
             await asyncio.sleep(TICK_SECONDS)
         await self._shutdown.wait_until(finished, grace_seconds)
+
+    def _dismiss(self) -> None:
+        self._replaced = False
+        self._planned.set()
