@@ -24,6 +24,7 @@ from tokenloom_service.settings import parse_registries
 from tokenloom_worker.host.departure import Departure
 from tokenloom_worker.host.host import Host
 from tokenloom_worker.host.lease import Leases
+from tokenloom_worker.host.memory.recaller import Recaller
 from tokenloom_worker.host.monitor import WorkerMonitor
 from tokenloom_worker.host.peers import Peers
 from tokenloom_worker.host.runtime import TICK_SECONDS, Runtime, SharesBlocks
@@ -49,7 +50,7 @@ async def run_worker(
 
     shutdown = Shutdown()
     departure = Departure(host, shutdown, settings.supervised)
-    generate = GenerateService(host.start)
+    generate = GenerateService(Recaller(host.start, host.id).start)
     services = WorkerServices(host, departure.drain)
     generate_pb2_grpc.add_GenerateServiceServicer_to_server(generate, server.grpc)
     model_pb2_grpc.add_ModelServiceServicer_to_server(services, server.grpc)
