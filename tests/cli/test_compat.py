@@ -39,6 +39,7 @@ def test_the_launcher_with_an_adapter(cluster, tmp_path):
         "LORA_ADAPTERS": f"mine={adapter}",
         "HOSTNAME": "pod-7",
         "MAX_BEST_OF": "2",
+        "TOKENLOOM_IDLE_TIMEOUT": "1h",  # the first reply must have its details all the same
     }
     server = cluster.start([*TOKENLOOM, "serve", *line], Gateway, env=env)
     server.logged("tokenloom is ready")

@@ -136,7 +136,7 @@ def test_no_process_outlives_serve_even_while_it_loads(cluster, tiny_checkpoint,
     server.signal(number)
 
     eventually(lambda: not any(map(alive, processes)))
-    assert len(processes) == 3
+    assert len(processes) == 4
     assert server.wait() == (0 if number == signal.SIGINT else -number)
     assert "Traceback" not in server.log
 

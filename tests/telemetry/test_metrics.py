@@ -148,7 +148,8 @@ def test_serve_has_one_port_for_all_its_children(cluster, tiny_checkpoint, tmp_p
     assert Scrape(server)("generated_tokens_total") == 3
     eventually(lambda: Scrape(server)("worker_generated_tokens_total") == 3)
     eventually(lambda: Scrape(server)("workers", state="ready") == 1)
-    assert {"registry", "worker", "gateway"} == set(re.findall(r'"service": "(\w+)"', server.log))
+    services = set(re.findall(r'"service": "(\w+)"', server.log))
+    assert services == {"registry", "worker", "store", "gateway"}
     next(c for c in psutil.Process(server.process.pid).children() if "worker" in c.cmdline()).kill()
     eventually(lambda: Scrape(server)("cache_capacity_tokens") == 0)
     assert Scrape(server)("worker_generated_tokens_total") == 3

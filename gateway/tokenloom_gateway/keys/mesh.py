@@ -65,7 +65,9 @@ class KeyedMesh(Mesh):
         For a key with a name, it returns a function that must be given the generation's events.
         """
         key = self._apply_key(start)
-        if CAPABILITY_RESUME not in model.capabilities and start.spec.priority == key.min_priority:
+        # A model that has never been loaded lists no capabilities, and is taken to be our own.
+        is_outside = model.capabilities and CAPABILITY_RESUME not in model.capabilities
+        if is_outside and start.spec.priority == key.min_priority:
             start.spec.priority = 0  # as in Meter.placed
         if not key.name:
             return None

@@ -2,13 +2,27 @@
 
 import asyncio
 
+from tokenloom import TokenloomError
 from tokenloom.internal.mesh.mesh import Mesh
-from tokenloom.v1.model_pb2 import Model
+from tokenloom.internal.reasons import Reason
+from tokenloom.v1.model_pb2 import Model, TokenizeRequest
 from tokenloom.v1.registry_pb2 import Worker
 
 
 async def describe(mesh: Mesh, name: str | None) -> Model:
     return await asyncio.to_thread(mesh.describe, name or "")
+
+
+async def describe_loaded(mesh: Mesh, name: str | None) -> Model:
+    """An idle model that has never been loaded has no details yet, so this has it loaded."""
+    if (model := await describe(mesh, name)).capabilities:
+        return model
+    try:
+        await mesh.awaiting(mesh.tokenize, TokenizeRequest(model=name or "", prompt="."))
+    except TokenloomError as error:
+        if error.reason == Reason.LOAD_FAILED:
+            raise
+    return await describe(mesh, name)
 
 
 async def served_models(mesh: Mesh) -> list[Model]:

@@ -22,7 +22,7 @@ from tokenloom_gateway.dialects.common.generating import (
     tokens_of,
     tried_again_if_broken,
 )
-from tokenloom_gateway.dialects.common.models import describe, replicas_of
+from tokenloom_gateway.dialects.common.models import describe, describe_loaded, replicas_of
 from tokenloom_gateway.dialects.common.moves import telling_moves
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
@@ -103,7 +103,7 @@ async def _answer(context: RouteContext, request: Request, stream: bool | None) 
     body = await bodies.read(request, GenerateBody, lenient=True)
     given, stream = body.parameters, body.stream if stream is None else stream
     options = await bodies.build(request, partial(body.options, state.model_for(None), stream))
-    model = await describe(mesh, options.get("model"))
+    model = await describe_loaded(mesh, options.get("model"))
     if (full_text := given.return_full_text) is None:
         full_text = at_root and _continues(model)
     # Logprobs carry the tokens' ids. An upstream that tells no ids may refuse logprobs too.
