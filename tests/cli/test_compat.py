@@ -48,7 +48,8 @@ def test_the_launcher_with_an_adapter(cluster, tmp_path):
         body = {"inputs": "Hi", "parameters": {"details": True, "max_new_tokens": 4} | parameters}
         return server.post("/generate", body).json()["details"]["tokens"]
 
-    base = text_generation.Client(f"http://127.0.0.1:{port}").generate("Hi", max_new_tokens=4)
+    client = text_generation.Client(f"http://127.0.0.1:{port}", timeout=200)
+    base = client.generate("Hi", max_new_tokens=4)
     assert (
         [token.model_dump() for token in base.details.tokens]
         == tokens()
