@@ -178,6 +178,22 @@ def test_overwritten_weights_count_as_a_change_and_a_trainers_log_does_not(plan,
     assert plan("model: .").deployments != before
 
 
+def test_an_adapter_that_cannot_be_batched_gets_workers_of_its_own(plan, tmp_path):
+    for folder, file, text in (
+        ("base", "config.json", "{}"),
+        ("dora", "adapter_config.json", '{"peft_type": "LORA", "use_dora": true}'),
+    ):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / file).write_text(text)
+
+    made = plan("models: [{model: base, workers: 2, adapters: {mine: dora}}]")
+
+    base, merged = made.deployments
+    assert (base.models, merged.models, merged.workers) == ([["base"]], [["mine"]], 2)
+    assert merged.settings.base_model == base.settings.model and "DoRA" in merged.note
+    assert made.default_model == "base"
+
+
 def test_a_vllm_command_line(invoke, capsys):
     json_form = """'{"name": "b", "path": "org/b", "base_model_name": "org/m"}'"""
     line = (

@@ -95,3 +95,8 @@ def test_a_reload_loads_no_idle_model_and_tries_a_failed_one_again(serve, engine
     engine.listing.body["data"].append({"id": "missing"})
     assert serve.reload(models)[0] == 0
     assert serve.says("broken") == "missing"
+
+    before = serve.listed("broken", "id")
+    assert serve.reload([engine.entry("lazy", "v2"), models[1] | {"idle_timeout": "1h"}])[0] == 0
+    assert serve.listed("broken", "id") == before
+    eventually(lambda: serve.listed("lazy") == ["ready"])
