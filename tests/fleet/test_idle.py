@@ -1,5 +1,6 @@
 """Models that load on demand, and models that cannot load."""
 
+import json
 import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.cluster import TOKENLOOM, Cluster, eventually, free_port, run
-from tests.support.serving import Serve
+from tests.support.serving import HI, Serve
 from tokenloom import TokenloomError
 
 
@@ -19,7 +20,7 @@ def serve(engine, tmp_path_factory):
         engine.entry("broken", "missing"),
     ]
     with Cluster() as cluster:
-        top = {"mesh_token": "hush", "registry_port": free_port()}
+        top = {"mesh_token": "hush", "registry_port": free_port(), "database": "store.sqlite"}
         serve = Serve.start(cluster, tmp_path_factory.mktemp("serve"), models, **top)
         serve.models = models
         yield serve
@@ -52,6 +53,23 @@ def test_a_model_that_cannot_load_gives_callers_the_cause(serve):
     serve.logged("broken is NOT served: .*has no model 'missing'")
     assert serve.listed("broken") == ["failed"]
     assert serve.get("/models/broken/health").status_code == 503
+
+
+@pytest.mark.slow
+def test_a_batch_waits_for_an_idle_model_and_ends_with_a_failed_loads_cause(serve):
+    api, url = serve.openai(strict=False), "/v1/chat/completions"
+
+    def result_of(model):
+        body = {"model": model, "messages": HI}
+        line = json.dumps({"custom_id": "1", "method": "POST", "url": url, "body": body})
+        file = api.files.create(file=("lines.jsonl", line.encode()), purpose="batch")
+        id_ = api.batches.create(input_file_id=file.id, endpoint=url, completion_window="24h").id
+        eventually(lambda: api.batches.retrieve(id_).status == "completed")
+        batch = api.batches.retrieve(id_)
+        return api.files.content(batch.output_file_id or batch.error_file_id).text
+
+    assert '"content":"v1"' in result_of("lazy")
+    assert "has no model 'absent'" in result_of("lazy-broken")
 
 
 @pytest.mark.slow

@@ -140,9 +140,8 @@ class LineAnswerer:
         answer.error.CopyFrom(pb.BatchError(code=code, message=message, param=error["param"]))
         # A model that is served, and still not found, is one that the key may no longer use.
         is_loading = line.awaits_model and not Mesh.is_served(self._mesh, line.model)  # to any key
-        answer.retryable = answer.http_status in _PASSING_STATUSES or (
-            code == Reason.MODEL_NOT_FOUND and is_loading
-        )
+        may_pass = answer.http_status in _PASSING_STATUSES and code != Reason.LOAD_FAILED
+        answer.retryable = may_pass or (code == Reason.MODEL_NOT_FOUND and is_loading)
 
 
 def _failed(line: pb.BatchLine, reason: Reason, message: str) -> pb.BatchAnswer:
