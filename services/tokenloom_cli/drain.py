@@ -53,7 +53,7 @@ class _Drain:
         return False
 
 
-def drain(name: str, settings: ConnectionSettings, wait: bool | None) -> None:
+def drain(name: str, settings: ConnectionSettings, wait: bool) -> None:
     """Returns once the workers have left. With `wait`, `serve` must have replaced them too."""
     with ExitStack() as stack:
         if _is_address(name) and not wait:  # which needs no registry
@@ -71,8 +71,7 @@ def drain(name: str, settings: ConnectionSettings, wait: bool | None) -> None:
             if client and wait and begun.replaced and is_news:  # one at a time, so the rest serve
                 _await_over([drains.pop()])
                 _await_successor(address, before, client)
-        if wait is not False:
-            _await_over(drains)
+        _await_over(drains)
 
 
 def _is_address(name: str) -> bool:

@@ -172,17 +172,7 @@ def drain(
     worker: Annotated[
         str, typer.Argument(help="A worker's id or HOST:PORT, as status shows, or a model's name.")
     ],
-    wait: Annotated[
-        bool | None,
-        typer.Option(
-            "--wait/--no-wait",
-            help="Also wait until `serve` has replaced it, or return at once. "
-            "Default: wait until it has left.",
-            envvar="TOKENLOOM_WAIT",
-            show_envvar=False,
-            show_default=False,
-        ),
-    ] = None,
+    wait: Annotated[bool, flag("wait", help="Also wait until `serve` has replaced it.")] = False,
     **values: Any,
 ) -> None:
     """Make a worker, or all of a model's, hand generations over or finish them, and exit."""

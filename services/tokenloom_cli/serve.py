@@ -114,11 +114,15 @@ def _reload_on_sighup(reloads: Reloads, shutdown: Shutdown) -> None:
     """A terminal that closes sends SIGHUP too, and `serve` must not outlive it unseen."""
     loop, terminals = asyncio.get_running_loop(), list(filter(os.isatty, range(3)))
 
-    def on_sighup() -> None:
-        if all(map(os.isatty, terminals)):
-            reloads.begin()
-        else:
+    def stop_if_hung_up() -> None:
+        if not all(map(os.isatty, terminals)):
             shutdown.hurry()
+
+    def on_sighup() -> None:
+        stop_if_hung_up()
+        if not shutdown.hurried:
+            reloads.begin()
+            loop.call_later(_HANG_UP_SECONDS, stop_if_hung_up)  # some terminals signal, then close
 
     def watch_terminal() -> None:
         if all(map(os.isatty, terminals)):

@@ -103,3 +103,11 @@ def test_a_name_leads_to_the_workers_that_have_taken_it_over(workers, expected):
     directory.take_snapshot("r", WatchResponse(workers=workers))
 
     assert outcome(directory, "chat") == expected
+
+
+def test_a_request_that_names_no_model_meets_no_gap_while_the_only_one_is_renamed():
+    directory, old = Directory(), serving("old", "v1", superseded=True)
+
+    for workers, expected in ([old], ["old"]), ([old, serving("new", "v2")], ["new"]):
+        directory.take_snapshot("r", WatchResponse(workers=workers, retired_names=["v1"]))
+        assert (outcome(directory, ""), outcome(directory, "v1")) == (expected, "model_not_found")

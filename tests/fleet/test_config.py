@@ -155,6 +155,12 @@ def test_paths_are_relative_to_the_file(plan, tmp_path, monkeypatch):
     assert (home.model, home.chat_template) == ("/home/me/m", f"{tmp_path}/t.jinja")
 
 
+def test_a_comma_in_a_path_does_not_split_its_name(plan):
+    made = plan("models:\n- ./lr=1,bs=2\n- ./lr=1,bs=4")
+
+    assert [each.models[0][-1] for each in made.deployments] == ["lr=1,bs=2", "lr=1,bs=4"]
+
+
 def test_an_entry_beats_a_flag_which_beats_a_variable_which_beats_the_top(invoke):
     text = "speculate: 1\nthreads: 1\nmax_waiting: 1\nmax_running: 1\n"
     text += "models: [{model: a/b, threads: 4}]"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from harness.cluster import TOKENLOOM, eventually, run
+from harness.cluster import TOKENLOOM, eventually
 from tests.support.serving import Serve
 from tokenloom import TokenloomError
 
@@ -31,7 +31,8 @@ def test_old_weights_finish_their_stream_until_sigterm_starts_the_grace_period(c
     (other,) = cluster.workers(1, "--model", "other", "--grace-period", 0)
     eventually(lambda: "other" in [model.names[0] for model in impatient.models()])
     stream = impatient.complete("Hi", model="other", **OPTIONS)
-    assert run("drain", "other", "--no-wait", "--registry", cluster.addresses).returncode == 0
+    drain = cluster.start([*TOKENLOOM, "drain", "other", "--registry", cluster.addresses])
+    drain.logged("is draining 1 generation")
     other.signal(signal.SIGTERM)
     assert other.wait() == 0
     with pytest.raises(TokenloomError):

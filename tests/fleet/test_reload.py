@@ -92,6 +92,18 @@ def test_a_broken_model_or_a_fixed_option_changes_nothing(serve, engine):
 
 
 @pytest.mark.slow
+def test_a_new_worker_that_dies_before_the_switch_changes_nothing(serve, engine):
+    before = serve.workers()
+    reload = serve.begin_reload([engine.entry("new,chat", "third"), down("slow")])
+    reload.logged("new is ready")
+
+    next(child for child in serve.children() if "third" in child.cmdline()).kill()
+
+    assert reload.wait() == 1 and "nothing was changed: a new worker of new died" in reload.log
+    assert [worker["id"] for worker in serve.workers()] == [worker["id"] for worker in before]
+
+
+@pytest.mark.slow
 def test_a_later_reload_takes_over_and_sigterm_ends_one(cluster, engine, tmp_path):
     kept = engine.entry("kept", "v1")
     serve = Serve.start(cluster, tmp_path, [kept, engine.entry("gone", "v2")], processes=2)
@@ -106,6 +118,10 @@ def test_a_later_reload_takes_over_and_sigterm_ends_one(cluster, engine, tmp_pat
 
     stuck = serve.begin_reload([kept, down("b")])
     stuck.logged("loading b")
+    serve.config.unlink()
+    os.mkfifo(serve.config)  # a further reload hangs as it reads, as it may in a download
+    serve.signal(signal.SIGHUP)
+    eventually(lambda: serve.log.count("reload: reading") == 4)
     processes = psutil.Process(serve.process.pid).children(recursive=True)
     serve.signal(signal.SIGTERM)
 
@@ -127,8 +143,8 @@ def test_without_a_file_sighup_is_harmless_unless_the_terminal_has_closed(engine
         serve.send_signal(signal.SIGHUP)
         eventually(lambda: "nothing has changed" in log.read_text())
 
+        serve.send_signal(signal.SIGHUP)  # some terminals do this before they close
         os.close(terminal)
-        serve.send_signal(signal.SIGHUP)
 
         assert serve.wait(60) == 0
     finally:

@@ -146,7 +146,7 @@ def _settings(values: dict[str, Any]) -> WorkerSettings:
     elif written:  # it is a name on the other server, and no path
         return build(WorkerSettings, values, model=written)
     settings = build(WorkerSettings, values)
-    if written and not settings.name:
+    if written and not settings.name and "," not in written:  # `name` is split at commas
         return replace(settings, name=",".join(replace(settings, model=written).names()))
     return settings
 

@@ -178,11 +178,18 @@ async def _await_loaded(
     def has_news(name: str) -> bool:
         return all(r.running for r in staged[name]) or any(r.failure for r in staged[name])
 
+    def has_died(name: str) -> bool:
+        return name not in loading and not all(replica.running for replica in staged[name])
+
     loading = [name for name, replicas in staged.items() if replicas]
     if loading:
         report(f"loading {', '.join(loading)}")
     while loading and not outdated():
-        await until(lambda: outdated() or any(map(has_news, loading)))
+        await until(lambda: outdated() or any(map(has_news, loading)) or any(map(has_died, staged)))
+        if dead := next(filter(has_died, staged), None):  # a switch would leave it with no worker
+            raise ServiceError(
+                f"a new worker of {dead} died while others loaded, perhaps for lack of memory"
+            )
         for name in list(filter(has_news, loading)):
             if failure := next(filter(None, (r.failure for r in staged[name])), None):
                 raise ServiceError(f"{name} could not be loaded: {failure}")

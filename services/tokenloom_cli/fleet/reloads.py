@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import threading
+from concurrent.futures import Future
 from contextlib import suppress
 
 from tokenloom_cli.config.deployments import Deployment
-from tokenloom_cli.config.plan import Invocation
+from tokenloom_cli.config.plan import Invocation, Plan
 from tokenloom_cli.fleet.fleet import Fleet, Report
 from tokenloom_service.process import ServiceError
 
@@ -59,8 +61,8 @@ class Reloads:
     async def _reload(self, report: Report) -> str:
         config = self._invocation.config
         report(f"reading {config}" if config else "no --config: looking for changed model files")
-        async with self._reading:  # on a thread, since an adapter may have to be downloaded
-            wanted = self._newest = (await asyncio.to_thread(self._invocation.plan)).deployments
+        async with self._reading:
+            wanted = self._newest = (await self._plan()).deployments
 
         def outdated() -> bool:
             return self._newest is not wanted and self._newest != wanted
@@ -75,3 +77,17 @@ class Reloads:
             report(f"note: {self._default_model} stays the default model until serve restarts")
         causes = (f"{s.deployment.name} still cannot be loaded: {s.failure}" for s in failed)
         return f"the rest is applied, but {'; '.join(causes)}" if failed else ""
+
+    async def _plan(self) -> Plan:
+        """It may download an adapter. `serve` could not exit before a pool's thread had ended."""
+        planned: Future[Plan] = Future()
+
+        def plan() -> None:
+            try:
+                planned.set_result(self._invocation.plan())
+            except Exception as error:
+                planned.set_exception(error)
+
+        planned.set_running_or_notify_cancel()
+        threading.Thread(target=plan, daemon=True).start()
+        return await asyncio.wrap_future(planned)

@@ -116,7 +116,10 @@ class Directory:
     def replicas(self, name: str) -> dict[Route, Model]:
         """The workers that serve a model, at least one. An empty name means the only model."""
         listed = [(route, model) for route in self.routes for model in route.models_named(name)]
-        if not (found := dict(self._current(listed, name))):
+        found = dict(self._current(listed, name))
+        if not (found or name):  # the only model is being renamed, and its successor is unlisted
+            found = {r: m for r, m in listed if r.worker.state != WORKER_STATE_DRAINING}
+        if not found:
             raise self._missing(name)
         main_names = {model.names[0] for model in found.values()}
         if len(main_names) == 1 or len({m.model_fingerprint for m in found.values()}) == 1:
