@@ -65,9 +65,9 @@ class Replicas:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
+        preferred = _standbys(call, suitable) or _remembering(call, suitable, replicas)
         model = replicas[suitable[0]]
         adapter = adapter_checksum(model) if model.parent else None
-        preferred = _standbys(call, suitable) or _remembering(call, suitable, replicas)
         return choose_route(preferred or suitable, for_model(call.prefixes, model), adapter)
 
     def awake(self, call: Call, may_restart: bool = True) -> Route | None:
