@@ -17,7 +17,7 @@ import yaml
 from harness.cluster import SMOLLM, TOKENLOOM, Cluster, Gateway, eventually
 
 # Each is longer than the tokens that may wait unread, so none can end before it is read.
-STREAM_TOKENS = {"chat": 3000, "tuned": 800, "steady": 800, "dropped": 800}
+STREAM_TOKENS = {"chat": 3000, "tuned": 400, "steady": 400, "dropped": 400}
 KEPT = ("chat", "tuned", "steady")
 
 

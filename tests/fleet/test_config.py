@@ -200,6 +200,16 @@ def test_an_adapter_that_cannot_be_batched_gets_workers_of_its_own(plan, tmp_pat
     assert made.default_model == "base"
 
 
+def test_a_missing_adapter_fails_alone(plan, tmp_path):
+    (tmp_path / "base").mkdir()
+    (tmp_path / "base" / "config.json").write_text("{}")
+
+    base, lost = plan("models: [{model: base, adapters: {lost: ./lost}}]").deployments
+
+    assert (base.models, base.fault, lost.models) == ([["base"]], "", [["lost"]])
+    assert lost.fault.startswith("the adapter lost: ")
+
+
 def test_a_vllm_command_line(invoke, capsys):
     json_form = """'{"name": "b", "path": "org/b", "base_model_name": "org/m"}'"""
     line = (

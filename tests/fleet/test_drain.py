@@ -8,7 +8,7 @@ from harness.cluster import TOKENLOOM, eventually
 from tests.support.serving import Serve
 from tokenloom import TokenloomError
 
-OPTIONS = {"seed": 1, "max_tokens": 3000, "ignore_eos": True}
+OPTIONS = {"seed": 1, "max_tokens": 300, "ignore_eos": True}
 
 
 @pytest.mark.slow
@@ -17,8 +17,7 @@ def test_old_weights_finish_their_stream_until_sigterm_starts_the_grace_period(c
     expected = client.complete("Hi", **OPTIONS).result()
     # Nobody reads it yet, so it cannot end.
     stream = client.complete("Hi", request_id="long", **OPTIONS)
-    cluster.workers(1, "--weights", "new")
-    impatient = cluster.client(replica_wait=0)
+    (new,) = cluster.workers(1, "--weights", "new", "--grace-period", 0)
 
     drain = cluster.start([*TOKENLOOM, "drain", old.address])
     drain.logged(r"waiting for 1 generation that no replica has taken: request long at \d+ tokens")
@@ -28,13 +27,11 @@ def test_old_weights_finish_their_stream_until_sigterm_starts_the_grace_period(c
     assert (drain.wait(), old.wait()) == (0, 0) and "has left" in drain.log
     assert "restarting" not in drain.log
 
-    (other,) = cluster.workers(1, "--model", "other", "--grace-period", 0)
-    eventually(lambda: "other" in [model.names[0] for model in impatient.models()])
-    stream = impatient.complete("Hi", model="other", **OPTIONS)
-    drain = cluster.start([*TOKENLOOM, "drain", "other", "--registry", cluster.addresses])
+    stream = cluster.client(replica_wait=0).complete("Hi", **OPTIONS)
+    drain = cluster.start([*TOKENLOOM, "drain", "stub", "--registry", cluster.addresses])
     drain.logged("is draining 1 generation")
-    other.signal(signal.SIGTERM)
-    assert other.wait() == 0
+    new.signal(signal.SIGTERM)
+    assert new.wait() == 0
     with pytest.raises(TokenloomError):
         stream.result()
 

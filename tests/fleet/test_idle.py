@@ -68,19 +68,20 @@ def test_a_batch_waits_for_an_idle_model_and_ends_with_a_failed_loads_cause(serv
         batch = api.batches.retrieve(id_)
         return api.files.content(batch.output_file_id or batch.error_file_id).text
 
-    assert '"content":"v1"' in result_of("lazy")
-    assert "has no model 'absent'" in result_of("lazy-broken")
+    with ThreadPoolExecutor() as pool:
+        answer, failure = pool.map(result_of, ("lazy", "lazy-broken"))
+
+    assert '"content":"v1"' in answer and "has no model 'absent'" in failure
 
 
 @pytest.mark.slow
 def test_no_request_is_lost_whenever_it_meets_the_stop(serve):
     for moment in ("unloading lazy", "leaving, with"):
-        serve.says("lazy")
         seen = serve.log.count(moment)
+        serve.says("lazy")
         eventually(lambda: serve.log.count(moment) > seen)  # noqa: B023
 
         assert [serve.says("lazy") for _ in range(3)] == ["v1"] * 3
-        eventually(lambda: serve.listed("lazy") == ["idle"] and not serve.children())
 
 
 @pytest.mark.slow

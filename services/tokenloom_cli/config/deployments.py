@@ -8,6 +8,8 @@ from tokenloom_service.process import ServiceError
 from tokenloom_worker.checkpoint.lora.entries import AdapterEntry, format_adapters, parse_adapters
 from tokenloom_worker.settings import WorkerSettings
 
+_Reasons = dict[AdapterEntry, str]
+
 
 @dataclass(frozen=True)
 class Deployment:
@@ -35,12 +37,12 @@ class Splitter:
     """Remembers its verdicts, so that a reload neither asks the hub again nor fails without it."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[str, tuple[WorkerSettings, Stamp, dict[AdapterEntry, str]]] = {}
+        self._verdicts: dict[str, tuple[WorkerSettings, Stamp, _Reasons]] = {}
 
     def deployments(
         self, settings: WorkerSettings, workers: int, idle_seconds: float | None
     ) -> Iterator[Deployment]:
-        """The base with the adapters that can be batched, and then each adapter that cannot."""
+        """The base with the adapters that can be batched, and then each other adapter."""
 
         def deployment(one: WorkerSettings, fault: str = "", note: str = "") -> Deployment:
             fault = fault or (_missing(one) if idle_seconds else "")
@@ -48,27 +50,42 @@ class Splitter:
 
         entries = sorted(parse_adapters(settings.adapters), key=str)
         try:
-            unbatched = self._unbatched(entries, settings)
+            unbatched, broken = self._sort_out(entries, settings)
         except ServiceError as error:
             yield deployment(settings, str(error))
             return
-        batched = format_adapters(entry for entry in entries if entry not in unbatched)
+        batched = format_adapters(e for e in entries if e not in unbatched and e not in broken)
         yield deployment(replace(settings, adapters=batched))
         for entry, why in unbatched.items():
             note = f"the adapter {entry.label} is merged, in workers of its own: {why}"
             yield deployment(_merged(entry, settings), note=note)
+        for entry, fault in broken.items():
+            yield deployment(_merged(entry, settings), fault)
 
-    def _unbatched(
+    def _sort_out(
         self, entries: list[AdapterEntry], base: WorkerSettings
-    ) -> dict[AdapterEntry, str]:
+    ) -> tuple[_Reasons, _Reasons]:
+        """Those that must be merged, and those that cannot be read. Raises the base's own fault."""
         if not entries:
-            return {}
+            return {}, {}
         from tokenloom_worker.loading.adapters.batching import why_not_batched
 
-        name, stamp = base.names()[0], stamp_of(base)
-        if self._verdicts.get(name, ())[:2] != (base, stamp):
-            self._verdicts[name] = base, stamp, why_not_batched(entries, base)
-        return self._verdicts[name][2]
+        name, stamp, broken = base.names()[0], stamp_of(base), _Reasons()
+        if self._verdicts.get(name, ())[:2] == (base, stamp):
+            return self._verdicts[name][2], broken
+        while True:
+            sound = [entry for entry in entries if entry not in broken]
+            try:
+                unbatched = why_not_batched(sound, base)
+                break
+            except ServiceError as error:
+                named = [e for e in sound if str(error).startswith(f"the adapter {e.label}: ")]
+                if not named:
+                    raise
+                broken[named[0]] = str(error)
+        if not broken:  # the hub may have been away
+            self._verdicts[name] = base, stamp, unbatched
+        return unbatched, broken
 
 
 def _merged(entry: AdapterEntry, base: WorkerSettings) -> WorkerSettings:
