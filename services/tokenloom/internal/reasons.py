@@ -93,6 +93,8 @@ class Reason(StrEnum):
     WORKER_LOST = "worker_lost", Code.UNAVAILABLE, 503, _RETRY, _MOVE
     DRAINING = "draining", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
     SHUT_DOWN = "shut_down", Code.UNAVAILABLE, 503, _RETRY, _LEAVING
+    # Not retryable: the same load would fail again, and a background request should end with it.
+    LOAD_FAILED = "load_failed", Code.UNAVAILABLE, 503
 
     # Resuming a stream
     INVALID_EVENT_ID = "invalid_event_id", _INVALID, 400
@@ -118,6 +120,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out_of_memory", Code.INTERNAL, 500, _RETRY
     NON_FINITE_LOGITS = "non_finite_logits", Code.INTERNAL, 500
     MODEL_FAILED = "model_failed", Code.INTERNAL, 500
+    ADAPTER_UNAVAILABLE = "adapter_unavailable", Code.UNAVAILABLE, 503, _RETRY, _AVOID
     KILLS_WORKERS = "kills_workers", Code.INTERNAL, 500
     INTERNAL_ERROR = "internal_error", Code.INTERNAL, 500
     ENGINE_CRASHED = "engine_crashed", Code.UNAVAILABLE, 503, _RETRY, _CRASHED
