@@ -170,6 +170,8 @@ class Dispatcher:
             self._end(call, event)
             return
         call.refused_by.add(link.endpoint)
+        # Such a worker has a successor, whose listing may not have reached us yet.
+        call.interrupted |= bool(call.route.worker.stand_in or call.route.worker.superseded)
         if Recovery.AWAIT_ROOM in plan and call.accepted_here:  # the call had only waited there
             call.begin_again()
         elif Recovery.AWAIT_ROOM in plan and call.under_way:  # a full replica is not a lost replica
@@ -185,7 +187,7 @@ class Dispatcher:
         self._move(call, link, error, crashed=Recovery.COUNT_CRASH in plan)
 
     def _answer_handoff(self, call: Call) -> None:
-        replica = self._replicas.awake(call, may_restart=False)  # this worker has sent GoAway
+        replica = self._replicas.successor(call)  # this worker has sent GoAway
         if replica and not self._links.to(replica).heard:
             return  # a listing can be stale: the offer stands until some replica has answered
         self._offered.remove(call)
