@@ -6,12 +6,19 @@ import tempfile
 from importlib.metadata import version
 from types import SimpleNamespace
 
+# gRPC starts its threads again in a forked child, where they can crash before `exec`. It reads this
+# once, so the programs under test keep its default.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
+import grpc
 import hypothesis
 import pytest
 
 from harness.cluster import SMOLLM, TOKENLOOM, Cluster
 from tokenloom_worker.settings import WorkerSettings
 
+grpc.server(None)
+del os.environ["GRPC_ENABLE_FORK_SUPPORT"]
 # Triton reads this when it is first imported.
 if not shutil.which("nvidia-smi") or version("torch").endswith("+cpu"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
