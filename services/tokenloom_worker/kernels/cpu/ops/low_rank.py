@@ -40,6 +40,8 @@ from tokenloom_worker.kernels.cpu.vector import (
 # Runs that are read side by side, from places far apart. With an adapter for each stream, memory
 # sets the pace, and a core reads eight streams a third faster than one.
 _STREAMS = 8 if HAS_AVX512 else 4
+# In a prompt, rows share an adapter, and each weight that is read serves several of them.
+_TILE_ROWS, _TILE_STREAMS = (4, 4) if HAS_AVX512 else (2, 2)
 
 
 class Width(IntEnum):
@@ -132,48 +134,72 @@ def _multiply(
     spacing: int,
 ) -> None:
     """For each row and each of these runs, writes a vector of sums at run * spacing."""
+    tiled = rows - rows % _TILE_ROWS
+    apart = (end - first + _TILE_STREAMS - 1) // _TILE_STREAMS
+    for start in range(first, first + apart):
+        for row in range(0, tiled, _TILE_ROWS):
+            own = advance(x, row * x_stride), x_stride, advance(out, row * out_stride), out_stride
+            _multiply_tile(factor, (start, apart, end - 1, spacing), own)
     apart = (end - first + _STREAMS - 1) // _STREAMS
     for start in range(first, first + apart):
-        for row in range(rows):
-            own_x, own_out = advance(x, row * x_stride), advance(out, row * out_stride)
-            _multiply_runs(factor, (start, apart, end - 1, spacing), own_x, own_out)
+        for row in range(tiled, rows):
+            own = advance(x, row * x_stride), x_stride, advance(out, row * out_stride), out_stride
+            _multiply_row(factor, (start, apart, end - 1, spacing), own)
 
 
-@intrinsic
-def _multiply_runs(_: Any, factor: Any, runs: Any, x: Any, out: Any) -> Any:
-    """`runs` is (first, apart, last, spacing). A stream that would pass the last repeats it."""
+def _multiplier(row_count: int, stream_count: int) -> Any:
+    @intrinsic
+    def multiply(_: Any, factor: Any, runs: Any, rows: Any) -> Any:
+        """`runs` is (first, apart, last, spacing). A stream that would pass the last repeats it.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, width, length = cgutils.unpack_tuple(builder, args[0])
-        first, apart, last, spacing = cgutils.unpack_tuple(builder, args[1])
-        number, starts, targets = first.type, [], []
-        for stream in range(_STREAMS):
-            run = builder.add(first, builder.mul(apart, number(stream)))
-            run = builder.select(builder.icmp_signed("<", run, last), run, last)
-            starts.append(builder.mul(run, length))
-            targets.append(builder.gep(args[3], [builder.mul(run, spacing)]))
-        for kind, (stored, widen) in _WIDENING.items():
-            with builder.if_then(builder.icmp_signed("==", width, number(kind.value))):
-                weights = builder.inttoptr(address, stored.as_pointer())
-                streams = [builder.gep(weights, [start]) for start in starts]
-                totals = _emit_chains(builder, streams, stored, widen, length, args[2])
-                for target, total in zip(targets, totals, strict=True):
-                    emit_store(builder, target, total)
+        `rows` is (x, its stride, out, its stride).
+        """
 
-    return types.void(types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4), x, out), emit
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            address, width, length = cgutils.unpack_tuple(builder, args[0])
+            first, apart, last, spacing = cgutils.unpack_tuple(builder, args[1])
+            x, x_stride, out, out_stride = cgutils.unpack_tuple(builder, args[2])
+            number, own_runs = first.type, []
+            for stream in range(stream_count):
+                run = builder.add(first, builder.mul(apart, number(stream)))
+                own_runs.append(builder.select(builder.icmp_signed("<", run, last), run, last))
+
+            def at(pointer: Any, count: Any, step: Any) -> Any:
+                return builder.gep(pointer, [builder.mul(count, step)])
+
+            indices = list(map(number, range(row_count)))
+            xs = [builder.bitcast(at(x, row, x_stride), FLOATS.as_pointer()) for row in indices]
+            outs = [at(out, row, out_stride) for row in indices]
+            targets = [at(row, run, spacing) for run in own_runs for row in outs]
+            for kind, (stored, widen) in _WIDENING.items():
+                with builder.if_then(builder.icmp_signed("==", width, number(kind.value))):
+                    weights = builder.inttoptr(address, stored.as_pointer())
+                    streams = [at(weights, run, length) for run in own_runs]
+                    totals = _emit_chains(builder, streams, stored, widen, length, xs)
+                    for target, total in zip(targets, totals, strict=True):
+                        emit_store(builder, target, total)
+
+        return types.void(types.UniTuple(types.intp, 3), types.UniTuple(types.intp, 4), rows), emit
+
+    return multiply
+
+
+_multiply_row, _multiply_tile = _multiplier(1, _STREAMS), _multiplier(_TILE_ROWS, _TILE_STREAMS)
 
 
 def _emit_chains(
-    builder: Any, streams: list[Any], stored: Any, widen: Any, length: Any, x: Any
+    builder: Any, streams: list[Any], stored: Any, widen: Any, length: Any, xs: list[Any]
 ) -> list[Any]:
-    x = builder.bitcast(x, FLOATS.as_pointer())
-    totals = [cgutils.alloca_once_value(builder, halves.constant(FLOATS, 0.0)) for _ in streams]
+    """The sums of each stream with each row, stream by stream."""
+    zero = halves.constant(FLOATS, 0.0)
+    totals = [[cgutils.alloca_once_value(builder, zero) for _ in xs] for _ in streams]
     with cgutils.for_range(builder, length) as loop:
-        factor = emit_load(builder, builder.gep(x, [loop.index]))
-        for stream, total in zip(streams, totals, strict=True):
+        factors = [emit_load(builder, builder.gep(x, [loop.index])) for x in xs]
+        for stream, own_totals in zip(streams, totals, strict=True):
             weight = widen(builder, emit_load(builder, builder.gep(stream, [loop.index]), stored))
-            builder.store(emit_fma(builder, factor, weight, builder.load(total)), total)
-    return [builder.load(total) for total in totals]
+            for factor, total in zip(factors, own_totals, strict=True):
+                builder.store(emit_fma(builder, factor, weight, builder.load(total)), total)
+    return [builder.load(total) for own_totals in totals for total in own_totals]
 
 
 @intrinsic
