@@ -100,14 +100,14 @@ class StoreClient:
     async def stream(
         self,
         method_on: Callable[[Channel], Callable[..., Any]],
-        request: Callable[[], object],
+        request: object,
         patience: float = PATIENCE_SECONDS,
     ) -> AsyncGenerator[Any]:
-        """For each try, `request` asks for what follows the replies that have been taken."""
+        """Each try sends `request` as it then is, so keep it asking for what is still missing."""
         deadline = None
         while True:
             method = method_on(self._channels[replica := self._current])
-            call = method(request(), metadata=self._metadata)
+            call = method(request, metadata=self._metadata)
             try:
                 while (reply := await _next_of(call)) is not grpc.aio.EOF:
                     deadline = None

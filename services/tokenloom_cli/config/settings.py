@@ -4,9 +4,8 @@ import re
 from dataclasses import dataclass
 
 from tokenloom_service.process import ServiceError
-from tokenloom_service.settings import option, port_option
+from tokenloom_service.settings import UNIT_SECONDS, option, port_option
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = r"(\d{1,9}(?:\.\d+)?) *(|s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?)"
 _NEVER = ("", "never", "none", "no", "off", "false")
 
@@ -27,7 +26,7 @@ class Scaling:
             return None
         if not (match := re.fullmatch(_DURATION, text)):
             raise ServiceError("--idle-timeout must be seconds, a time such as 10m or 2h, or off")
-        return float(match[1]) * _UNIT_SECONDS[match[2][:1] or "s"] or None
+        return float(match[1]) * UNIT_SECONDS[match[2][:1] or "s"] or None
 
 
 @dataclass(frozen=True, kw_only=True)

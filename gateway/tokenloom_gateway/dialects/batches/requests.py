@@ -8,15 +8,15 @@ from pydantic import AfterValidator, BaseModel, Field
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom_gateway.dialects.common.requests.fields import Integer, at_most
 from tokenloom_service.batches import ENDPOINTS
+from tokenloom_service.settings import UNIT_SECONDS
 
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MAX_WINDOW_DAYS = 30
 
 
 def window_seconds(window: str) -> int:
     match = re.fullmatch(r"([0-9]{1,7})([smhd])", window)
-    seconds = int(match[1]) * _UNIT_SECONDS[match[2]] if match else 0
-    if not 0 < seconds <= _MAX_WINDOW_DAYS * _UNIT_SECONDS["d"]:
+    seconds = int(match[1]) * UNIT_SECONDS[match[2]] if match else 0
+    if not 0 < seconds <= _MAX_WINDOW_DAYS * UNIT_SECONDS["d"]:
         example = f"a time such as 24h, 30m or 7d, up to {_MAX_WINDOW_DAYS}d"
         raise ValueError(f"must be {example}, not {quoted(window)}")
     return seconds

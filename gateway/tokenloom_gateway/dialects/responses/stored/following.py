@@ -26,7 +26,7 @@ async def pages_of(
     """They go on through a store's restart. A page without events only shows that it is there."""
     request = FollowResponseRequest(owner=current_caller.get(), id=response_id, wait=wait)
     patience = store.stream_patience if wait else PATIENCE_SECONDS
-    replies = store.stream(lambda c: StoreServiceStub(c).FollowResponse, lambda: request, patience)
+    replies = store.stream(lambda c: StoreServiceStub(c).FollowResponse, request, patience)
     async with aclosing(replies):
         async for page in replies:
             request.skipped_pages += bool(page.events)

@@ -97,13 +97,18 @@ class Call:
             route for route in replicas if may_restart and untouched and not route.resumes
         ]
 
-    def _able_to_resume(self, replicas: dict[Route, Model]) -> list[Route]:
+    def continues_alike_on(self, model: Model) -> bool:
+        """Whether a replica has the first worker's numerics, and room for the whole answer."""
         accepted, updates = self.history.accepted, self.history.updates
-        prompt_tokens = len(accepted.prompt_token_ids)
         max_tokens = (updates[-1] if updates else accepted).parameters.max_tokens
+        has_room = model.context_length >= len(accepted.prompt_token_ids) + max_tokens
+        return has_room and model.numerics_id == accepted.numerics_id
+
+    def _able_to_resume(self, replicas: dict[Route, Model]) -> list[Route]:
+        accepted = self.history.accepted
+        prompt_tokens = len(accepted.prompt_token_ids)
         able = {
-            route: model.numerics_id == accepted.numerics_id
-            and model.context_length >= prompt_tokens + max_tokens
+            route: self.continues_alike_on(model)
             for route, model in replicas.items()
             if model.model_fingerprint == accepted.model_fingerprint
             and CAPABILITY_RESUME in model.capabilities

@@ -44,12 +44,9 @@ class Replicas:
         replica = self.awake(call, may_restart=False)
         if not (replica and call.history.token_ids and call.route and call.route.worker.superseded):
             return replica
-        model, accepted = self._directory.replicas(call.model)[replica], call.history.accepted
-        max_tokens = (call.history.updates or [accepted])[-1].parameters.max_tokens
-        is_exact = (
-            CAPABILITY_BATCH_INVARIANT in model.capabilities
-            and model.numerics_id == accepted.numerics_id
-            and model.context_length >= len(accepted.prompt_token_ids) + max_tokens
+        model = self._directory.replicas(call.model)[replica]
+        is_exact = CAPABILITY_BATCH_INVARIANT in model.capabilities and call.continues_alike_on(
+            model
         )
         return replica if is_exact else None
 
