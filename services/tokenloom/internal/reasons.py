@@ -68,6 +68,12 @@ class Reason(StrEnum):
     FINGERPRINT_MISMATCH = "fingerprint_mismatch", Code.FAILED_PRECONDITION, 500
     GENERATION_ENDED = "generation_ended", Code.FAILED_PRECONDITION, 500
 
+    # An image
+    INVALID_IMAGE = "invalid_image", _INVALID, 400
+    IMAGE_TOO_LARGE = "image_too_large", _INVALID, 400
+    IMAGE_HOST_NOT_ALLOWED = "image_host_not_allowed", _INVALID, 400
+    IMAGE_FETCH_FAILED = "image_fetch_failed", _INVALID, 400
+
     # The caller
     INVALID_API_KEY = "invalid_api_key", Code.UNAUTHENTICATED, 401
     # Not 401: the token is between the gateway and the mesh, so an HTTP caller is not at fault.

@@ -54,6 +54,12 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """Is known to think before it answers."""
     CAPABILITY_RESUME_TEXT: _Capability.ValueType  # 13
     """Honours Resume.delivered."""
+    CAPABILITY_IMAGES: _Capability.ValueType  # 14
+    """Honours ChatMessage.images."""
+    CAPABILITY_RERANK: _Capability.ValueType  # 15
+    """Scores a document against a query."""
+    CAPABILITY_CLASSIFY: _Capability.ValueType  # 16
+    """Scores a text against each of its labels."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that a served model can do. What it cannot do is refused by name."""
@@ -85,6 +91,12 @@ CAPABILITY_REASONING: Capability.ValueType  # 12
 """Is known to think before it answers."""
 CAPABILITY_RESUME_TEXT: Capability.ValueType  # 13
 """Honours Resume.delivered."""
+CAPABILITY_IMAGES: Capability.ValueType  # 14
+"""Honours ChatMessage.images."""
+CAPABILITY_RERANK: Capability.ValueType  # 15
+"""Scores a document against a query."""
+CAPABILITY_CLASSIFY: Capability.ValueType  # 16
+"""Scores a text against each of its labels."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
