@@ -121,7 +121,7 @@ def _await_over(drains: list[_Drain]) -> None:
 def _await_successor(address: str, before: Sequence[Worker], client: Client) -> None:
     known = {worker.id for worker in before}
     names = names_of(worker for worker in before if worker.address == address)
-    _say("waiting for its replacement to be ready")
+    _say("waiting for its replacement to be ready. If that cannot load, serve's log says why")
     while True:
         for worker in client.workers():
             is_new = worker.id not in known and not is_leaving(worker)

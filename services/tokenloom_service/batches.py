@@ -11,7 +11,7 @@ MAX_FILE_BYTES = 200 * 2**20
 MAX_LINES = 50_000  # that are not blank
 CHUNK_BYTES = 256 * 1024  # of a file, in one call and one row
 
-# On an AnswerLines stream, either end gives the other up after so long without a message.
+# A gateway and a store give each other up after so long without a message.
 SILENCE_SECONDS = 6
 
 

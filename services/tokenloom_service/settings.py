@@ -14,8 +14,6 @@ from tokenloom_service.process import ServiceError
 from tokenloom_service.rpc import token_file
 from tokenloom_service.rpc.authentication import Authenticator
 
-UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
 
 class Scope(enum.Flag):
     """Where an option applies. Unless this says otherwise: on its service's command and `serve`."""

@@ -23,7 +23,7 @@ from tokenloom_store.database.location import locate
 from tokenloom_store.files import queries as files
 from tokenloom_store.files.service import FileService
 from tokenloom_store.responses import queries as responses
-from tokenloom_store.responses.runner import Runner
+from tokenloom_store.responses.runner import ResponseRunner
 from tokenloom_store.responses.service import StoreService
 from tokenloom_store.settings import StoreSettings
 
@@ -42,34 +42,33 @@ async def serve(settings: StoreSettings, on_ready: OnReady) -> None:
     if settings.stores_nothing:
         await no_database.serve(settings, on_ready)
         return
-    retention = settings.retention_seconds()
-    database = Database(locate(settings.database), retention)
+    database = Database(locate(settings.database), settings.retention_seconds())
     server = RpcServer(settings.host, settings.port, settings.authenticator())
     mesh = Mesh(parse_registries(settings.registry), settings.security(), DEFAULT_REPLICA_WAIT)
-    runner = Runner(database, mesh)
+    runner = ResponseRunner(database, mesh)
     store_pb2_grpc.add_StoreServiceServicer_to_server(StoreService(database, runner), server.grpc)
-    batch_runner = BatchRunner(database, retention)
-    batch_service = BatchService(database, batch_runner, retention)
+    batch_runner = BatchRunner(database)
+    batch_service = BatchService(database, batch_runner)
     batch_pb2_grpc.add_BatchServiceServicer_to_server(batch_service, server.grpc)
-    batch_pb2_grpc.add_FileServiceServicer_to_server(FileService(database, retention), server.grpc)
+    batch_pb2_grpc.add_FileServiceServicer_to_server(FileService(database), server.grpc)
     shutdown = Shutdown()
     # A database that is down is no reason to exit: callers are told, and it may come back.
     protos = [store_pb2.DESCRIPTOR, batch_pb2.DESCRIPTOR]
     await server.start(protos, healthy=await _is_usable(database))
-    chores = (
+    loops = (
         runner.keep_saving(),
         runner.keep_taking_over(),
         batch_runner.keep_running(),
         _keep_reporting_health(database, server),
-        _keep_sweeping(database, min(_SWEEP_SECONDS, retention)),
+        _keep_sweeping(database),
     )
-    tasks = [asyncio.create_task(chore) for chore in (*chores, shutdown.requested.wait())]
+    tasks = [asyncio.create_task(loop) for loop in (*loops, shutdown.requested.wait())]
     log.info("storing in %s, for %s", database.location, settings.retention)
     log.info("ready on %s", addresses.join(settings.host, server.port))
     on_ready({"port": server.port})
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in ended:
-        task.result()  # a chore ends only by an error, which must end the process
+        task.result()  # a loop ends only by an error, which must end the process
     await server.stop()
 
 
@@ -87,11 +86,11 @@ async def _keep_reporting_health(database: Database, server: RpcServer) -> None:
         await server.set_healthy(await _is_usable(database))
 
 
-async def _keep_sweeping(database: Database, seconds: float) -> None:
+async def _keep_sweeping(database: Database) -> None:
     """What has expired is hidden at once. This frees its room."""
     while True:
         for sweep in _SWEEPS:
             with suppress(TokenloomError):
                 while await database.write(sweep):
                     pass
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(min(_SWEEP_SECONDS, database.retention_seconds))

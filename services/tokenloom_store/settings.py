@@ -1,15 +1,14 @@
 """The store's options. This module stays light, for `--help`."""
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.internal.rpc.security import clean_token
+from tokenloom_service.durations import parse_seconds
 from tokenloom_service.process import ServiceError
 from tokenloom_service.rpc.authentication import Authenticator
 from tokenloom_service.settings import (
-    UNIT_SECONDS,
     MeshServer,
     StoreAccess,
     option,
@@ -18,8 +17,6 @@ from tokenloom_service.settings import (
 )
 
 NO_DATABASE = "none"
-
-_DURATION = r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +44,7 @@ class StoreSettings(MeshServer, StoreAccess):
 
     def retention_seconds(self) -> float:
         # A bare number is refused: taking days for seconds would destroy data.
-        match = re.fullmatch(_DURATION, self.retention.strip().lower())
-        if not match or (seconds := float(match[1]) * UNIT_SECONDS[match[2][0]]) < 1:
+        if (seconds := parse_seconds(self.retention) or 0) < 1:
             problem = "must be a second or more, with its unit, such as 30m, 12h or 7d"
             raise ServiceError(f"--retention {problem}, not {self.retention!r}")
         return seconds

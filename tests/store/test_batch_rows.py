@@ -89,7 +89,7 @@ def test_everything_expires_but_not_while_its_batch_runs(db, wait):
     lease = validate(db, leases.take(db, "b"))
     lease.batch.progress.finalizing_at = 1
     while lease.phase is leases.Phase.FINALIZING:
-        lease = leases.step(db, lease, lambda *args: lines.file_some(60, *args))
+        lease = leases.step(db, lease, lambda *args: lines.move_to_files(60, *args))
     with pytest.raises(TokenloomError, match="there is no file"):
         files.get(db, "", "in")
     assert rows_after_a_sweep(db) == [1, 1, 1, 0]
@@ -103,7 +103,7 @@ def test_everything_expires_but_not_while_its_batch_runs(db, wait):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_gives_the_lines_of_a_clean_file(db, monkeypatch, encoding):
-    monkeypatch.setattr(validation, "LINES_A_STEP", 2)
+    monkeypatch.setattr(validation, "LINES_PER_STEP", 2)
     # In either order, the bytes of a newline stand across two of these characters.
     text = "\u0a15\u4e00\u0a15 \U0001f600"
     clean = b"\n".join(line(n, prompt=text * 1000 * n) for n in range(5)).rstrip()
@@ -131,7 +131,7 @@ def test_a_job_keeps_its_lease_while_another_input_is_parsed(db, monkeypatch):
 
     async def run():
         database, parsing = SimpleNamespace(read=call, write=call), asyncio.Lock()
-        own = job.Job(database, None, parsing, leases.take(db, "b"), 60)
+        own = job.Job(database, None, parsing, leases.take(db, "b"))
         async with parsing, asyncio.timeout(30):
             running = asyncio.create_task(own.run())
             while db.scalar(sa.select(tables.batches.c.steps)) < 4:

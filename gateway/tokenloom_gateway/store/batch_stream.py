@@ -17,8 +17,7 @@ from tokenloom.internal.rpc.transport import HEARTBEAT_SECONDS
 from tokenloom.v1 import batch_pb2 as pb
 from tokenloom.v1.batch_pb2_grpc import BatchServiceStub
 from tokenloom_gateway.store.batch_lines import SMALL_ANSWER_BYTES, LineAnswerer
-from tokenloom_gateway.store.client import StoreClient
-from tokenloom_service.batches import SILENCE_SECONDS
+from tokenloom_gateway.store.client import StoreClient, read_next
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class _Stream:
     async def run(self) -> None:
         writing = asyncio.create_task(self._keep_writing())
         try:
-            while (message := await self._read()) is not grpc.aio.EOF:
+            while (message := await read_next(self._call)) is not grpc.aio.EOF:
                 for line in message.lines:
                     self._begin(line)
                 for id_ in message.dropped_ids:
@@ -59,10 +58,6 @@ class _Stream:
         finally:
             for task in (writing, *self._tasks.values()):
                 task.cancel()
-
-    async def _read(self) -> Any:
-        async with asyncio.timeout(SILENCE_SECONDS):
-            return await self._call.read()
 
     def _begin(self, line: pb.BatchLine) -> None:
         own = pb.BatchLine()

@@ -16,13 +16,13 @@ from tokenloom.internal.rpc.security import Security
 from tokenloom.v1.store_pb2 import GetResponseRequest
 from tokenloom.v1.store_pb2_grpc import StoreServiceStub
 from tokenloom_gateway.settings import GatewaySettings
+from tokenloom_service.batches import SILENCE_SECONDS
 from tokenloom_service.process import ServiceError
 
 Reply = TypeVar("Reply")
 Channel = grpc.aio.Channel
 
 PATIENCE_SECONDS = 10.0  # enough for a store to restart
-_SILENCE_SECONDS = 6
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 2
 _OPTIONS = (
@@ -31,7 +31,7 @@ _OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.lb_policy_name", "round_robin"),  # over a name's addresses
 )
-_PASSING = (Reason.STORE_UNAVAILABLE, Reason.DATABASE_UNAVAILABLE)
+_TRANSIENT = (Reason.STORE_UNAVAILABLE, Reason.DATABASE_UNAVAILABLE)
 
 
 class StoreClient:
@@ -73,7 +73,7 @@ class StoreClient:
             if channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE:
                 address = self._addresses[replica]
                 self._channels[replica] = self._security.open_async_channel(address, _OPTIONS)
-                await channel.close(grace=_SILENCE_SECONDS)
+                await channel.close(grace=SILENCE_SECONDS)
 
     def require(self, what: str, field: str = "") -> None:
         if not self.exists:
@@ -93,7 +93,7 @@ class StoreClient:
         while True:
             method = method_on(self._channels[replica := self._current])
             try:
-                return await method(request, timeout=_SILENCE_SECONDS, metadata=self._metadata)
+                return await method(request, timeout=SILENCE_SECONDS, metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
                 await self._prepare_retry(replica, _failure_of(error), deadline)
 
@@ -109,7 +109,7 @@ class StoreClient:
             method = method_on(self._channels[replica := self._current])
             call = method(request, metadata=self._metadata)
             try:
-                while (reply := await _next_of(call)) is not grpc.aio.EOF:
+                while (reply := await read_next(call)) is not grpc.aio.EOF:
                     deadline = None
                     yield reply
                 return
@@ -137,14 +137,15 @@ class StoreClient:
             call.cancel()
 
     async def _prepare_retry(self, replica: int, failure: TokenloomError, deadline: float) -> None:
-        if failure.reason not in _PASSING or time.monotonic() > deadline:
+        if failure.reason not in _TRANSIENT or time.monotonic() > deadline:
             raise failure from None
         self._current = (replica + 1) % len(self._channels)
         await asyncio.sleep(_PAUSE_SECONDS)
 
 
-async def _next_of(call: Any) -> Any:
-    async with asyncio.timeout(_SILENCE_SECONDS):
+async def read_next(call: Any) -> Any:
+    """Raises TimeoutError if the store has fallen silent."""
+    async with asyncio.timeout(SILENCE_SECONDS):
         return await call.read()
 
 

@@ -1,12 +1,11 @@
 """The options that only `serve` has. This module stays light, for `--help`."""
 
-import re
 from dataclasses import dataclass
 
+from tokenloom_service.durations import parse_seconds
 from tokenloom_service.process import ServiceError
-from tokenloom_service.settings import UNIT_SECONDS, option, port_option
+from tokenloom_service.settings import option, port_option
 
-_DURATION = r"(\d{1,9}(?:\.\d+)?) *(|s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?)"
 _NEVER = ("", "never", "none", "no", "off", "false")
 
 
@@ -24,9 +23,9 @@ class Scaling:
     def idle_seconds(self) -> float | None:
         if (text := (self.idle_timeout or "").strip().lower()) in _NEVER:
             return None
-        if not (match := re.fullmatch(_DURATION, text)):
+        if (seconds := parse_seconds(text, needs_unit=False)) is None:
             raise ServiceError("--idle-timeout must be seconds, a time such as 10m or 2h, or off")
-        return float(match[1]) * UNIT_SECONDS[match[2][:1] or "s"] or None
+        return seconds or None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.v1 import batch_pb2 as pb
 from tokenloom_store.batches import jsonl
 from tokenloom_store.batches.jsonl import Line
-from tokenloom_store.batches.lines import BYTES_A_STEP, LINES_A_STEP, Result, State
+from tokenloom_store.batches.lines import BYTES_PER_STEP, LINES_PER_STEP, Result, State
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.25, 15
 # With so many lines waiting to be asked again, the trouble is not theirs, and no new line begins.
@@ -29,7 +29,7 @@ class Backlog:
         self.in_flight = 0  # counted by the dispatcher
         self.results: list[Result] = []
         self.unsaved_bytes = 0
-        self.obstacle = ""  # the message of the last answer, if that was a failure that may pass
+        self.obstacle = ""  # the message of the last answer, if that was a transient failure
         self.crashes = Counter(dict(batch.progress.crashes))  # saved with the results
         self._held: set[int] = set()  # the numbers of all lines that are in memory
         self._fresh: deque[Line] = deque()
@@ -44,7 +44,7 @@ class Backlog:
 
     @property
     def wants_more(self) -> bool:
-        return len(self._fresh) < LINES_A_STEP and _bytes_of(self._fresh) < BYTES_A_STEP
+        return len(self._fresh) < LINES_PER_STEP and _bytes_of(self._fresh) < BYTES_PER_STEP
 
     def add(self, lines: Iterable[Line]) -> None:
         for line in lines:

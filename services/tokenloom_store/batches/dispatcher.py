@@ -9,7 +9,7 @@ from tokenloom.v1 import batch_pb2 as pb
 from tokenloom_service.batches import EMBEDDINGS
 from tokenloom_store.batches.backlog import Backlog
 from tokenloom_store.batches.jsonl import Line
-from tokenloom_store.batches.lines import BYTES_A_STEP
+from tokenloom_store.batches.lines import BYTES_PER_STEP
 
 MAX_LINES_IN_FLIGHT = 2048
 MAX_BYTES_IN_FLIGHT = 32 * 2**20
@@ -22,7 +22,7 @@ PoolKey = tuple[str, bool]  # a model's main name, and whether the lines embed
 
 
 @dataclass(frozen=True, slots=True)
-class _Asked:
+class _Assignment:
     backlog: Backlog
     line: Line
     pool: PoolKey
@@ -34,7 +34,7 @@ class Gateway:
     def __init__(self) -> None:
         self.pools: dict[str, pb.BatchOffer.Pool] = {}  # by any of their names
         self.owners: dict[str, int] = {}
-        self.asked: dict[int, _Asked] = {}
+        self.asked: dict[int, _Assignment] = {}
         self.by_owner: Counter[str] = Counter()
         self.unsent: deque[int] = deque()
         self.dropped: list[int] = []
@@ -52,7 +52,7 @@ class Gateway:
     def next_message(self) -> pb.AnswerLinesResponse:
         message, size_bytes = pb.AnswerLinesResponse(dropped_ids=self.dropped), 0
         self.dropped.clear()
-        while self.unsent and size_bytes < BYTES_A_STEP:
+        while self.unsent and size_bytes < BYTES_PER_STEP:
             if asked := self.asked.get(id_ := self.unsent.popleft()):
                 message.lines.append(_on_the_wire(id_, asked.backlog, asked.line))
                 size_bytes += len(asked.line.body)
@@ -126,7 +126,7 @@ class Dispatcher:
         if is_full and self._by_owner[backlog.owner]:
             return False
         backlog.take(line)
-        gateway.asked[id_ := next(self._ids)] = asked = _Asked(backlog, line, key)
+        gateway.asked[id_ := next(self._ids)] = asked = _Assignment(backlog, line, key)
         gateway.unsent.append(id_)
         gateway.has_news.set()
         self._count(gateway, asked, 1)
@@ -144,11 +144,11 @@ class Dispatcher:
         )
         return min(able, key=lambda gateway: len(gateway.asked), default=None)
 
-    def _end(self, gateway: Gateway, id_: int) -> _Asked:
+    def _end(self, gateway: Gateway, id_: int) -> _Assignment:
         self._count(gateway, asked := gateway.asked.pop(id_), -1)
         return asked
 
-    def _count(self, gateway: Gateway, asked: _Asked, change: int) -> None:
+    def _count(self, gateway: Gateway, asked: _Assignment, change: int) -> None:
         asked.backlog.in_flight += change
         gateway.by_owner[asked.backlog.owner] += change * asked.line.places
         self._by_owner[asked.backlog.owner] += change * asked.line.places

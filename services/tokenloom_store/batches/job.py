@@ -20,16 +20,11 @@ _RETRY_SECONDS = 1
 
 class Job:
     def __init__(
-        self,
-        database: Database,
-        dispatcher: Dispatcher,
-        parsing: asyncio.Lock,
-        lease: Lease,
-        retention_seconds: float,
+        self, database: Database, dispatcher: Dispatcher, parsing: asyncio.Lock, lease: Lease
     ) -> None:
         self.owner = lease.owner
         self._database, self._dispatcher, self._lease = database, dispatcher, lease
-        self._parsing, self._retention_seconds = parsing, retention_seconds
+        self._parsing = parsing
         self._renewed_at = time.monotonic()
         self._read_up_to = 0  # a line's number
         self._has_read_all = False
@@ -45,7 +40,7 @@ class Job:
         if self._lease.phase is Phase.ANSWERING:
             await self._answer()
         while self._lease.phase is Phase.FINALIZING:
-            await self._step(partial(lines.file_some, self._retention_seconds))
+            await self._step(partial(lines.move_to_files, self._database.retention_seconds))
 
     async def _validate_part(self) -> None:
         """Renews the lease meanwhile, or replicas would take an enormous line over in turn."""

@@ -16,8 +16,8 @@ from tokenloom_store.database.tables import batch_lines as lines
 from tokenloom_store.database.tables import batches
 from tokenloom_store.files import queries as files
 
-LINES_A_STEP = 500
-BYTES_A_STEP = 2**20  # and one line more
+LINES_PER_STEP = 500
+BYTES_PER_STEP = 2**20  # and one line more
 
 _SAVE = lines.update().where(
     lines.c.batch_id == sa.bindparam("batch"), lines.c.number == sa.bindparam("line")
@@ -72,7 +72,7 @@ def note_awaited_models(db: sa.Connection, lease: Lease) -> list[str]:
     return models
 
 
-def file_some(retention_seconds: float, db: sa.Connection, lease: Lease) -> None:
+def move_to_files(retention_seconds: float, db: sa.Connection, lease: Lease) -> None:
     """Moves the first results to the batch's files. Ends the batch when there are none left."""
     batch, progress = lease.batch, lease.batch.progress
     own = lines.c.batch_id == batch.id
@@ -103,8 +103,9 @@ def _first_few(db: sa.Connection, condition: sa.ColumnElement[bool]) -> Sequence
     """Their sizes are read first, so that no more than a step's bytes are ever fetched."""
     query = sa.select(lines.c.number, sa.func.length(lines.c.data)).where(condition)
     last = total_bytes = 0
-    for number, size_bytes in db.execute(query.order_by(lines.c.number).limit(LINES_A_STEP)).all():
-        if total_bytes < BYTES_A_STEP:
+    sizes = db.execute(query.order_by(lines.c.number).limit(LINES_PER_STEP)).all()
+    for number, size_bytes in sizes:
+        if total_bytes < BYTES_PER_STEP:
             last, total_bytes = number, total_bytes + size_bytes
     rows = lines.select().where(condition, lines.c.number <= last).order_by(lines.c.number)
     return db.execute(rows).all()

@@ -13,7 +13,7 @@ from tokenloom_store.files import queries as files
 
 MAX_UNFINISHED = 1000  # of one owner
 
-_EXPIRED_A_WRITE = 200
+_EXPIRED_PER_WRITE = 200
 
 
 def create(db: sa.Connection, owner: str, id_: str, spec: pb.BatchSpec) -> None:
@@ -69,7 +69,7 @@ def cancel(db: sa.Connection, owner: str, id_: str) -> pb.Batch:
 def delete_expired(db: sa.Connection) -> bool:
     """Returns whether there were any."""
     expired = sa.select(batches.c.id).where(batches.c.expires_at <= time.time())
-    some = batches.c.id.in_(expired.limit(_EXPIRED_A_WRITE))
+    some = batches.c.id.in_(expired.limit(_EXPIRED_PER_WRITE))
     return db.execute(batches.delete().where(some)).rowcount > 0
 
 

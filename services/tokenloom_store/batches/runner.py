@@ -22,9 +22,9 @@ _CUT_OFF_SECONDS = 10
 
 
 class BatchRunner:
-    def __init__(self, database: Database, retention_seconds: float) -> None:
+    def __init__(self, database: Database) -> None:
         self.dispatcher = Dispatcher()
-        self._database, self._retention_seconds = database, retention_seconds
+        self._database = database
         self._owners: dict[str, str] = {}  # by the id of a batch that runs here
         # One input at a time, so that the database's other reading threads stay free for callers.
         self._parsing = asyncio.Lock()
@@ -68,9 +68,7 @@ class BatchRunner:
             ):
                 self._owners[orphan.id] = orphan.owner
                 running[orphan.owner] += 1
-                job = Job(
-                    self._database, self.dispatcher, self._parsing, lease, self._retention_seconds
-                )
+                job = Job(self._database, self.dispatcher, self._parsing, lease)
                 jobs.create_task(self._run(orphan.id, job))
 
     def _can_serve(self, orphan: Orphan) -> bool:

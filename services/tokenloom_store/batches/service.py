@@ -22,16 +22,15 @@ _CATCH_UP_SECONDS = 0.05
 
 
 class BatchService(BatchServiceServicer):
-    def __init__(self, database: Database, runner: BatchRunner, retention_seconds: float) -> None:
+    def __init__(self, database: Database, runner: BatchRunner) -> None:
         self._database, self._runner, self._dispatcher = database, runner, runner.dispatcher
-        self._retention_seconds = retention_seconds
 
     async def CreateBatch(
         self, request: pb.CreateBatchRequest, context: Context
     ) -> pb.CreateBatchResponse:
         async with reports_failures(context):
             field = "output_expires_after.seconds"
-            seconds_to_keep(request.spec.keep_seconds, self._retention_seconds, field)
+            seconds_to_keep(request.spec.keep_seconds, self._database.retention_seconds, field)
             with suppress(sa.exc.IntegrityError):  # a repeat of this call was quicker
                 await self._database.write(queries.create, request.owner, request.id, request.spec)
         self._runner.search_now()

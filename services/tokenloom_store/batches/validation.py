@@ -12,7 +12,7 @@ from tokenloom.v1 import batch_pb2 as pb
 from tokenloom_service.batches import MAX_LINES
 from tokenloom_store.batches import jsonl, lines
 from tokenloom_store.batches.leases import Lease
-from tokenloom_store.batches.lines import BYTES_A_STEP, LINES_A_STEP, State
+from tokenloom_store.batches.lines import BYTES_PER_STEP, LINES_PER_STEP, State
 from tokenloom_store.database.tables import batch_lines
 from tokenloom_store.files import queries as files
 
@@ -62,7 +62,7 @@ def read_part(db: sa.Connection, batch: pb.Batch) -> Part:
             if text:
                 line = jsonl.parse(part.read_lines, text, spec.endpoint, spec.default_model)
                 part.lines.append(line)
-            if len(part.lines) == LINES_A_STEP or part.read_bytes - start >= BYTES_A_STEP:
+            if len(part.lines) == LINES_PER_STEP or part.read_bytes - start >= BYTES_PER_STEP:
                 break
         part.is_last = file.tell() == raw.size_bytes
     except TokenloomError as error:  # the file expired just as the batch was made

@@ -27,7 +27,7 @@ class Database:
 
     def __init__(self, location: SqliteFile | Postgres, retention_seconds: float) -> None:
         self.location = location
-        self._retention_seconds = retention_seconds
+        self.retention_seconds = retention_seconds
         self._engine = engines.create_engine(location)
         self._writing_engine = self._engine.execution_options(**{engines.WRITES: True})
         # SQLite takes one writer at a time, and makes the others poll.
@@ -41,7 +41,7 @@ class Database:
 
     def expiry(self) -> float:
         """When a thing that is finished now expires."""
-        return time.time() + self._retention_seconds
+        return time.time() + self.retention_seconds
 
     async def read(
         self,

@@ -13,7 +13,7 @@ from tokenloom_store.database.tables import batches, files
 from tokenloom_store.database.tables import file_chunks as chunks
 
 _ABANDONED_SECONDS = 3600  # the slowest sender that a gateway allows fills a chunk far sooner
-_CHUNKS_A_SWEEP = 16
+_CHUNKS_PER_SWEEP = 16
 
 _IS_IN_USE = files.c.id.in_(
     sa.select(batches.c.input_file_id).where(batches.c.expires_at.is_(None))
@@ -114,8 +114,8 @@ def delete_expired(db: sa.Connection, *conditions: sa.ColumnElement[bool]) -> bo
     if (id_ := db.scalar(query.limit(1).with_for_update(skip_locked=True))) is None:
         return False
     own = chunks.c.file_id == id_
-    some = chunks.c.start.in_(sa.select(chunks.c.start).where(own).limit(_CHUNKS_A_SWEEP))
-    if db.execute(chunks.delete().where(own, some)).rowcount < _CHUNKS_A_SWEEP:
+    some = chunks.c.start.in_(sa.select(chunks.c.start).where(own).limit(_CHUNKS_PER_SWEEP))
+    if db.execute(chunks.delete().where(own, some)).rowcount < _CHUNKS_PER_SWEEP:
         db.execute(files.delete().where(files.c.id == id_))
     return True
 

@@ -12,8 +12,8 @@ from tokenloom_store.files import queries
 
 
 class FileService(FileServiceServicer):
-    def __init__(self, database: Database, retention_seconds: float) -> None:
-        self._database, self._retention_seconds = database, retention_seconds
+    def __init__(self, database: Database) -> None:
+        self._database = database
 
     async def WriteFile(
         self, request: pb.WriteFileRequest, context: Context
@@ -28,7 +28,7 @@ class FileService(FileServiceServicer):
     ) -> pb.FinishFileResponse:
         async with reports_failures(context):
             seconds = queries.seconds_to_keep(
-                request.keep_seconds, self._retention_seconds, "expires_after.seconds"
+                request.keep_seconds, self._database.retention_seconds, "expires_after.seconds"
             )
             file = await self._database.write(queries.finish, request.owner, request.file, seconds)
         return pb.FinishFileResponse(file=file)

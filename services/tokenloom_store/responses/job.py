@@ -24,7 +24,7 @@ _PAGE_BYTES = 2**20
 
 
 class Job:
-    """Generates, and tries again after any failure that may pass. Its events wait to be saved."""
+    """Generates, and tries again after any transient failure. Its events wait to be saved."""
 
     def __init__(self, mesh: Mesh, owner: str, start: pb.Start, saved: Iterable[bytes]) -> None:
         self._mesh, self._owner, self._start = mesh, owner, start
@@ -52,7 +52,7 @@ class Job:
         now = time.monotonic()
         while self._arrived:
             event = self._arrived.popleft()
-            if event.HasField("failed") and self._may_pass(event.failed, now):
+            if event.HasField("failed") and self._should_retry(event.failed, now):
                 self._retry_at = now + _RETRY_SECONDS
             elif not (event.HasField("accepted") and self._delivered.accepted):
                 self._delivered.add(event)
@@ -96,7 +96,7 @@ class Job:
         if not self.answered.is_set():
             self._loop.call_soon_threadsafe(self.answered.set)
 
-    def _may_pass(self, failed: pb.Failed, now: float) -> bool:
+    def _should_retry(self, failed: pb.Failed, now: float) -> bool:
         if not (_is_transient(failed) and self._delivered.resumable):
             return False
         if failed.reason not in (self._waiting_for, Reason.OVERLOADED):

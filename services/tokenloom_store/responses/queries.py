@@ -13,8 +13,8 @@ from tokenloom_store.database.tables import response_jobs as jobs
 from tokenloom_store.database.tables import response_pages as pages
 from tokenloom_store.database.tables import responses
 
-_PAGES_A_READ = 256
-_EXPIRED_A_WRITE = 200
+_PAGES_PER_READ = 256
+_EXPIRED_PER_WRITE = 200
 
 _INSERT = responses.insert()
 
@@ -53,7 +53,7 @@ def pages_after(db: sa.Connection, owner: str, id_: str, skipped: int) -> Sequen
     """The next few, or none if there are no more."""
     require(db, owner, id_)
     query = sa.select(pages.c.page).where(pages.c.response_id == id_, pages.c.number >= skipped)
-    return db.scalars(query.order_by(pages.c.number).limit(_PAGES_A_READ)).all()
+    return db.scalars(query.order_by(pages.c.number).limit(_PAGES_PER_READ)).all()
 
 
 def delete(db: sa.Connection, owner: str, id_: str) -> None:
@@ -66,7 +66,7 @@ def delete(db: sa.Connection, owner: str, id_: str) -> None:
 def delete_expired(db: sa.Connection) -> bool:
     """A few at a time, so that other writes hardly wait. Returns whether there were any."""
     expired = sa.select(responses.c.id).where(responses.c.expires_at <= time.time())
-    some = responses.c.id.in_(expired.limit(_EXPIRED_A_WRITE))
+    some = responses.c.id.in_(expired.limit(_EXPIRED_PER_WRITE))
     return db.execute(responses.delete().where(some)).rowcount > 0
 
 

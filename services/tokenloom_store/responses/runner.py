@@ -32,7 +32,7 @@ class _Run:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Runner:
+class ResponseRunner:
     def __init__(self, database: Database, mesh: Mesh) -> None:
         self._database, self._mesh = database, mesh
         self._runs: dict[str, _Run] = {}

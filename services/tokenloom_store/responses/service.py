@@ -14,11 +14,11 @@ from tokenloom.v1.generate_pb2 import Event
 from tokenloom.v1.store_pb2_grpc import StoreServiceServicer
 from tokenloom_store.database.database import Database
 from tokenloom_store.responses import leases, queries
-from tokenloom_store.responses.runner import Runner
+from tokenloom_store.responses.runner import ResponseRunner
 
 
 class StoreService(StoreServiceServicer):
-    def __init__(self, database: Database, runner: Runner) -> None:
+    def __init__(self, database: Database, runner: ResponseRunner) -> None:
         self._database, self._runner = database, runner
 
     async def PutResponse(

@@ -1,6 +1,5 @@
 """The bodies and queries of the routes for files and batches."""
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -8,15 +7,15 @@ from pydantic import AfterValidator, BaseModel, Field
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom_gateway.dialects.common.requests.fields import Integer, at_most
 from tokenloom_service.batches import ENDPOINTS
-from tokenloom_service.settings import UNIT_SECONDS
+from tokenloom_service.durations import DAY_SECONDS, parse_seconds
 
 _MAX_WINDOW_DAYS = 30
+_MAX_WINDOW_CHARS = 32  # the text is stored, and repeated in messages
 
 
 def window_seconds(window: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,7})([smhd])", window)
-    seconds = int(match[1]) * UNIT_SECONDS[match[2]] if match else 0
-    if not 0 < seconds <= _MAX_WINDOW_DAYS * UNIT_SECONDS["d"]:
+    seconds = int(parse_seconds(window) or 0) if len(window) <= _MAX_WINDOW_CHARS else 0
+    if not 0 < seconds <= _MAX_WINDOW_DAYS * DAY_SECONDS:
         example = f"a time such as 24h, 30m or 7d, up to {_MAX_WINDOW_DAYS}d"
         raise ValueError(f"must be {example}, not {quoted(window)}")
     return seconds

@@ -11,6 +11,7 @@ from tokenloom.internal.deltas import Answer, JoinedDeltas
 from tokenloom.internal.mesh.source import Handle, Source
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.transport import credit_cost
 from tokenloom.v1 import generate_pb2 as pb
 
 # How far a worker may run ahead of the reader.
@@ -101,7 +102,7 @@ class Inbox:
 
     def _keep(self, delta: pb.Delta) -> None:
         self.answer.add(delta)
-        self._taken_since_grant += len(delta.token_ids) or 1  # its credit_cost
+        self._taken_since_grant += credit_cost(delta)
         if self._taken_since_grant >= _WINDOW_TOKENS // 2 and (call := self._call):
             call.grant(self._taken_since_grant)
             self._taken_since_grant = 0

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenloom._errors import TokenloomError
+from tokenloom.internal.mesh.delivered import Delivered, DeliveredText
 from tokenloom.internal.mesh.observer import CallObserver
-from tokenloom.internal.mesh.text_history import TextHistory
 from tokenloom.internal.resuming.event_log import EventLog
 from tokenloom.internal.routing.prefixes import prefixes_of
 from tokenloom.internal.routing.routes import Route
@@ -28,16 +28,11 @@ class Call:
         self.prefixes = prefixes_of(start.spec)
         self.deadline = deadline_of(start, now)
         self.credit = start.window
-        self.history = pb.Resume()
-        self.history.CopyFrom(start.resume)
-        self._token_ids = self.history.token_ids
+        self._delivered = Delivered(start.resume)
+        self.history = self._delivered.history
         self.unanswered_updates: deque[pb.Update] = deque()
         self._model = start.spec.model or start.resume.accepted.model
-        # Stands in for `history` from the first delta that has no token ids.
-        from_text = start.resume.HasField("delivered")
-        self._text = TextHistory(start.resume.delivered) if from_text else None
         self._reply_is_whole = reply_is_whole.get()
-        self._model_fingerprint = ""  # of the last worker that accepted it
         self._announced = False  # the caller has had an Accepted
         self._untold_moves: list[pb.Move] = []
         self._inexact = False
@@ -61,6 +56,10 @@ class Call:
         self.last_error: TokenloomError | None = None
 
     @property
+    def _text(self) -> DeliveredText | None:
+        return self._delivered.text
+
+    @property
     def started(self) -> bool:
         """Whether a worker has accepted the call, and told enough for a replica to resume it."""
         return self._text.continuable if self._text else self.history.HasField("accepted")
@@ -72,12 +71,11 @@ class Call:
 
     @property
     def resumable(self) -> bool:
-        """Whether another worker can take it without repeating or changing what was delivered."""
-        return not self._text or self._text.continuable
+        return self._delivered.resumable
 
     @property
-    def better_begun_again(self) -> bool:
-        """Whether its reader would rather ask any replica anew than wait for one that continues."""
+    def prefers_restart(self) -> bool:
+        """An unstreamed reply can be asked anew of any replica, which beats waiting to resume."""
         return self._reply_is_whole and self._text is not None
 
     @property
@@ -150,14 +148,8 @@ class Call:
     def deliver(self, event: pb.Event, kind: str | None) -> None:
         """Records an event from the current worker, and passes it on unless it is a repeat."""
         if kind == "delta":
-            delta = event.delta
-            if token_ids := delta.token_ids[:]:  # a list is quicker to walk than the field
-                self._token_ids.extend(token_ids)
-            elif delta.prompt_logprobs:
-                self.history.prompt_logprob_count += len(delta.prompt_logprobs)
-            else:
-                self._record_text(event)
-            self.credit -= credit_cost(delta)
+            self._delivered.add_delta(event)
+            self.credit -= credit_cost(event.delta)
             self.progressed, self.fruitless_tries = True, 0
             if self._log is not None:
                 self._log.append(event)
@@ -188,21 +180,16 @@ class Call:
                 event.moves.insert(0, self._untold_moves.pop())
         self.emit(event)
 
-    def _record_text(self, event: pb.Event) -> None:
-        if not self._text:
-            self._text = TextHistory(pb.DeliveredText(model_fingerprint=self._model_fingerprint))
-        self._text.add(event)
-
     def _note_move(self, accepted: pb.Accepted) -> None:
         move = pb.Move(
-            position=self._text.usage.completion_tokens if self._text else len(self._token_ids),
+            position=self._delivered.tokens,
             worker_id=accepted.worker_id,
             worker_address=accepted.worker_address,
         )
         self._untold_moves.append(move)
 
     def _take_acceptance(self, accepted: pb.Accepted) -> None:
-        self._model_fingerprint = accepted.model_fingerprint
+        self._delivered.model_fingerprint = accepted.model_fingerprint
         if not accepted.prompt_token_ids:  # an outside engine's, which may yet refuse
             self.history.ClearField("accepted")
             return
@@ -213,7 +200,7 @@ class Call:
             self.history.accepted.CopyFrom(accepted)
 
 
-def _able_to_continue(text: TextHistory, replicas: dict[Route, Model]) -> list[Route]:
+def _able_to_continue(text: DeliveredText, replicas: dict[Route, Model]) -> list[Route]:
     """A replica whose context is too short would end the answer where it is, so it comes last."""
     tokens = text.usage.prompt_tokens + text.usage.completion_tokens
     able = {

@@ -58,7 +58,7 @@ class Replicas:
         # Whether a model that is not loaded can continue a call shows only once it is loaded.
         stand_ins = [route for route in untried if may_restart and route.worker.stand_in]
         if not (suitable := call.suitable(untried, may_restart) or stand_ins):
-            if untried and call.last_error and call.better_begun_again:
+            if untried and call.last_error and call.prefers_restart:
                 call.interrupted = False  # so that it does not wait
                 raise broke_off(call.last_error)
             raise call.last_error or self.why_unusable(list(replicas))
