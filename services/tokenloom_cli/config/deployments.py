@@ -50,7 +50,7 @@ class Splitter:
 
         entries = sorted(parse_adapters(settings.adapters), key=str)
         try:
-            unbatched, broken = self._sort_out(entries, settings)
+            unbatched, broken = self._classify(entries, settings)
         except ServiceError as error:
             yield deployment(settings, str(error))
             return
@@ -62,10 +62,10 @@ class Splitter:
         for entry, fault in broken.items():
             yield deployment(_merged(entry, settings), fault)
 
-    def _sort_out(
+    def _classify(
         self, entries: list[AdapterEntry], base: WorkerSettings
     ) -> tuple[_Reasons, _Reasons]:
-        """Those that must be merged, and those that cannot be read. Raises the base's own fault."""
+        """The adapters to merge, and the unreadable adapters. Raises a fault of the base."""
         if not entries:
             return {}, {}
         from tokenloom_worker.loading.adapters.batching import why_not_batched

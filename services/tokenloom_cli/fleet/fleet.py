@@ -62,10 +62,10 @@ class Fleet:
                 served.kept_awake = False
             for replica in (replica for replicas in staged.values() for replica in replicas):
                 replica.leave()
-        self._share_anew(report)
+        self._rebalance_cores(report)
 
     async def retry_failed(self, report: Report, outdated: Callable[[], bool]) -> list[Served]:
-        """Returns those that fail again. They were broken before, so they hold no change up."""
+        """Returns the models that fail again. They were broken before, so they block no change."""
         failed = [served for served in self.models.values() if served.failure]
         await until(lambda: all(served.settled for served in failed))
         for served in failed:
@@ -140,7 +140,7 @@ class Fleet:
         for served in self.models.values():
             yield from (f"removing {m[0]}" for m in served.deployment.models if m[0] not in names)
 
-    def _share_anew(self, report: Report) -> None:
+    def _rebalance_cores(self, report: Report) -> None:
         crowded = []
         for name, served in self.models.items():
             neighbours = self._neighbours(served.deployment)
@@ -175,7 +175,7 @@ class Fleet:
 async def _await_loaded(
     staged: dict[str, list[Replica]], report: Report, outdated: Callable[[], bool]
 ) -> None:
-    def has_news(name: str) -> bool:
+    def is_ready_or_failed(name: str) -> bool:
         return all(r.running for r in staged[name]) or any(r.failure for r in staged[name])
 
     def has_died(name: str) -> bool:
@@ -185,12 +185,16 @@ async def _await_loaded(
     if loading:
         report(f"loading {', '.join(loading)}")
     while loading and not outdated():
-        await until(lambda: outdated() or any(map(has_news, loading)) or any(map(has_died, staged)))
+        await until(
+            lambda: (
+                outdated() or any(map(is_ready_or_failed, loading)) or any(map(has_died, staged))
+            )
+        )
         if dead := next(filter(has_died, staged), None):  # a switch would leave it with no worker
             raise ServiceError(
                 f"a new worker of {dead} died while others loaded, perhaps for lack of memory"
             )
-        for name in list(filter(has_news, loading)):
+        for name in list(filter(is_ready_or_failed, loading)):
             if failure := next(filter(None, (r.failure for r in staged[name])), None):
                 raise ServiceError(f"{name} could not be loaded: {failure}")
             loading.remove(name)

@@ -83,14 +83,14 @@ class Replica:
             self._told = self._child.process
             self._child.process.send_signal(JOIN_SIGNAL)
         if (listing := self.listing) and listing.state == WORKER_STATE_DRAINING:
-            self._succeed()
+            self._start_successor()
 
-    def _succeed(self) -> None:
+    def _start_successor(self) -> None:
         """A drain has no time limit, so the model must not wait for its end."""
         log.info("%s at %s is draining: starting another", self._child.name, self.address)
         drained, self._child = self._child, self._start()
         self._exiting[drained] = float("inf")
-        # Like a restart, it is then tried again if it fails: the other may still hold the memory.
+        # With ports, a failed start is tried again. The drained worker may still hold the memory.
         self._child.ports = drained.ports
 
     def _start(self) -> Child:

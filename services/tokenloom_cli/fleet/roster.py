@@ -46,7 +46,7 @@ class Roster:
     def start_replica(
         self, deployment: Deployment, neighbours: int, replaced: Collection[Replica] = ()
     ) -> Replica:
-        """It gets the first place, and so the GPU, that is free once `replaced` have left."""
+        """The replica gets the first place (and so GPU) that is free once `replaced` have left."""
         staying = (m for m in self._members if isinstance(m, Replica) and not m.leaving)
         local = (r for r in staying if r.settings.upstream is None and r not in replaced)
         taken = {replica.settings.place for replica in local}
@@ -80,8 +80,8 @@ class Roster:
     ) -> None:
         """No call is refused on the way.
 
-        Those that leave are first marked as superseded, so each caller turns to those that arrive
-        in the moment that it sees them. Only then are they told to go.
+        The leaving members are first marked as superseded, so each caller turns to the arriving
+        members as soon as it sees them. Only then are the leaving members told to go.
         """
         await until(lambda: self.gateway)
         retired, retired_at = list(retired), 0.0

@@ -24,7 +24,7 @@ INTERNAL: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "metrics_port": None
 
 
 def start_registry(supervisor: Supervisor, values: Mapping[str, Any]) -> tuple[Child, str]:
-    """Returns it with its address, which is known before it listens."""
+    """Also returns the registry's address, which is known before it listens."""
     host = values.get("registry_host", INTERNAL["host"])
     port = values.get("registry_port") or _reserve_port()
     settings = build(RegistrySettings, values, **INTERNAL | {"host": host, "port": port})

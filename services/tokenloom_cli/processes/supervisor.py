@@ -52,7 +52,7 @@ class Child:
         self._spawn()
 
     def tend(self) -> None:
-        """Restarts it if it has ended, or raises the cause if it was never ready."""
+        """Restarts a process that has ended. Raises the cause if the child was never ready."""
         now = time.monotonic()
         if self._restart_at is not None:
             if now >= self._restart_at:

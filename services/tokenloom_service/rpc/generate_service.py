@@ -22,7 +22,7 @@ MAX_ANSWER_BYTES = 16 * 2**20  # in Complete, which must hold it all, and write 
 
 class GenerateService(GenerateServiceServicer):
     def __init__(self, backend: Backend, paced: bool = False) -> None:
-        """`paced` is a Session's. A worker must not set it: many callers share its streams."""
+        """See Session for `paced`. A worker must not set it: many callers share one stream."""
         self._backend = backend
         self._paced = paced
         self._sessions: set[Session] = set()

@@ -14,9 +14,6 @@ from tokenloom.v1 import generate_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# Another replica may be of a newer release, or run another engine.
-UNSUPPORTED = ("unsupported_parameter", "unsupported_operation")
-
 # In a message, the names of models follow this. A gateway replaces them for a key with `models`.
 MODELS_SERVED = "; these are: "
 _MOST_NAMED = 20  # a worker may have a thousand adapters

@@ -19,7 +19,7 @@ _CAUSAL_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 def why_not_batched(
     entries: Iterable[AdapterEntry], base: WorkerSettings
 ) -> dict[AdapterEntry, str]:
-    """Those that must be merged, each with a reason such as "it is a DoRA (use_dora)".
+    """The adapters that must be merged, each with a reason such as "it is a DoRA (use_dora)".
 
     Downloads the adapters, and the base's small files. Raises a Fault that names a broken adapter.
     """
@@ -30,7 +30,7 @@ def why_not_batched(
 
 
 def batched_folders(base: WorkerSettings, base_folder: Path) -> list[tuple[Path, list[str]]]:
-    """Those of `base.adapters`, each with its names. Refuses one that must be merged."""
+    """The folder and names of each of `base.adapters`. Refuses an adapter that must be merged."""
     names = base.adapter_names()
     folders = {entry: _folder_of(entry) for entry in names}
     for entry, reason in _unbatched(folders, base, base_folder).items():
@@ -51,10 +51,12 @@ def _unbatched(
 ) -> dict[AdapterEntry, str]:
     with_config = base_folder if (base_folder / "config.json").is_file() else None
     text = BaseText(with_config, base.model, bool(base.chat_template))
-    lack, reasons = _lack_of_base(base, base_folder), {}
+    base_reason, reasons = _why_base_cannot_batch(base, base_folder), {}
     for entry, folder in folders.items():
         with naming(entry.label):
-            reasons[entry] = _lack_of(folder) or lack or text.difference(folder, entry.model)
+            reasons[entry] = (
+                _why_merged(folder) or base_reason or text.difference(folder, entry.model)
+            )
     return {entry: reason for entry, reason in reasons.items() if reason}
 
 
@@ -69,7 +71,7 @@ def naming(adapter: str) -> Iterator[None]:
         raise Fault(found.check, message, found.remedy, blame, found.names) from fault
 
 
-def _lack_of(folder: Path) -> str:
+def _why_merged(folder: Path) -> str:
     config = files.read_config(folder)
     if reason := config.why_not_plain():
         return reason
@@ -84,7 +86,7 @@ def _lack_of(folder: Path) -> str:
     return reason
 
 
-def _lack_of_base(base: WorkerSettings, folder: Path) -> str:
+def _why_base_cannot_batch(base: WorkerSettings, folder: Path) -> str:
     if base.tensor_parallel > 1:
         return "its base is split by --tensor-parallel"
     # Whether torch finds a card cannot be asked here. Without the driver's device it finds none.

@@ -40,7 +40,7 @@ class StoredAdapter:
     digest: str  # of what it computes, so a new path, name or order of tensors changes nothing
     size: int
     shapes: files.Shapes
-    prefix: str  # with which it begins a module's bare name
+    prefix: str  # what the adapter puts before a module's bare name
     rank: int  # the highest
     copy: tuple[BinaryIO, int] | None  # a file, and where the copy starts in it
 
@@ -72,7 +72,7 @@ class Intake:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._end: int | None = 0  # None once a copy has failed
-        self._shapes: dict[str, files.Shapes] = {}  # a fleet's are mostly the same
+        self._shapes: dict[str, files.Shapes] = {}  # shared, since most adapters have the same
 
     def take(self, folder: Path, names: list[str]) -> StoredAdapter:
         config, path = files.read_config(folder), folder / files.WEIGHTS

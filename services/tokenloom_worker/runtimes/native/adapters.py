@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
 MOST_IDLE_BYTES = GIB  # beyond this, the longest idle leave at once
-# Of the memory that is available at the start. The rest of the second share is kept for resumed
-# streams and for each caller's first adapter, so that one caller cannot lock the others out.
+# Shares of the memory that is available at the start. Only resumed streams and a caller's first
+# adapter may go past the usual share, so that one caller cannot lock the others out.
 USUAL_SHARE, UTMOST_SHARE = 1 / 4, 3 / 8
 
 
@@ -54,7 +54,7 @@ class Adapters:
 
     def hold(self, adapter: Adapter) -> None:
         adapter.users += 1
-        self._wake(adapter)
+        self._end_idleness(adapter)
 
     def release(self, adapter: Adapter) -> None:
         adapter.users -= 1
@@ -75,7 +75,7 @@ class Adapters:
             adapter.loaded_for = owner.caller
             ticket = Ticket(owner, adapter.served.size, resumed=resumed)
             adapter.loading = self._threads.run(ticket, partial(self._load, adapter.served))
-            adapter.loading.add_done_callback(partial(self._forget_a_failure, adapter))
+            adapter.loading.add_done_callback(partial(self._unload_if_failed, adapter))
             self.loaded[adapter] = adapter_checksum(adapter.model.info)
         return await asyncio.shield(adapter.loading)
 
@@ -112,17 +112,17 @@ class Adapters:
         log.debug("loaded the adapter %s in %.2f s", name, time.monotonic() - started)
         return weights
 
-    def _forget_a_failure(self, adapter: Adapter, loading: asyncio.Future[Any]) -> None:
+    def _unload_if_failed(self, adapter: Adapter, loading: asyncio.Future[Any]) -> None:
         failed = loading.cancelled() or loading.exception()
         if loading is adapter.loading and failed:
             self._unload(adapter)  # so the next request tries again
 
     def _unload(self, adapter: Adapter) -> None:
-        self._wake(adapter)
+        self._end_idleness(adapter)
         del self.loaded[adapter]
         adapter.loading = None
 
-    def _wake(self, adapter: Adapter) -> None:
+    def _end_idleness(self, adapter: Adapter) -> None:
         if self._idle.pop(adapter, None) is not None:
             self._idle_bytes -= adapter.served.size
 
