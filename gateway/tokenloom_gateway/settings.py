@@ -10,6 +10,7 @@ from tokenloom_gateway.keys.callers import KeyAuthenticator
 from tokenloom_gateway.keys.keyring import Keyring
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import (
+    Group,
     Scope,
     StoreAccess,
     Traced,
@@ -20,6 +21,7 @@ from tokenloom_service.settings import (
     reader_timeout_option,
     registry_option,
     security_option,
+    tls_option,
 )
 
 
@@ -31,21 +33,35 @@ class GatewaySettings(Traced, StoreAccess):
         "The store's replicas. Default: nothing is stored.",
         scope=Scope.SET_BY_SERVE,
         metavar="HOST:PORT,...",
+        group=Group.STORAGE,
     )
     host: str = host_option()
     port: int = port_option(8000, "The HTTP port.", "GATEWAY")
     grpc_port: int = port_option(50051, "The gRPC port.", "GATEWAY_GRPC")
     processes: int = option(
-        1, "Gateway processes, which share the ports. Each can use one core.", min=1, max=256
+        1,
+        "Gateway processes, which share the ports. Each can use one core.",
+        min=1,
+        max=256,
+        group=Group.NETWORK,
     )
     default_model: str | None = option(
-        None, "The model for HTTP requests that name none. Default: the only one.", metavar="NAME"
+        None,
+        "The model for HTTP requests that name none. Default: the only one.",
+        metavar="NAME",
+        group=Group.MODEL,
     )
     sse_ping_interval: float = option(
-        5.0, "Seconds of silence before a stream gets a comment line. 0 sends none.", min=0
+        5.0,
+        "A stream gets a comment line after this much silence. 0 is off.",
+        min=0,
+        group=Group.LIMITS,
     )
     replica_wait: float = option(
-        DEFAULT_REPLICA_WAIT, "Seconds that a stream which lost its worker waits for one.", min=0
+        DEFAULT_REPLICA_WAIT,
+        "How long a stream that has lost its worker waits for another.",
+        min=0,
+        group=Group.LIMITS,
     )
     reader_timeout: float = reader_timeout_option()
     grace_period: float = grace_option()
@@ -53,14 +69,14 @@ class GatewaySettings(Traced, StoreAccess):
         None, "Keys, one of which every caller must send.", secret=True, metavar="KEY,..."
     )
     keys_file: str | None = security_option(
-        None, "Named keys and their limits, as YAML. Changes apply as it runs.", metavar="FILE"
+        None, "Named keys and their limits, as YAML. Edits need no restart.", metavar="FILE"
     )
     cors_origins: str | None = security_option(
         None, "Web origins that may call the API, or * for all.", metavar="ORIGIN,..."
     )
-    tls_cert: Path | None = security_option(None, "Serve HTTP and gRPC over TLS, with this.")
-    tls_key: Path | None = security_option(None, "The key of --tls-cert.")
-    tls_client_ca: Path | None = security_option(
+    tls_cert: Path | None = tls_option(None, "Serve HTTP and gRPC over TLS, with this certificate.")
+    tls_key: Path | None = tls_option(None, "The key of --tls-cert.")
+    tls_client_ca: Path | None = tls_option(
         None, "Demand a certificate signed by this authority from every caller."
     )
 

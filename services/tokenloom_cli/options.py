@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
@@ -14,7 +14,7 @@ from tokenloom_service.settings import Scope
 Settings = TypeVar("Settings")
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "SECONDS", Path | None: "FILE"}
+_METAVARS: dict[object, str] = {int: "N", float: "SECONDS", Path: "FILE", str: "TEXT"}
 
 
 def with_options(
@@ -40,7 +40,11 @@ def with_options(
 def flag(name: str, **details: Any) -> Any:
     """The option for a parameter called `name`, with its variable."""
     details["envvar"] = _variable(name, details)
-    return typer.Option(f"--{name.replace('_', '-')}", **details, show_envvar=False)
+    return typer.Option(f"--{name.replace('_', '-')}", **details)
+
+
+def model_argument(help: str) -> Any:
+    return typer.Argument(help=help, metavar="MODEL", envvar="TOKENLOOM_MODEL")
 
 
 def build(cls: type[Settings], values: Mapping[str, Any], **overrides: Any) -> Settings:
@@ -75,8 +79,14 @@ def _variable(name: str, details: Mapping[str, Any]) -> str:
     return str(details.get("envvar", f"TOKENLOOM_{name.upper()}"))
 
 
+def _metavar(kind: Any) -> str | None:
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    return _METAVARS.get(next(iter(get_args(kind)), kind))  # the first of `int | None`
+
+
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    option = flag(field.name, **{"metavar": _METAVARS.get(field.type), **field.metadata["typer"]})
+    option = flag(field.name, **{"metavar": _metavar(field.type), **field.metadata["typer"]})
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

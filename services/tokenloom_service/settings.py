@@ -25,15 +25,33 @@ class Scope(enum.Flag):
     SET_BY_SERVE = enum.auto()  # not on `serve`, which works the value out
 
 
+class Group(enum.StrEnum):
+    """The headings of --help, in their order."""
+
+    MODEL = "Model"
+    REPLICAS = "Replicas"
+    NETWORK = "Network"
+    ENGINE = "Engine"
+    MEMORY = "Memory"
+    UPSTREAM = "Outside engine"
+    LIMITS = "Queues and time limits"
+    STORAGE = "Storage"
+    WORKLOAD = "Workload"
+    SECURITY = "Keys and tokens"
+    TLS = "TLS"
+    MONITORING = "Monitoring"
+
+
 def option(
     default: Any,
     help: str,
     *,
+    group: Group | None = None,
     scope: Scope = Scope.SERVICE,
     secret: bool = False,
     **typer_options: Any,
 ) -> Any:
-    metadata = {"scope": scope, "typer": {"help": help, **typer_options}}
+    metadata = {"scope": scope, "typer": {"help": help, "rich_help_panel": group, **typer_options}}
     return field(default=default, repr=not secret, metadata=metadata)
 
 
@@ -45,32 +63,46 @@ def option_names(settings: Any, scope: Scope = Scope.SERVICE) -> list[str]:
 def port_option(default: int, help: str, service: str) -> Any:
     # Kubernetes sets <SERVICE>_PORT itself, hence LISTEN.
     variable = f"TOKENLOOM_{service}_LISTEN_PORT"
-    return option(default, f"{help} 0 picks a free one.", min=0, max=65535, envvar=variable)
+    help += " 0 picks a free one."
+    return option(
+        default, help, group=Group.NETWORK, metavar="PORT", min=0, max=65535, envvar=variable
+    )
 
 
 def registry_option() -> Any:
-    help = "The registries. A name with several addresses means several."
-    return option(DEFAULT_REGISTRY, help, scope=Scope.SET_BY_SERVE, metavar="HOST:PORT,...")
+    help = "The registries. A DNS name stands for all of its addresses."
+    return option(
+        DEFAULT_REGISTRY,
+        help,
+        group=Group.NETWORK,
+        scope=Scope.SET_BY_SERVE,
+        metavar="HOST:PORT,...",
+    )
 
 
 def host_option() -> Any:
-    return option("127.0.0.1", "The address to listen on.")
+    return option("127.0.0.1", "The address to listen on.", group=Group.NETWORK, metavar="HOST")
 
 
 def reader_timeout_option() -> Any:
-    return option(300.0, "Seconds after which a generation that nobody reads fails.", min=1)
+    help = "A generation fails once its caller has read nothing for this long."
+    return option(300.0, help, group=Group.LIMITS, min=1)
 
 
 def grace_option() -> Any:
-    return option(30.0, "Seconds that live generations may go on after SIGTERM.", min=0)
+    return option(30.0, "How long generations may go on after SIGTERM.", group=Group.LIMITS, min=0)
 
 
 def security_option(default: Any, help: str, **options: Any) -> Any:
-    return option(default, help, rich_help_panel="Security", **options)
+    return option(default, help, group=Group.SECURITY, **options)
+
+
+def tls_option(default: Any, help: str, **options: Any) -> Any:
+    return option(default, help, group=Group.TLS, **options)
 
 
 def monitoring_option(default: Any, help: str, **options: Any) -> Any:
-    return option(default, help, rich_help_panel="Monitoring", **options)
+    return option(default, help, group=Group.MONITORING, **options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +115,11 @@ class Monitored:
         min=0,
         max=65535,
         envvar="TOKENLOOM_METRICS_LISTEN_PORT",
+        metavar="PORT",
     )
-    log_format: Literal["text", "json"] = monitoring_option("text", "json is an object a line.")
+    log_format: Literal["text", "json"] = monitoring_option(
+        "text", "json writes one object on each line."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,16 +142,16 @@ class MeshAccess:
     """How a process proves itself to registries and workers."""
 
     mesh_token: str | None = security_option(
-        None, "The secret that registries and workers demand.", secret=True
+        None, "The secret that registries and workers demand.", secret=True, metavar="TOKEN"
     )
     mesh_token_file: Path | None = security_option(
-        None, "A file that holds that secret. A service creates it if it is missing."
+        None, "A file that holds the mesh token. A service creates a missing file."
     )
-    mesh_ca: Path | None = security_option(None, "Use TLS in the mesh, trusting this authority.")
-    mesh_cert: Path | None = security_option(None, "Use TLS in the mesh, with this certificate.")
-    mesh_key: Path | None = security_option(None, "The key of --mesh-cert.")
-    mesh_server_name: str | None = security_option(
-        None, "The name in every mesh certificate, if it is not the host dialled."
+    mesh_ca: Path | None = tls_option(None, "Use TLS in the mesh, trusting this authority.")
+    mesh_cert: Path | None = tls_option(None, "Use TLS in the mesh, with this certificate.")
+    mesh_key: Path | None = tls_option(None, "The key of --mesh-cert.")
+    mesh_server_name: str | None = tls_option(
+        None, "The name in every mesh certificate, if it is not the host dialled.", metavar="NAME"
     )
 
     creates_token_file: ClassVar[bool] = True
@@ -167,10 +202,11 @@ class StoreAccess(MeshAccess):
         "The secret that the store demands. Default: the mesh token, which workers have too.",
         scope=Scope.SET_BY_SERVE,
         secret=True,
+        metavar="TOKEN",
     )
     store_token_file: Path | None = security_option(
         None,
-        "A file that holds that secret. It is created if it is missing.",
+        "A file that holds the store's token. A missing file is created.",
         scope=Scope.SET_BY_SERVE,
     )
 
@@ -184,7 +220,7 @@ class MeshServer(Monitored, MeshAccess):
     """A registry, a worker or a store."""
 
     host: str = host_option()
-    mesh_mutual_tls: bool = security_option(
+    mesh_mutual_tls: bool = tls_option(
         False, "Demand a certificate signed by --mesh-ca from every caller."
     )
     insecure: bool = security_option(

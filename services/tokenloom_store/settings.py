@@ -9,6 +9,7 @@ from tokenloom_service.durations import parse_seconds
 from tokenloom_service.process import ServiceError
 from tokenloom_service.rpc.authentication import Authenticator
 from tokenloom_service.settings import (
+    Group,
     MeshServer,
     StoreAccess,
     option,
@@ -29,13 +30,13 @@ class StoreSettings(MeshServer, StoreAccess):
         "none. Default: ~/.local/share/tokenloom/store.sqlite",
         secret=True,
         metavar="FILE|URL",
-        rich_help_panel="Storage",
+        group=Group.STORAGE,
     )
     retention: str = option(
         "7d",
-        "How long they are kept, such as 30m, 12h or 90d.",
+        "How long stored things are kept, such as 30m, 12h or 90d.",
         metavar="TIME",
-        rich_help_panel="Storage",
+        group=Group.STORAGE,
     )
 
     @property

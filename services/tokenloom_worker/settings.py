@@ -9,6 +9,7 @@ from typing import Literal
 
 from tokenloom_service.process import ServiceError
 from tokenloom_service.settings import (
+    Group,
     MeshServer,
     Scope,
     Traced,
@@ -44,66 +45,89 @@ class WorkerSettings(Traced, MeshServer):
         "Where others reach this worker. Default: where it listens.",
         scope=Scope.SET_BY_SERVE,
         metavar="HOST:PORT",
+        group=Group.NETWORK,
     )
     name: str | None = option(
         None,
         "Names to serve the model under. Default: MODEL and its last path component.",
         metavar="NAME,...",
+        group=Group.MODEL,
     )
     upstream: str | None = option(
         None,
         "Serve MODEL through this OpenAI-compatible server, instead of loading it.",
         secret=True,
         metavar="URL",
+        group=Group.UPSTREAM,
     )
-    upstream_api_key: str | None = option(None, "The key that it demands.", secret=True)
+    upstream_api_key: str | None = option(
+        None,
+        "The key that the upstream server demands.",
+        secret=True,
+        group=Group.UPSTREAM,
+        metavar="KEY",
+    )
     tokenizer: str | None = option(
         None,
         "With --upstream, the hub id or folder of the model's tokenizer, so that streams survive "
-        "faults. Default: found by the model's name. none exchanges text.",
+        "faults. none exchanges text with the server. Default: found by the model's name.",
         metavar="MODEL|none",
+        group=Group.UPSTREAM,
     )
-    revision: str | None = option(None, "A hub model's branch, tag or commit.", scope=_LOADING)
+    revision: str | None = option(
+        None,
+        "A hub model's branch, tag or commit.",
+        scope=_LOADING,
+        group=Group.MODEL,
+        metavar="REVISION",
+    )
     base_model: str | None = option(
         None,
         "An adapter's base, in place of the one that it names.",
         scope=_LOADING,
         metavar="MODEL[@REVISION]",
+        group=Group.MODEL,
     )
     adapters: str | None = option(
         None,
         "LoRA adapters of MODEL. Each is served as a model of its own, on one copy of the weights.",
         scope=Scope.OWN_ENGINE,
         metavar="[NAME=]PATH_OR_ID[@REVISION],...",
+        group=Group.MODEL,
     )
     device: str = option(
         "auto",
         "Where the model runs. auto takes a GPU if there is one.",
         scope=_LOADING,
         metavar="auto|cpu|cuda[:N]",
+        group=Group.ENGINE,
     )
     engine: Literal["auto", "tuned", "transformers"] = option(
         "auto",
         "What runs the model. auto takes the tuned decoder where it can, and otherwise "
         "transformers. A first start compares some layers of the two, on a GPU too.",
         scope=_LOADING,
+        group=Group.ENGINE,
     )
     tensor_parallel: int = option(
         1,
         "Split the model between this many processes, each with a GPU of its own if any.",
         scope=_LOADING | Scope.SAME_ANSWERS,
         min=1,
+        group=Group.ENGINE,
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto",
         "The precision of the weights. auto keeps the one that they are stored in.",
         scope=_LOADING,
+        group=Group.ENGINE,
     )
     quantize: Literal["none", "int8", "int4"] = option(
         "none",
         "int8 halves a 16-bit model's memory, and speeds it up, for a little accuracy. "
         "On a CPU, int4 almost halves it again, and loses more.",
         scope=_LOADING,
+        group=Group.ENGINE,
     )
     speculate: int = option(
         8,
@@ -111,45 +135,58 @@ class WorkerSettings(Traced, MeshServer):
         scope=Scope.OWN_ENGINE,
         min=0,
         max=64,
+        group=Group.ENGINE,
     )
     chat_template: str | None = option(
         None,
         f"A Jinja file, or one of {', '.join(BUILT_IN)}. Default: the checkpoint's.",
         scope=_LOADING,
         metavar="FILE|NAME",
+        group=Group.MODEL,
     )
     trust_remote_code: bool = option(
         False,
         "Run Python code that comes with the checkpoint.",
         scope=_LOADING | Scope.SAME_ANSWERS,
+        group=Group.MODEL,
     )
     threads: int | None = option(
         None,
         "Compute threads. Default: one for each core.",
         scope=_LOADING | Scope.SAME_ANSWERS,
         min=1,
+        group=Group.ENGINE,
     )
     max_model_len: int | None = option(
-        None, "The context length, in tokens. Default: the model's.", scope=Scope.MODEL, min=2
+        None,
+        "The context length, in tokens. Default: the model's.",
+        scope=Scope.MODEL,
+        min=2,
+        group=Group.MEMORY,
     )
     kv_cache_gb: float | None = option(
         None,
         "The KV cache's size, in GiB. Default: 25% of the available memory, or 85% of a GPU's.",
         scope=_LOADING | Scope.SAME_ANSWERS,
         min=0,
+        group=Group.MEMORY,
+        metavar="GIB",
     )
     kv_cache_dtype: Literal["auto", "float16", "bfloat16", "float32", "int8"] = option(
         "auto",
         "The precision of cached keys and values. On a CPU, auto is float16, or float32 beside "
         "float32 weights. A GPU and transformers keep the weights' dtype.",
         scope=_LOADING,
+        group=Group.MEMORY,
     )
     weight_cache_gb: float = option(
         64.0,
-        "The most disk space, in GiB, for weights that are ready to run, which make a start quick "
-        "and which replicas share. 0 is off.",
+        "The most disk space, in GiB, for packed weights. They make later starts quick, and "
+        "replicas share them. 0 is off.",
         scope=Scope.MODEL | Scope.SAME_ANSWERS,
         min=0,
+        group=Group.MEMORY,
+        metavar="GIB",
     )
     kv_copy_share: float = option(
         0.25,
@@ -158,17 +195,28 @@ class WorkerSettings(Traced, MeshServer):
         scope=Scope.OWN_ENGINE,
         min=0,
         max=1,
+        group=Group.MEMORY,
+        metavar="FRACTION",
     )
     max_running: int | None = option(
         None,
         "The most generations in a batch. Default: 64, 256 on a GPU, or an upstream's slots.",
         min=1,
         max=4096,
+        group=Group.LIMITS,
     )
-    max_waiting: int = option(512, "The most that wait for a place in it.", min=0)
+    max_waiting: int = option(
+        512,
+        "The most generations that may wait for a place in the batch.",
+        min=0,
+        group=Group.LIMITS,
+    )
     reader_timeout: float = reader_timeout_option()
     stall_timeout: float = option(
-        120.0, "Seconds after which an engine step or a silent upstream counts as wedged.", min=1
+        120.0,
+        "An engine step or a silent upstream counts as stuck after this long.",
+        min=1,
+        group=Group.LIMITS,
     )
     grace_period: float = grace_option()
     neighbours: int = option(

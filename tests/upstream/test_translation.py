@@ -323,5 +323,5 @@ def test_doctor_status_and_bench_take_a_server_that_only_chats(site, plain):
     bench = run("bench", site.http.url, "--model", plain.name, "--requests", 2, "--runs", 1)
 
     assert f"{plain.worker.address} answers 'Hello' with 'Hello there'" in doctor.stdout
-    assert [line.split()[-1] for line in status.stdout.splitlines() if plain.name in line] == ["-"]
+    assert [line.split()[-2] for line in status.stdout.splitlines() if plain.name in line] == ["-"]
     assert (doctor.returncode, bench.returncode) == (0, 0), doctor.stdout + bench.stderr

@@ -8,33 +8,43 @@ from tokenloom.internal.rpc.security import clean_token
 from tokenloom_cli.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.process import ServiceError
-from tokenloom_service.settings import option
+from tokenloom_service.settings import Group, option
 
 LOCAL_GATEWAY = f"http://127.0.0.1:{GatewaySettings.port}"
 
 
 def _size_option(help: str) -> Any:
-    return option(None, help, min=1, rich_help_panel="Sizes: a custom workload, or a named one's")
+    return option(None, help, min=1, group=Group.WORKLOAD)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings:
-    model: str | None = option(None, "Default: the first that each server lists.", metavar="NAME")
-    api_key: str | None = option(None, "Sent to every URL.", secret=True, metavar="KEY")
+    model: str | None = option(
+        None, "The model. Default: the first that each server lists.", metavar="NAME"
+    )
+    api_key: str | None = option(
+        None, "The API key, which is sent to every URL.", secret=True, metavar="KEY"
+    )
     workload: str | None = option(
         None,
-        f"Any of {', '.join(WORKLOADS)}. Default: {','.join(DEFAULT_WORKLOADS)}",
+        f"Any of {', '.join(WORKLOADS)}. The options below resize these, or alone make a custom "
+        f"workload. Default: {','.join(DEFAULT_WORKLOADS)}",
         metavar="NAME,...",
+        group=Group.WORKLOAD,
     )
     runs: int = option(1, "Runs of each workload. Tokens per second is their median.", min=1)
-    temperature: float = option(0.0, "0 is greedy.", min=0, metavar="T")
-    top_p: float | None = option(None, "Default: the server's.", min=0, max=1, metavar="P")
+    temperature: float = option(0.0, "The sampling temperature. 0 is greedy.", min=0, metavar="T")
+    top_p: float | None = option(
+        None, "The top_p to send. Default: the server's.", min=0, max=1, metavar="P"
+    )
     extra_body: str = option("{}", "Fields to add to each request, or replace.", metavar="JSON")
     timeout: int = option(300, "Give up on a server silent for so long.", min=1, metavar="SECONDS")
     streams: int | None = _size_option("Requests in flight at once.")
     requests: int | None = _size_option("Requests in a run.")
-    prompt_tokens: int | None = _size_option("Roughly, in each prompt, after any shared prefix.")
-    answer_tokens: int | None = _size_option("In each answer.")
+    prompt_tokens: int | None = _size_option(
+        "Tokens in each prompt, roughly, after any shared prefix."
+    )
+    answer_tokens: int | None = _size_option("Tokens in each answer.")
 
     def workloads(self) -> list[Workload]:
         if self.workload is not None:

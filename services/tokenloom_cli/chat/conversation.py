@@ -96,6 +96,8 @@ class Conversation:
                     answer = {"role": "assistant", "content": "".join(pieces)}
                     self.turns = [*earlier, question, answer]
             result = generation.result()
+        for move in generation.moves:
+            remark(f"(worker {move.worker_id} took over after {move.position} tokens)")
         if sys.stderr.isatty() and (seconds := arrivals[-1] - arrivals[0]):
             tokens = result.usage.completion_tokens or len(pieces)  # an upstream may tell none
             cut = ", cut short by the limit" * (result.finish_reason == "length")

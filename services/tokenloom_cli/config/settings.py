@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tokenloom_service.durations import parse_seconds
 from tokenloom_service.process import ServiceError
-from tokenloom_service.settings import option, port_option
+from tokenloom_service.settings import Group, option, port_option
 
 _NEVER = ("", "never", "none", "no", "off", "false")
 
@@ -13,11 +13,12 @@ _NEVER = ("", "never", "none", "no", "off", "false")
 class Scaling:
     """How many workers a model has, and when."""
 
-    workers: int = option(1, "Replicas of each model.", min=1)
+    workers: int = option(1, "Replicas of each model.", min=1, group=Group.REPLICAS)
     idle_timeout: str | None = option(
         None,
-        "Load a model only when it is asked for, and unload it once unused for, say, 90 or 10m.",
+        "Load a model at its first request, and unload it after this long unused, such as 10m.",
         metavar="TIME",
+        group=Group.REPLICAS,
     )
 
     def idle_seconds(self) -> float | None:
@@ -32,5 +33,12 @@ class Scaling:
 class Joining:
     """Where the registry listens, for workers that `serve` did not start."""
 
-    registry_host: str = option("127.0.0.1", "The address at which further workers can join.")
-    registry_port: int = port_option(0, "The port at which they can.", "SERVE_REGISTRY")
+    registry_host: str = option(
+        "127.0.0.1",
+        "The address at which further workers can join.",
+        group=Group.NETWORK,
+        metavar="HOST",
+    )
+    registry_port: int = port_option(
+        0, "The port at which further workers can join.", "SERVE_REGISTRY"
+    )

@@ -17,6 +17,7 @@ from tokenloom.v1 import (
     worker_pb2,
     worker_pb2_grpc,
 )
+from tokenloom_service.local_workers import mark_process
 from tokenloom_service.process import OnReady, ServiceError, Shutdown
 from tokenloom_service.rpc.generate_service import GenerateService
 from tokenloom_service.rpc.server import RpcServer
@@ -45,6 +46,7 @@ async def run_worker(
     monitor = WorkerMonitor(settings)
     monitor.metrics.listen(settings.host, settings.metrics_port)
     host = Host(await open_runtime(), settings, monitor)
+    mark = mark_process(host.id)  # for `tokenloom status`
     if isinstance(host.runtime, SharesBlocks):
         host.runtime.join(Peers(host.id, registries, security))
 
@@ -85,6 +87,7 @@ async def run_worker(
     host.close()
     await server.stop()
     monitor.close()
+    mark.close()
     if host.runtime.fatal_error:
         raise ServiceError(host.runtime.fatal_error)
 
