@@ -6,7 +6,7 @@ STUBS_DIR ?= services
 RELEASED ?= $(firstword $(shell git rev-parse --revs-only origin/main) $(shell git rev-parse --revs-only main) HEAD)
 PINNED := $(notdir $(wildcard tests/release/pinned/*))
 
-.PHONY: run test test-all install-agents lint stubs check-stubs check-protos check-kernels pin-release
+.PHONY: run test test-all install-agents lint reference stubs check-stubs check-protos check-kernels pin-release
 
 run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -28,6 +28,9 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
+
+reference: .venv/.installed-dev
+	$(BIN)/python -m tools.reference
 
 stubs: .venv-protos/.installed
 	PATH="$(CURDIR)/.venv-protos/bin:$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \

@@ -1,6 +1,5 @@
-"""The OpenAPI description and the table of fields are true."""
+"""The OpenAPI description is true."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +7,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from harness.cluster import ROOT
 from harness.stub_worker import script
 from harness.tools import BUSY_ANSWER, FUNCTION, PARAMETERS, TOOLS, saying
-from tokenloom_gateway.dialects.common.requests import unsupported
 
 BUSY = {"messages": saying(BUSY_ANSWER)}
 ALL_DETAILS = {
@@ -65,16 +62,6 @@ def test_the_page_is_served(mesh, spec):
         *("/v1/files", "/v1/batches", "/v1/batches/{batch_id}/cancel"),
         "/v1/responses/{response_id}/cancel",
     }
-
-
-def test_every_field_is_in_the_docs(spec):
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "fields.md").read_text()))
-    fields = {*unsupported.HARMLESS_VALUES, *unsupported.HARMLESS_WHEN_EMPTY}
-    for path in BODIES:
-        body = spec["paths"][path]["post"]["requestBody"]["content"]["application/json"]
-        fields |= body["schema"]["properties"].keys()
-
-    assert fields - listed == set()
 
 
 @pytest.mark.slow

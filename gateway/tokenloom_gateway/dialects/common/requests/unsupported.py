@@ -44,7 +44,7 @@ HARMLESS_WHEN_EMPTY = frozenset(
     """.split()  # noqa: SIM905
 )
 # A hint is never refused. With these values it is not named as ignored either.
-_NEUTRAL_HINTS: dict[str, tuple[Any, ...]] = {
+NEUTRAL_HINTS: dict[str, tuple[Any, ...]] = {
     "cache_prompt": (True,),
     "repeat_last_n": (-1,),
     "separate_reasoning": (True,),
@@ -54,22 +54,23 @@ _NEUTRAL_HINTS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "watermarking": (False,),
 }
-_ADVICE = {
-    "conversation": ": use previous_response_id, on /v1/responses",
-    "previous_response_id": ": use /v1/responses",
-    "functions": ": use tools",
-    "prompt_logprobs": ": use echo and logprobs on /v1/completions",
+INSTEAD = {
+    "conversation": "previous_response_id, on /v1/responses",
+    "previous_response_id": "/v1/responses",
+    "functions": "tools",
+    "prompt_logprobs": "echo and logprobs on /v1/completions",
 }
 
 
 def asks_for_nothing(name: str, value: Any) -> bool:
     if name in HARMLESS_WHEN_EMPTY:
         return not value
-    return value in HARMLESS_VALUES.get(name, ()) or value in _NEUTRAL_HINTS.get(name, ())
+    return value in HARMLESS_VALUES.get(name, ()) or value in NEUTRAL_HINTS.get(name, ())
 
 
 def refuse_unsupported(name: str) -> None:
     """For a field that the route does not declare, and whose value asks for something."""
     if name in HARMLESS_VALUES or name in HARMLESS_WHEN_EMPTY:
-        problem = f"is not supported on this route{_ADVICE.get(name, '')}"
+        advice = f": use {INSTEAD[name]}" if name in INSTEAD else ""
+        problem = f"is not supported on this route{advice}"
         raise invalid(name, problem, Reason.UNSUPPORTED_PARAMETER)

@@ -1,0 +1,1 @@
+"""Programs for working on tokenloom. They are not shipped."""

@@ -1,0 +1,4 @@
+from tools.reference import pages
+
+for path, text in pages().items():
+    path.write_text(text)
