@@ -9,7 +9,7 @@ import pytest
 from harness.cluster import ROOT, Cluster
 from tests.support.programs import require
 
-PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PATHS = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PAGES = "\n".join(path.read_text() for path in PATHS)
 
 
@@ -41,7 +41,8 @@ def test_grpcurl_example(mesh, example):
 
 def test_every_link_leads_somewhere():
     def anchors(path):
-        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)  # `#` begins comments
+        headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
     broken = []
@@ -49,6 +50,6 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
+                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
 
     assert not broken

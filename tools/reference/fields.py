@@ -27,7 +27,8 @@ A gateway's `/openapi.json` describes nested objects, and the replies."""
 _SHARED = "Shared fields"
 _SHARED_TEXT = """\
 A route takes these if its section says so. A sampling parameter that you leave out has the
-[checkpoint's default](../models.md#defaults). An [outside engine](../upstream.md) may refuse some."""
+[checkpoint's default](../models.md#defaults). An [outside engine](../upstream.md) may refuse some
+of these fields."""
 _REFUSED = """\
 On a route that does not list it above, each of these fields gets a 400 with the code
 `unsupported_parameter`. A value that asks for nothing passes. TGI's routes ignore these fields."""

@@ -83,7 +83,7 @@ def build(
     targets: Targets | None = None,
 ) -> Backend:
     """`weights` are rank 0's. Every other rank opens `stored` for itself."""
-    log.info("preparing kernels (the first start compiles them)")
+    log.info("preparing kernels (a first start compiles them, which pauses the load)")
     if (count := placement.ranks) > 1:
         size = weights.packed_bytes() / count / 2**20
         log.info("splitting it between %d ranks, each of which holds %.0f MiB", count, size)
