@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass
 
 from tokenloom import TokenloomError
+from tokenloom.internal import images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.deadlines import deadline_of
@@ -145,6 +146,7 @@ class Host:
 
     def _generate(self, start: pb.Start, timeline: Timeline) -> BaseGeneration:
         try:
+            images.check_chat(start.spec.chat, self.model_named(start.spec.model))
             return self.runtime_for(start.spec.model).generate(start, timeline)
         except TokenloomError as error:
             log_failure(RequestLog(log, start.request_id), error)

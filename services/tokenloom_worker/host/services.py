@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tokenloom.internal import images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import CALLER_METADATA, current_caller
@@ -36,7 +37,9 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._host.monitor.unary("Tokenize", context):
-            return await self._receive(request, context).tokenize(request)
+            runtime = self._receive(request, context)
+            images.check_chat(request.chat, self._host.model_named(request.model))
+            return await runtime.tokenize(request)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

@@ -8,6 +8,8 @@ DEFAULT_REPLICA_WAIT = 60.0
 
 # The largest HTTP body or generation spec.
 MAX_REQUEST_BYTES = 8 * 2**20
+MAX_IMAGE_BYTES = 32 * 2**20  # of one image, and of all that a request has
+MAX_IMAGES = 256
 MAX_MESSAGES = 4096
 MAX_PROMPT_IDS = 2**20
 MAX_STOPS = 64

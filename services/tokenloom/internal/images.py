@@ -1,0 +1,115 @@
+"""A chat's images as files: their limits, kinds and places. Nothing here reads a pixel."""
+
+import re
+from collections.abc import Iterator
+
+from tokenloom import TokenloomError
+from tokenloom.internal.reasons import Reason
+from tokenloom.internal.rpc.failures import invalid, quoted
+from tokenloom.internal.rpc.transport import MAX_IMAGE_BYTES, MAX_IMAGES
+from tokenloom.v1.generate_pb2 import Chat, ChatMessage, Image
+from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, Model
+
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/webp": rb"RIFF....WEBP",
+    "image/gif": rb"GIF8[79]a",
+}
+# Files that people take for pictures. They are told what they have sent.
+_OTHER_SIGNATURES = {
+    "an AVIF": rb"....ftypavi[fs]",
+    "a HEIC": rb"....ftyp(he[iv][cxms]|m[is]f1)",
+    "a video": rb"....ftyp|\x1aE\xdf\xa3",
+    "a PDF": rb"%PDF-",
+    "a TIFF": rb"II\*\x00|MM\x00\*",
+    "a BMP": rb"BM....\x00\x00",
+    "a JPEG XL": rb"\xff\x0a|....JXL ",
+    "an HTML": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html)",
+    "an SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
+}
+_SIGNATURE_BYTES = 1024
+_ROLES = ("user", "tool")
+
+
+def media_type(data: bytes, field: str) -> str:
+    """By the file's first bytes. Refuses a file of another kind, or one that is too large."""
+    check_bytes(len(data), field)
+    head = data[:_SIGNATURE_BYTES]
+    for name, signature in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return name
+    found = (
+        f"is {kind} file, and not"
+        for kind, signature in _OTHER_SIGNATURES.items()
+        if re.match(signature, head, re.DOTALL)
+    )
+    what = next(found, "is not") if data else "is empty, and not"
+    raise invalid(field, f"{what} a PNG, JPEG, WebP or GIF image", Reason.INVALID_IMAGE)
+
+
+def check_bytes(size_bytes: int, field: str) -> None:
+    if size_bytes > MAX_IMAGE_BYTES:
+        problem = f"is larger than the limit of {MAX_IMAGE_BYTES} bytes for an image"
+        raise invalid(field, problem, Reason.IMAGE_TOO_LARGE)
+
+
+def check_count(count: int) -> None:
+    if count > MAX_IMAGES:
+        raise invalid("messages", f"may have {MAX_IMAGES} images, not {count}")
+
+
+def count_images(chat: Chat) -> int:
+    return sum(len(message.images) for message in chat.messages)
+
+
+def images_of(chat: Chat) -> Iterator[tuple[str, Image]]:
+    """In order, each with the field that names it in an error."""
+    for turn, message in enumerate(chat.messages):
+        for index, image in enumerate(message.images):
+            yield f"messages[{turn}].images[{index}]", image
+
+
+def parts_of(message: ChatMessage) -> Iterator[str | Image]:
+    """A checked message's texts and images, in order. No text is empty."""
+    content, done = message.content.encode(), 0
+    for image in message.images:
+        if text := content[done : image.offset]:
+            yield text.decode()
+        yield image
+        done = image.offset
+    if text := content[done:]:
+        yield text.decode()
+
+
+def check_chat(chat: Chat, model: Model) -> None:
+    """Checks that `model` sees images, and their count, turns and offsets."""
+    if not (count := count_images(chat)):
+        return
+    if CAPABILITY_IMAGES not in model.capabilities:
+        raise unseen(chat, model)
+    check_count(count)
+    for turn, message in enumerate(chat.messages):
+        if message.images:
+            _check_places(message, f"messages[{turn}].images")
+
+
+def unseen(chat: Chat, model: Model) -> TokenloomError:
+    """The refusal of a chat's first image by a model that takes none."""
+    field, _ = next(images_of(chat))
+    problem = f"is an image, and the model {quoted(model.names[0])} takes only text"
+    return invalid(field, problem, Reason.UNSUPPORTED_PARAMETER)
+
+
+def _check_places(message: ChatMessage, field: str) -> None:
+    if message.role not in _ROLES:
+        problem = f"may be only in a user's or a tool's turn, not in {quoted(message.role)}"
+        raise invalid(field, problem)
+    content, done = message.content.encode(), 0
+    for index, image in enumerate(message.images):
+        name, offset = f"{field}[{index}].offset", image.offset
+        if not done <= offset <= len(content):
+            raise invalid(name, f"must be between {done} and {len(content)}, not {offset}")
+        if offset < len(content) and content[offset] & 0xC0 == 0x80:  # a continuation byte
+            raise invalid(name, "is inside a character. It counts UTF-8 bytes")
+        done = offset
