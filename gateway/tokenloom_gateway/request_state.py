@@ -33,6 +33,7 @@ class RequestState:
 
     # Set when the body is read. Fields that are null count too.
     given_fields: frozenset[str] = frozenset()
+    fetched_digest: str = ""  # of the images that its URLs gave
     # A route may add to these until its reply begins. Admission writes them as a header.
     ignored: IgnoredFields = field(default_factory=IgnoredFields)
 

@@ -1,7 +1,10 @@
 """The gateway's options. This module stays light, for `--help`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from yarl import URL
 
 from tokenloom import TLS
 from tokenloom.internal.rpc.security import clean_token
@@ -58,6 +61,9 @@ class GatewaySettings(Traced, StoreAccess):
     cors_origins: str | None = security_option(
         None, "Web origins that may call the API, or * for all.", metavar="ORIGIN,..."
     )
+    image_hosts: str | None = security_option(
+        None, "Hosts from which images' URLs are fetched. Default: none.", metavar="HOST[:PORT],..."
+    )
     tls_cert: Path | None = security_option(None, "Serve HTTP and gRPC over TLS, with this.")
     tls_key: Path | None = security_option(None, "The key of --tls-cert.")
     tls_client_ca: Path | None = security_option(
@@ -71,6 +77,11 @@ class GatewaySettings(Traced, StoreAccess):
     def origins(self) -> list[str]:
         listed = (self.cors_origins or "").split(",")
         return [origin.strip().rstrip("/").lower() for origin in listed if origin.strip()]
+
+    def image_addresses(self) -> set[tuple[str, int]]:
+        """Each host and port of --image-hosts."""
+        entries = (self.image_hosts or "").replace(",", " ").split()
+        return {address for entry in entries for address in _addresses_of(entry)}
 
     def authenticator(self) -> KeyAuthenticator:
         """Reads --keys-file."""
@@ -87,3 +98,14 @@ class GatewaySettings(Traced, StoreAccess):
             tls=None if tls == TLS() else tls,
             mutual_tls=bool(self.tls_client_ca),
         )
+
+
+def _addresses_of(entry: str) -> list[tuple[str, int]]:
+    """A host with neither a scheme nor a port stands for both usual ports."""
+    try:
+        if not re.fullmatch(r"(https?://)?([\w.-]+|\[[\da-fA-F:.]+])(:\d+)?/?", entry):
+            raise ValueError("give HOST or HOST:PORT, with no path and no wildcard")
+        url = URL(entry if "://" in entry else f"//{entry}")
+        return [(url.raw_host or "", port) for port in ([url.port] if url.port else [80, 443])]
+    except ValueError as error:
+        raise ServiceError(f"--image-hosts {entry}: {error}") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tokenloom.internal.images import count_images, image_bytes
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.routes import Route
 from tokenloom.v1 import generate_pb2 as pb
@@ -9,6 +10,12 @@ from tokenloom_gateway.keys.key import Key
 from tokenloom_gateway.keys.usage import Usage
 
 _BYTES_PER_TOKEN = 4
+_TOKENS_PER_IMAGE = 1024
+
+
+def _estimated_tokens(request: pb.Start | pb.GenerationSpec, chat: pb.Chat) -> int:
+    text_bytes = request.ByteSize() - image_bytes(chat)
+    return text_bytes // _BYTES_PER_TOKEN + count_images(chat) * _TOKENS_PER_IMAGE
 
 
 class Meter:
@@ -38,9 +45,9 @@ class Meter:
         # A caller can write any Resume, so all that it makes a worker read is a prompt.
         self._prompt_tokens = len(accepted.prompt_token_ids) + len(self._start.resume.token_ids)
         if self._start.resume.HasField("delivered"):  # the final counts build on the caller's own
-            self._prompt_tokens = self._start.ByteSize() // _BYTES_PER_TOKEN
+            self._prompt_tokens = _estimated_tokens(self._start, self._start.spec.chat)
         if not self._prompt_tokens:  # an upstream counts at the end, which a caller can cut off
-            self._estimate = self._start.spec.ByteSize() // _BYTES_PER_TOKEN
+            self._estimate = _estimated_tokens(self._start.spec, self._start.spec.chat)
         self.usage.prompt_tokens += self._prompt_tokens
         self.usage.adjustment += self._estimate
 

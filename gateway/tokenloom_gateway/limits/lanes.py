@@ -98,6 +98,7 @@ class Lanes:
             Lane(512 * 1024, bodies=64, max_waiting=1024),
             Lane(2 * 2**20, bodies=16, max_waiting=256),
             Lane(MAX_REQUEST_BYTES, bodies=8, max_waiting=128),
+            Lane(sys.maxsize, bodies=2, max_waiting=64),  # only images make a body so large
         )
         self.files = Slots(16, max_waiting=128, spare=16)  # uploads, which pass through in chunks
         self._busy_threads = 0

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.transport import MAX_REQUEST_BYTES
 from tokenloom_gateway.limits import protocol
 from tokenloom_gateway.limits.gzip_input import ENCODINGS, Inflater
 from tokenloom_gateway.limits.lanes import LANES, Release, Slots
@@ -68,10 +69,11 @@ class Upload:
         self._lane: Slots | None = None
         self._release: Release | None = None
         self._size = 0  # as it was sent
+        self.limit_bytes = MAX_REQUEST_BYTES  # a route that takes images raises it
 
     async def read(self, declared: int, compressed: bool = False) -> bytes:
         """`declared` is the Content-Length, or 0 for a chunked body."""
-        failures.check_size(declared)
+        failures.check_size(declared, self.limit_bytes)
         self._clock = asyncio.get_running_loop().time
         self._restart_clock()
         body, inflater = bytearray(), Inflater() if compressed else None
@@ -109,7 +111,7 @@ class Upload:
         raise ClientDisconnect
 
     async def _make_room(self, size_bytes: int) -> None:
-        failures.check_size(size_bytes)
+        failures.check_size(size_bytes, self.limit_bytes)
         if lane := LANES.of(size_bytes):
             await self._enter(lane.bodies)
 

@@ -13,6 +13,7 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom.internal.rpc.request_ids import REQUEST_ID_HEADER
 from tokenloom_gateway.dialects.common.choices import WORKER_HEADER
+from tokenloom_gateway.dialects.common.images.fetching import ImageFetcher
 from tokenloom_gateway.ignored import IGNORED_HEADER
 from tokenloom_gateway.keys.callers import KeyAuthenticator
 from tokenloom_gateway.keys.usage import RATE_LIMIT_HEADERS
@@ -42,6 +43,7 @@ def create_app(
         title="tokenloom", version=__version__, redoc_url=None, swagger_ui_oauth2_redirect_url=None
     )
     app.state.mesh_token = (settings.mesh_token or "").strip()  # signs the ids of events
+    app.state.image_fetcher = ImageFetcher(settings.image_addresses())
 
     def needs_key(method: str, path: str) -> bool:
         return authenticator.demands_token and not is_public(method, path, dialects)

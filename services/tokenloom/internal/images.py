@@ -1,12 +1,15 @@
 """A chat's images as files: their limits, kinds and places. Nothing here reads a pixel."""
 
+import binascii
 import re
 from collections.abc import Iterator
 
-from tokenloom import TokenloomError
+from google.protobuf.message import Message
+
+from tokenloom._errors import TokenloomError
 from tokenloom.internal.reasons import Reason
-from tokenloom.internal.rpc.failures import invalid, quoted
-from tokenloom.internal.rpc.transport import MAX_IMAGE_BYTES, MAX_IMAGES
+from tokenloom.internal.rpc.failures import check_size, invalid, quoted
+from tokenloom.internal.rpc.transport import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_REQUEST_BYTES
 from tokenloom.v1.generate_pb2 import Chat, ChatMessage, Image
 from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, Model
 
@@ -29,12 +32,18 @@ _OTHER_SIGNATURES = {
     "an SVG": rb"(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
 }
 _SIGNATURE_BYTES = 1024
+_DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
+_BASE64_HEADER = re.compile(r"[^,]{0,256};\s*base64,", re.IGNORECASE)
+_BASE64_CHARS_A_CALL = 2**18
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _ROLES = ("user", "tool")
 
 
 def media_type(data: bytes, field: str) -> str:
     """By the file's first bytes. Refuses a file of another kind, or one that is too large."""
-    check_bytes(len(data), field)
+    if len(data) > MAX_IMAGE_BYTES:
+        problem = f"is larger than the limit of {MAX_IMAGE_BYTES} bytes"
+        raise invalid(field, problem, Reason.IMAGE_TOO_LARGE)
     head = data[:_SIGNATURE_BYTES]
     for name, signature in _SIGNATURES.items():
         if re.match(signature, head, re.DOTALL):
@@ -48,15 +57,51 @@ def media_type(data: bytes, field: str) -> str:
     raise invalid(field, f"{what} a PNG, JPEG, WebP or GIF image", Reason.INVALID_IMAGE)
 
 
-def check_bytes(size_bytes: int, field: str) -> None:
-    if size_bytes > MAX_IMAGE_BYTES:
-        problem = f"is larger than the limit of {MAX_IMAGE_BYTES} bytes for an image"
-        raise invalid(field, problem, Reason.IMAGE_TOO_LARGE)
+def is_data_url(url: str) -> bool:
+    return bool(_DATA_URL.match(url))
 
 
-def check_count(count: int) -> None:
-    if count > MAX_IMAGES:
-        raise invalid("messages", f"may have {MAX_IMAGES} images, not {count}")
+def to_data_url(data: bytes, field: str) -> str:
+    encoded = binascii.b2a_base64(data, newline=False).decode()
+    return f"data:{media_type(data, field)};base64,{encoded}"
+
+
+def from_data_url(url: str, field: str) -> bytes:
+    """The declared media type is often wrong, and is not read."""
+    if not (header := _BASE64_HEADER.match(url)):
+        problem = 'must be a data URL in base64, such as "data:image/png;base64,..."'
+        raise invalid(field, problem, Reason.INVALID_IMAGE)
+    return from_base64(url[header.end() :], field)
+
+
+def from_base64(text: str, field: str) -> bytes:
+    """Takes either alphabet, line breaks and missing padding. Other threads get the GIL often."""
+    pieces, rest = [], b""
+    try:
+        for start in range(0, len(text), _BASE64_CHARS_A_CALL):
+            chars = text[start : start + _BASE64_CHARS_A_CALL].encode()
+            chars = rest + chars.translate(_STANDARD_ALPHABET, b"= \t\r\n")
+            whole = len(chars) // 4 * 4
+            pieces.append(binascii.a2b_base64(chars[:whole], strict_mode=True))
+            rest = chars[whole:]
+        pieces.append(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+    except ValueError:
+        raise invalid(field, "is not valid base64", Reason.INVALID_IMAGE) from None
+    return b"".join(pieces)
+
+
+def image_bytes(chat: Chat) -> int:
+    return sum(len(image.data) for message in chat.messages for image in message.images)
+
+
+def check_sizes(request: Message, chat: Chat) -> int:
+    """`chat` is the request's. Its images have a limit of their own. Returns the whole size."""
+    if (size_bytes := request.ByteSize()) > MAX_REQUEST_BYTES:
+        if (pictured := image_bytes(chat)) > MAX_IMAGE_BYTES:
+            problem = f"may have {MAX_IMAGE_BYTES} bytes of images, not {pictured}"
+            raise invalid("messages", problem, Reason.IMAGE_TOO_LARGE)
+        check_size(size_bytes - pictured)
+    return size_bytes
 
 
 def count_images(chat: Chat) -> int:
@@ -88,7 +133,8 @@ def check_chat(chat: Chat, model: Model) -> None:
         return
     if CAPABILITY_IMAGES not in model.capabilities:
         raise unseen(chat, model)
-    check_count(count)
+    if count > MAX_IMAGES:
+        raise invalid("messages", f"may have {MAX_IMAGES} images, not {count}")
     for turn, message in enumerate(chat.messages):
         if message.images:
             _check_places(message, f"messages[{turn}].images")
@@ -101,10 +147,14 @@ def unseen(chat: Chat, model: Model) -> TokenloomError:
     return invalid(field, problem, Reason.UNSUPPORTED_PARAMETER)
 
 
-def _check_places(message: ChatMessage, field: str) -> None:
-    if message.role not in _ROLES:
-        problem = f"may be only in a user's or a tool's turn, not in {quoted(message.role)}"
+def check_role(role: str, field: str) -> None:
+    if role not in _ROLES:
+        problem = f"is an image, which only a user's or a tool's turn may have, not {quoted(role)}"
         raise invalid(field, problem)
+
+
+def _check_places(message: ChatMessage, field: str) -> None:
+    check_role(message.role, f"{field}[0]")
     content, done = message.content.encode(), 0
     for index, image in enumerate(message.images):
         name, offset = f"{field}[{index}].offset", image.offset

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tokenloom._options import ChatOptions, Options
+from tokenloom.internal.content import set_parts
 from tokenloom.internal.parameters import COLLECTIONS, TABLE, Parameters
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.deadlines import checked_timeout, set_timeout
@@ -160,7 +161,11 @@ def _chat(messages: Messages, options: Mapping[str, Any]) -> pb.Chat:
     for index, turn in enumerate(turns):
         with _field(f"messages[{index}]"):
             calls = [_tool_call(call) for call in turn.get("tool_calls") or ()]
-            chat.messages.add(**{**turn, "tool_calls": calls})
+            if isinstance(parts := turn.get("content"), list | tuple):
+                message = chat.messages.add(**{**turn, "tool_calls": calls, "content": ""})
+                set_parts(message, parts, f"messages[{index}].content")
+            else:
+                chat.messages.add(**{**turn, "tool_calls": calls})
     for index, tool in enumerate(options.get("tools") or ()):
         with _field(f"tools[{index}]"):
             function = tool.get("function", tool)

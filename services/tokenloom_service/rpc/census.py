@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.transport import MAX_PROMPT_IDS
+from tokenloom.v1.generate_pb2 import ChatMessage
 
 MAX_ENTRIES = 2**16
 MAX_IDS = 3 * MAX_PROMPT_IDS  # a resume has the prompt twice, and the answer
@@ -18,6 +19,7 @@ MAX_IDS = 3 * MAX_PROMPT_IDS  # a resume has the prompt twice, and the answer
 # Walking costs more than parsing, so a message with only flat lists is counted by its size.
 _BYTES_AN_ENTRY = 32
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5  # wire types
+_IMAGES_TAG = ChatMessage.IMAGES_FIELD_NUMBER << 3 | _BYTES
 _ID_LISTS = ("ids", "prompt_token_ids", "token_ids")
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))  # each of the others ends a varint
 
@@ -26,13 +28,16 @@ class Census:
     def __init__(self, raw: bytes) -> None:
         self._raw = raw
         self._entries = self._ids = 0
+        self.image_bytes = 0
 
     def count(self, kind: Any, start: int = 0, end: int | None = None) -> None:
         """Raises at the first field that passes a limit. `kind` is the message's descriptor."""
         walked, weighed, id_lists = _tags(kind)
         for tag, first, last in _fields(self._raw, start, len(self._raw) if end is None else end):
             self._entries += 1
-            if tag in walked:
+            if kind is ChatMessage.DESCRIPTOR and tag == _IMAGES_TAG:
+                self.image_bytes += last - first
+            elif tag in walked:
                 self.count(walked[tag], first, last)
             elif tag in weighed:
                 self._entries += (last - first) // _BYTES_AN_ENTRY

@@ -19,11 +19,13 @@ from tokenloom.internal.rpc.transport import (
     MAX_STOPS,
 )
 from tokenloom.v1.generate_pb2 import GenerateRequest, GenerationSpec
+from tokenloom.v1.store_pb2 import PutResponseRequest
 from tokenloom.v1.worker_pb2 import StandByRequest
 from tokenloom_service.rpc.census import MAX_ENTRIES, Census, integer_field
 
 # A Start may hold a spec and a Resume, each as large as a request.
 _MAX_BYTES = 2 * MAX_REQUEST_BYTES + 1024
+_LARGER_KINDS = (StandByRequest, PutResponseRequest)  # a KV block; a body with its images
 _HEALTH_CALLS = 4096  # of each method. A watch stays open
 
 
@@ -120,8 +122,8 @@ def _parse_or_refuse(kind: Any, raw: bytes) -> Any:
 
 
 def _parse(kind: Any, raw: bytes) -> Any:
-    if len(raw) > _MAX_BYTES and kind is not StandByRequest:  # one KV block can be larger
-        failures.check_size(len(raw))
     if len(raw) > 2 * MAX_ENTRIES:  # an entry takes two bytes at least
-        Census(raw).count(kind.DESCRIPTOR)
+        (census := Census(raw)).count(kind.DESCRIPTOR)
+        if len(raw) - census.image_bytes > _MAX_BYTES and kind not in _LARGER_KINDS:
+            failures.check_size(len(raw))
     return kind.FromString(raw)

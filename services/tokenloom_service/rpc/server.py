@@ -21,7 +21,7 @@ HANDSHAKE_SECONDS = 10
 _IDLE_SECONDS = 75
 _FLUSH_SECONDS = 1.0
 # Well above a request, so that an oversized request fails alone, and leaves its stream up.
-_MAX_RECEIVED_BYTES = 32 * 2**20
+_MAX_RECEIVED_BYTES = 64 * 2**20
 
 _OPTIONS = (
     *SHARED_OPTIONS,

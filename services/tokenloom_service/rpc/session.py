@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from tokenloom import TokenloomError
+from tokenloom.internal import images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.transport import HEARTBEAT_SECONDS, credit_cost
@@ -157,7 +158,7 @@ class Session:
             if self._going_away:
                 raise Reason.DRAINING.error("the server is shutting down")
             check_lists(start.spec)
-            failures.check_size(start.spec.ByteSize())
+            images.check_sizes(start.spec, start.spec.chat)
             self._expect_answer(live, start)
             live.handle = self._backend(start, partial(self._emit, live))
         except TokenloomError as error:

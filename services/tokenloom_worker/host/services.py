@@ -11,6 +11,7 @@ from tokenloom.internal.rpc.failures import Context, reports_failures
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
+from tokenloom.v1.generate_pb2 import Chat
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse, StandByRequest, StandByResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -76,5 +77,5 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         current_caller.set(metadata.get(CALLER_METADATA, b"").decode(errors="replace"))
         runtime = self._host.runtime_for(request.model)
-        failures.check_size(request.ByteSize())
+        images.check_sizes(request, getattr(request, "chat", Chat()))
         return runtime

@@ -174,9 +174,9 @@ def test_a_failure_in_the_stream_is_raised(messages):
     [
         ({"model": "other"}, "not_found_error", "other"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
             "invalid_request_error",
-            "'image'",
+            "'document'",
         ),
         (
             {"tools": [*TOOLS, SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}},

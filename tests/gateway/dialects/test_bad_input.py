@@ -9,7 +9,7 @@ import pytest
 from harness.stub_worker import script
 
 HI = [{"role": "user", "content": "Hi"}]
-IMAGE = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/cat.png"}}
+AUDIO = {"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}
 
 LINKS = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(1800)}
 CHAIN = {"$ref": "#/$defs/d0", "$defs": LINKS | {"d1800": {"type": "null"}}}
@@ -41,7 +41,7 @@ CASES = [
     ({"messages": ["Hi"]}, "messages[0]", "role and content"),
     ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role", "wizard"),
     (user(None), "messages[0].content", "string"),
-    (user([IMAGE]), "messages[0].content", "image_url"),
+    (user([AUDIO]), "messages[0].content", "input_audio"),
     (user([{"type": "text"}]), "messages[0].content", "parts"),
     (user("ok \ud83e"), "messages[0].content", "surrogate '\\ud83e'"),
     (user("Hi", function_call={"name": "f"}), "messages[0]", "function_call"),

@@ -1,14 +1,24 @@
 """A request's system text and messages, and the turns that they stand for."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, model_validator
 
+from tokenloom.internal.images import check_role
 from tokenloom_gateway.dialects.anthropic.tools import ToolDefinition, ToolReference
-from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, Text, TextPart
+from tokenloom_gateway.dialects.common.images.content import (
+    Content,
+    Picture,
+    Source,
+    items_of,
+    pictures_in,
+)
+from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, TextPart
 
 _REQUIRED = {
     "text": ("text",),
+    "image": ("source",),
     "tool_use": ("id", "name"),
     "tool_result": ("tool_use_id",),
     "tool_addition": ("tool",),
@@ -37,6 +47,7 @@ def _reference_as_text(part: Any) -> Any:
 class ContentBlock(BaseModel):
     type: Literal[
         "text",
+        "image",
         "tool_use",
         "tool_result",
         "thinking",
@@ -45,12 +56,13 @@ class ContentBlock(BaseModel):
         "tool_removal",
     ]
     text: str | None = None
+    source: Source | None = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: Annotated[Text | None, BeforeValidator(_references_as_text)] = None
+    content: Annotated[Content | None, BeforeValidator(_references_as_text)] = None
     is_error: bool | None = None
     tool: ToolReference | ToolDefinition | None = None
     cache_control: Any = None
@@ -59,10 +71,18 @@ class ContentBlock(BaseModel):
     def _check(self) -> "ContentBlock":
         for name in _REQUIRED.get(self.type, ()):
             if getattr(self, name) is None:
-                raise ValueError(f"is a {self.type} block, and must have {name}")
+                raise ValueError(f"is a block of type {self.type}, and must have {name}")
         return self
 
-    def as_text(self) -> str:
+    def as_result(self) -> list[str | Picture]:
+        items = items_of(self.content)
+        if self.is_error and isinstance(items[0], str):
+            return [f"Error: {items[0]}", *items[1:]]
+        return ["Error: ", *items] if self.is_error else items
+
+    def as_item(self) -> str | Picture:
+        if self.source and self.type == "image":
+            return self.source
         if self.tool and self.type in _NOTICES:
             return _NOTICES[self.type].format(self.tool.name)
         return self.text or ""
@@ -78,20 +98,28 @@ class InputMessage(BaseModel):
         list[ContentBlock], FIRST_ERROR, BeforeValidator(_as_blocks, str | list[ContentBlock])
     ]
 
+    def pictures(self, field: str) -> Iterator[tuple[str, Picture]]:
+        for index, block in enumerate(self.content):
+            if block.type == "tool_result":
+                yield from pictures_in(block.content, f"{field}[{index}].content", "tool")
+            elif block.source and block.type == "image":
+                check_role(self.role, f"{field}[{index}]")
+                yield f"{field}[{index}]", block.source
+
     def turns(self) -> list[Json]:
         """Results of tools come first, as turns of their own."""
         results = [
             {
                 "role": "tool",
                 "tool_call_id": block.tool_use_id,
-                "content": ("Error: " if block.is_error else "") + (block.content or ""),
+                "content": block.as_result(),
             }
             for block in self._of("tool_result")
         ]
         calls = [{"id": b.id, "name": b.name, "arguments": b.input} for b in self._of("tool_use")]
         own = {
             "role": self.role,
-            "content": "\n".join(block.as_text() for block in self._of("text", *_NOTICES)),
+            "content": [block.as_item() for block in self._of("text", "image", *_NOTICES)],
             "reasoning": "\n".join(block.thinking or "" for block in self._of("thinking")),
             "tool_calls": calls,
         }

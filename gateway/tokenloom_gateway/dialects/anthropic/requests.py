@@ -25,6 +25,7 @@ from tokenloom_gateway.dialects.anthropic.tools import (
     ToolDefinition,
     ToolUse,
 )
+from tokenloom_gateway.dialects.common.images.content import Conversation, Picture
 from tokenloom_gateway.dialects.common.requests.fields import (
     FIRST_ERROR,
     Integer,
@@ -54,7 +55,7 @@ class OutputConfig(BaseModel):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class MessagesBody(SamplingBody):
+class MessagesBody(SamplingBody, Conversation):
     FIELD_NAMES = {  # noqa: RUF012 (a ClassVar of the base)
         SWITCH_FIELD: "thinking",
         "continue_final_message": "messages (ending in an assistant's turn)",
@@ -84,6 +85,10 @@ class MessagesBody(SamplingBody):
         blocks = (block for message in self.messages for block in message.content)
         marked = (self, *(self.system or ()), *self._custom_tools.values(), *blocks)
         return has_billing_line(self.system or []) or any(part.cache_control for part in marked)
+
+    def pictures(self) -> Iterator[tuple[str, Picture]]:
+        for index, message in enumerate(self.messages):
+            yield from message.pictures(f"messages[{index}].content")
 
     def turns(self) -> list[Json]:
         text = system_text(self.system or [])

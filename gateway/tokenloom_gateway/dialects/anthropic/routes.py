@@ -11,9 +11,8 @@ from tokenloom_gateway.dialects.anthropic.requests import MessagesBody
 from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
-    chat_starts,
     respond,
-    start,
+    start_chat,
     tokens_of,
     tried_again_if_broken,
 )
@@ -34,7 +33,7 @@ def _routes(context: RouteContext) -> APIRouter:
     @tried_again_if_broken
     async def create_message(request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
-        choices = await start(request, mesh, body, partial(chat_starts, body.turns))
+        choices = await start_chat(request, mesh, body, body.turns)
         counts_cache = await bodies.build(request, body.asks_for_caching)
         key = state_of(request).reply_key
         reply = MessageReply(choices, key, body.model, body.thinks, counts_cache)
@@ -44,7 +43,7 @@ def _routes(context: RouteContext) -> APIRouter:
     async def count_tokens(request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
         with naming_fields(body.field_names()):
-            tokens = await tokens_of(request, mesh, body.turns, body.options)
+            tokens = await tokens_of(request, mesh, body.turns, body.options, body=body)
         return JSONResponse(shapes.TokenCount(input_tokens=len(tokens.token_ids)))
 
     return router

@@ -11,7 +11,6 @@ from tokenloom.internal.mesh.mesh import Mesh
 from tokenloom.internal.mesh.source import Source
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.requests import (
-    Messages,
     Prompt,
     chat_start,
     completion_start,
@@ -22,11 +21,12 @@ from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1.model_pb2 import TokenizeRequest, TokenizeResponse
 from tokenloom_gateway.dialects.common.choices import Choices, Starts
 from tokenloom_gateway.dialects.common.dialect import Reply, RouteContext
+from tokenloom_gateway.dialects.common.images.loading import LoadedImages, Turns, load_images
 from tokenloom_gateway.dialects.common.moves import telling_moves
 from tokenloom_gateway.dialects.common.old_workers import without_refused_hints
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields, renamed
-from tokenloom_gateway.dialects.common.requests.fields import Json, SamplingBody, present
+from tokenloom_gateway.dialects.common.requests.fields import SamplingBody, present
 from tokenloom_gateway.dialects.common.requests.unknown import attributes_of
 from tokenloom_gateway.dialects.common.resuming import resumption_of, skip_delivered, with_ids
 from tokenloom_gateway.dialects.common.sse import PING_BETWEEN_IDS, EventStream
@@ -46,6 +46,7 @@ async def start(
     body: SamplingBody,
     starts_with: Callable[[ChatOptions], Starts],
     n: int = 1,
+    images: LoadedImages | None = None,
 ) -> Choices:
     """`starts_with` makes the Starts from the body's options."""
 
@@ -54,11 +55,26 @@ async def start(
         with naming_fields(names):
             return starts_with(options)
 
-    await check_fan_out(request, n, "n")
+    images = images or LoadedImages([])
+    await check_fan_out(request, n, "n", images.size_bytes)
     names = body.field_names()
-    starts = await bodies.build(request, build)
-    spelt = _as_spelt(request, body, names)
+    starts = await bodies.build(request, build, images.size_bytes)
+    spelt = _as_spelt(request, body, names) | images.names
     return await begin(request, mesh, starts, n, body.stream, spelt, body.implied_hints())
+
+
+async def start_chat(
+    request: Request, mesh: Source, body: SamplingBody, turns: Callable[[], Turns], n: int = 1
+) -> Choices:
+    """A string in place of turns is a finished prompt."""
+
+    def starts_with(options: ChatOptions) -> Starts:
+        if isinstance(messages := images.put_into(turns()), str):
+            return Starts([completion_start(messages, options)])
+        return Starts([chat_start(messages, options)])
+
+    images = await load_images(request, body)
+    return await start(request, mesh, body, starts_with, n, images)
 
 
 def _as_spelt(request: Request, body: SamplingBody, names: Mapping[str, str]) -> dict[str, str]:
@@ -88,7 +104,9 @@ async def begin(
 
     reply_is_streamed.set(stream)
     reply_is_whole.set(not stream)
-    resumption = await resumption_of(request, stream)
+    # The store keeps a background response's images, so its readers fetch nothing.
+    fetched = state_of(request).fetched_digest if isinstance(mesh, KeyedMesh) else ""
+    resumption = await resumption_of(request, stream, fetched)
     if resumption and resumption.delivered and isinstance(mesh, KeyedMesh):
         await mesh.await_alias(starts.shared.spec.model or starts.inputs[0].spec.model)
     ask = partial(Choices.start, mesh, starts, n, stream, resumption)
@@ -98,13 +116,6 @@ async def begin(
         if field not in implied:
             note(field)
     return choices
-
-
-def chat_starts(turns: Callable[[], list[Json] | str], options: ChatOptions) -> Starts:
-    """A string in place of turns is a finished prompt."""
-    if isinstance(messages := turns(), str):
-        return Starts([completion_start(messages, options)])
-    return Starts([chat_start(messages, options)])
 
 
 def completion_starts(prompts: Sequence[Prompt], n: int, options: Options) -> Starts:
@@ -123,20 +134,23 @@ def completion_starts(prompts: Sequence[Prompt], n: int, options: Options) -> St
 async def tokens_of(
     request: Request,
     mesh: Mesh,
-    text: Callable[[], Messages],
+    text: Callable[[], Turns],
     options: Callable[[], ChatOptions],
     with_spans: bool = False,
+    body: SamplingBody | None = None,
 ) -> TokenizeResponse:
-    """Builds the request off the event loop, if the body is large."""
+    """Builds the request off the event loop, if the body is large. `body` has its images."""
 
     def build() -> tuple[TokenizeRequest, float | None]:
-        messages, given = text(), options()
+        messages, given = images.put_into(text()), options()
         return tokenize_request(messages, given), given.get("timeout")
 
-    wanted, timeout = await bodies.build(request, build)
+    images = await load_images(request, body)
+    wanted, timeout = await bodies.build(request, build, images.size_bytes)
     wanted.with_spans = with_spans
     ask = partial(mesh.awaiting, mesh.tokenize, wanted, timeout)
-    return await without_refused_hints(ask, [wanted.chat], state_of(request).ignored.add)
+    with naming_fields(images.names):
+        return await without_refused_hints(ask, [wanted.chat], state_of(request).ignored.add)
 
 
 def tried_again_if_broken(route: Route) -> Route:
@@ -157,8 +171,9 @@ def tried_again_if_broken(route: Route) -> Route:
     return answer
 
 
-async def check_fan_out(request: Request, count: int, field: str) -> None:
-    if len(await request.body()) * count > _FAN_OUT_BYTES:
+async def check_fan_out(request: Request, count: int, field: str, image_bytes: int = 0) -> None:
+    """Images that were fetched, or that are in a stored history, are not in the body."""
+    if max(len(await request.body()), image_bytes) * count > _FAN_OUT_BYTES:
         raise invalid(field, f"times the body's size may be at most {_FAN_OUT_BYTES} bytes")
 
 

@@ -1,5 +1,6 @@
 """Resumable streams in any dialect: reads the two headers, skips events and gives the rest ids."""
 
+import hashlib
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
@@ -7,6 +8,8 @@ from typing import Any
 
 from starlette.requests import Request
 
+from tokenloom import TokenloomError
+from tokenloom.internal.reasons import Reason
 from tokenloom.internal.requests import json_text
 from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.internal.rpc.callers import current_caller
@@ -18,11 +21,15 @@ from tokenloom_gateway.request_state import state_of
 RESUMABLE_HEADER, LAST_ID_HEADER = "x-tokenloom-resumable", "Last-Event-ID"
 
 _EVENT_END = b"\n\n"  # a chunk is an event or a piece of one, and JSON has no raw line breaks
+_LONG_CHARS = 2**16
 _SKIPPED_A_TURN = 256  # chunks, after which other streams get the event loop
 
 
-async def resumption_of(request: Request, stream: bool) -> Resumption | None:
-    """None for an ordinary reply. A resumed one takes the key and the time of its first request."""
+async def resumption_of(request: Request, stream: bool, fetched: str = "") -> Resumption | None:
+    """None for an ordinary reply. A resumed one takes the key and the time of its first request.
+
+    `fetched` is a digest of what the request's URLs gave, which must be the same too.
+    """
     state, last_id = state_of(request), request.headers.get(LAST_ID_HEADER)
     wanted = request.headers.get(RESUMABLE_HEADER) or "false"
     if wanted.lower() not in ("true", "false"):
@@ -36,14 +43,19 @@ async def resumption_of(request: Request, stream: bool) -> Resumption | None:
         return None
     raw = await request.body()
     identity = partial(_identity, request.scope["path"], state.path_model, raw)
-    resumption = Resumption(
-        request.app.state.mesh_token,
-        await LANES.run(len(raw), identity),
-        current_caller.get(),
-        LAST_ID_HEADER,
-        last_id,
-        (bytes.fromhex(state.reply_key), state.created_at),
-    )
+    try:
+        resumption = Resumption(
+            request.app.state.mesh_token,
+            await LANES.run(len(raw), identity) + fetched.encode(),
+            current_caller.get(),
+            LAST_ID_HEADER,
+            last_id,
+            (bytes.fromhex(state.reply_key), state.created_at),
+        )
+    except TokenloomError as error:
+        if fetched and error.reason == Reason.REQUEST_CHANGED:
+            error.message += ". If it is unchanged, an image's URL now gives other bytes"
+        raise
     state.reply_key, state.created_at = resumption.head.reply_key.hex(), resumption.head.created_at
     return resumption
 
@@ -64,6 +76,8 @@ def _canonical(value: Any) -> Any:
         return {key: _canonical(value[key]) for key in sorted(value)}
     if isinstance(value, list):
         return [_canonical(item) for item in value]
+    if isinstance(value, str) and len(value) > _LONG_CHARS:  # hashing lets go of the GIL
+        return {"sha256": hashlib.sha256(value.encode()).hexdigest()}
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from tokenloom.internal.rpc.transport import MAX_MESSAGES
-from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, Text, also
+from tokenloom_gateway.dialects.common.images.content import Content, for_turn
+from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, also
 
 
 class FunctionCall(BaseModel):
@@ -21,7 +22,7 @@ class PastToolCall(BaseModel):
 
 class Message(BaseModel):
     role: str
-    content: Text | None = Field(None, description="Only the assistant's may be absent.")
+    content: Content | None = Field(None, description="Only the assistant's may be absent.")
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Annotated[list[PastToolCall], FIRST_ERROR] | None = None
@@ -39,8 +40,8 @@ class Message(BaseModel):
         return turn
 
     def turn(self) -> Json:
-        turn = self.model_dump(exclude_none=True, exclude={"refusal"})
-        return turn | {"content": self.refusal} if self.refusal and not self.content else turn
+        turn = self.model_dump(exclude_none=True, exclude={"content", "refusal"})
+        return turn | {"content": for_turn(self.content) or self.refusal or ""}
 
 
 Messages = Annotated[list[Message], Field(fail_fast=True, max_length=MAX_MESSAGES)]

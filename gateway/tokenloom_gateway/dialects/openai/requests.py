@@ -9,6 +9,7 @@ from pydantic import AliasChoices, BaseModel, Field, PlainValidator, WrapValidat
 from tokenloom import ChatOptions
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
+from tokenloom_gateway.dialects.common.images.content import Conversation, Picture, pictures_in
 from tokenloom_gateway.dialects.common.requests.fields import (
     ALL_TOKENS,
     FIRST_ERROR,
@@ -214,7 +215,7 @@ class NamedToolChoice(BaseModel):
     function: FunctionName
 
 
-class ChatBody(ReasoningFields, GenerationBody):
+class ChatBody(ReasoningFields, GenerationBody, Conversation):
     FIELD_NAMES = {  # noqa: RUF012 (a ClassVar of the base)
         "tools[].name": "tools[].function.name",
         "tools[].parameters": "tools[].function.parameters",
@@ -251,6 +252,10 @@ class ChatBody(ReasoningFields, GenerationBody):
     @property
     def wants_logprobs(self) -> bool:
         return self.logprobs
+
+    def pictures(self) -> Iterator[tuple[str, Picture]]:
+        for index, message in enumerate(self.messages if isinstance(self.messages, list) else ()):
+            yield from pictures_in(message.content, f"messages[{index}].content", message.role)
 
     def turns(self) -> list[Json] | str:
         if isinstance(self.messages, str):

@@ -16,10 +16,10 @@ from tokenloom.v1.model_pb2 import CAPABILITY_CHAT
 from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
-    chat_starts,
     completion_starts,
     respond,
     start,
+    start_chat,
     tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.models import describe, served_models
@@ -56,7 +56,7 @@ def chat_route(path: str, context: RouteContext) -> list[BaseRoute]:
     @tried_again_if_broken
     async def chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
-        choices = await start(request, context.mesh, body, partial(chat_starts, body.turns), body.n)
+        choices = await start_chat(request, context.mesh, body, body.turns, body.n)
         return await _respond(request, context, ChatReply(choices, body, state_of(request)))
 
     return router.routes

@@ -46,7 +46,7 @@ async def tokenize(request: Request, mesh: Mesh, body: TokenizeBody) -> Response
     if (body.prompt is None) == (not body.messages):
         raise invalid("prompt", "or messages is required, and not both")
     with naming_fields(body.field_names()):
-        ids = (await tokens_of(request, mesh, body.text, body.options)).token_ids
+        ids = (await tokens_of(request, mesh, body.text, body.options, body=body)).token_ids
     limit = (await describe(mesh, body.model)).context_length
     tokens = LongList(lambda: ids, batch=8192)
     return await json_response(shapes.Tokens(tokens=tokens, count=len(ids), max_model_len=limit))

@@ -1,11 +1,12 @@
 """The items of a request's input, and the conversation that they stand for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, Text
+from tokenloom_gateway.dialects.common.images.content import Content, Picture, for_turn, pictures_in
+from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json
 from tokenloom_gateway.dialects.responses.custom_input import as_arguments
 from tokenloom_gateway.dialects.responses.tools import Tool, qualified
 
@@ -40,13 +41,13 @@ class InputItem(BaseModel):
     ] = "message"
     id: Any = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text | None = None
+    content: Content | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: Annotated[str, Field(max_length=128)] | None = None
     arguments: str | None = None
     input: str | None = None
-    output: Text | None = None
+    output: Content | None = None
     tools: Annotated[list[Tool], FIRST_ERROR] | None = None
 
     @model_validator(mode="before")
@@ -64,6 +65,12 @@ class InputItem(BaseModel):
                 raise ValueError(f"is a {self.type}, and must have {name}")
         return self
 
+    def pictures(self, field: str) -> Iterator[tuple[str, Picture]]:
+        if self.type in _RESULTS:
+            return pictures_in(self.output, f"{field}.output", "tool")
+        role = self.role if self.role and self.type == "message" else "assistant"
+        return pictures_in(self.content, f"{field}.content", role)
+
     def call(self) -> Json:
         is_custom = self.type == "custom_tool_call"
         arguments = as_arguments(self.input or "") if is_custom else self.arguments
@@ -75,9 +82,10 @@ def turns_of(items: Iterable[InputItem]) -> list[Json]:
     turns: list[Json] = []
     for item in items:
         if item.type in _RESULTS:
-            turns.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+            output = for_turn(item.output)
+            turns.append({"role": "tool", "content": output, "tool_call_id": item.call_id})
         elif item.type == "message" and item.role != "assistant":
-            turns.append({"role": item.role, "content": item.content})
+            turns.append({"role": item.role, "content": for_turn(item.content)})
         elif item.type != "additional_tools":
             _add_to_answer(turns, item)
     return turns

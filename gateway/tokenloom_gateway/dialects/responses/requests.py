@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationInfo, field_va
 from tokenloom import ChatOptions
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.internal.rpc.transport import MAX_MESSAGES
+from tokenloom_gateway.dialects.common.images.content import Conversation, Picture
 from tokenloom_gateway.dialects.common.requests.fields import (
     FIRST_BAD_ENTRY,
     FIRST_ERROR,
@@ -37,7 +38,7 @@ class ReasoningOptions(BaseModel):
     effort: str | None = None
 
 
-class ResponsesBody(SamplingBody):
+class ResponsesBody(SamplingBody, Conversation):
     FIELD_NAMES = {  # noqa: RUF012 (a ClassVar of the base)
         "json_schema": "text.format",
         "logprobs": "top_logprobs",
@@ -85,6 +86,10 @@ class ResponsesBody(SamplingBody):
         lists = {"tools": self.tools}
         lists |= {f"input[{i}].tools": it.tools for i, it in enumerate(self.input) if it.tools}
         return Toolbox(lists, self.tool_choice)
+
+    def pictures(self) -> Iterator[tuple[str, Picture]]:
+        for index, item in enumerate(self.input):
+            yield from item.pictures(f"input[{index}]")
 
     def turns(self) -> list[Json]:
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []

@@ -9,9 +9,8 @@ from tokenloom import TokenloomError
 from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
-    chat_starts,
     respond,
-    start,
+    start_chat,
     tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.models import describe
@@ -55,7 +54,7 @@ def _routes(context: RouteContext) -> APIRouter:
             return await background.create(request, context, *whole, model)
         if body.previous_response_id or body.references():
             body, saved = await references.written_out(request, context, body)
-        choices = await start(request, context.mesh, body, partial(chat_starts, body.turns))
+        choices = await start_chat(request, context.mesh, body, body.turns)
         stores = store.exists and body.store is not False
         save = partial(records.save, store, body, saved) if stores else None
         reply = ResponsesReply(choices, body, state.reply_key, state.created_at, save)

@@ -65,7 +65,7 @@ def _routes(context: RouteContext) -> APIRouter:
 
     @router.post("/tokenize", **_gives(list[shapes.PlacedToken], body=GenerateBody))
     async def tokenize_inputs(request: Request) -> Response:
-        body = await bodies.read_one_of(request, _tokenize_body)
+        body = await bodies.read_one_of(request, _tokenize_body, takes_images=True)
         if isinstance(body, TokenizeBody):
             return await tokenize(request, mesh, body)
         model = body.parameters.adapter_id or state_of(request).model_for(None)
@@ -77,7 +77,9 @@ def _routes(context: RouteContext) -> APIRouter:
     async def tokenize_chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
         with naming_fields(body.field_names()):
-            response = await tokens_of(request, mesh, body.turns, body.options, with_spans=True)
+            response = await tokens_of(
+                request, mesh, body.turns, body.options, with_spans=True, body=body
+            )
         tokens, text = tokens_with_offsets(response), LongText(response.text)
         chat = shapes.TokenizedChat(tokenize_response=tokens, templated_text=text)
         return await json_response(chat)

@@ -20,6 +20,7 @@ from weakref import WeakValueDictionary
 import grpc
 
 from tokenloom._errors import TokenloomError
+from tokenloom.internal import images
 from tokenloom.internal.mesh.dispatch.call import Call
 from tokenloom.internal.mesh.dispatch.dispatcher import Dispatcher
 from tokenloom.internal.mesh.dispatch.link import GrpcLink, Link
@@ -75,8 +76,8 @@ class Mesh:
 
     def start(self, start: pb.Start, emit: Callable[[pb.Event], object]) -> "CallHandle":
         """Begins a generation whose window is set. `emit` runs on any thread, and must not wait."""
-        spec_bytes = start.spec.ByteSize()
-        failures.check_size(max(spec_bytes, start.ByteSize() - spec_bytes))
+        spec_bytes = images.check_sizes(start.spec, start.spec.chat)
+        failures.check_size(start.ByteSize() - spec_bytes)
         start.request_id = usable_request_id(start.request_id)  # or each worker would make one up
         start.caller = current_caller.get()
         start.streamed |= reply_is_streamed.get()
@@ -188,7 +189,7 @@ class Mesh:
                 self._follow_unary(attempt, link, route, untried)
                 return attempt, route
 
-        failures.check_size(request.ByteSize())
+        images.check_sizes(request, getattr(request, "chat", pb.Chat()))
         with self._lock:
             self._await_directory(lambda: self._knows(request.model), deadline)
             replicas = list(self._directory.replicas(request.model))

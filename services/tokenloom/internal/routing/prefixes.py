@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tokenloom.internal.rpc.transport import MAX_MESSAGES
+from tokenloom.internal.rpc.transport import MAX_IMAGES, MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import Accepted, GenerationSpec
 from tokenloom.v1.model_pb2 import Model
 
@@ -17,6 +17,8 @@ _RECENT_TURNS = 8
 _MOST_IDS = 2**17
 _MOST_CHARS = 2**20
 _NAMING_IDS = 4096
+_IMAGE_SAMPLE_BYTES = 2**14
+_IMAGE_TOKENS = 256  # a usual image costs as much as so many words of four bytes
 
 
 class Prefix(NamedTuple):
@@ -29,6 +31,9 @@ def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
     data, turn_ends = bytearray(), []
     if spec.HasField("chat"):
         for message in spec.chat.messages[:MAX_MESSAGES]:
+            if message.images:  # first, so that another question about them begins alike
+                data += b"".join(_stand_in_for(image.data) for image in message.images[:MAX_IMAGES])
+                turn_ends.append(len(data))
             data += f"{message.role}\0{message.content[:_MOST_CHARS]}\0".encode()
             if message.role != "assistant":
                 turn_ends.append(len(data))
@@ -44,6 +49,11 @@ def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
         done, checksum = length, zlib.crc32(data[done:length], checksum)
         prefixes.append(Prefix(length, checksum))
     return prefixes
+
+
+def _stand_in_for(image: bytes) -> bytes:
+    sample = image[:_IMAGE_SAMPLE_BYTES] + image[-_IMAGE_SAMPLE_BYTES:]
+    return zlib.crc32(sample, len(image)).to_bytes(4) * _IMAGE_TOKENS
 
 
 def adapter_checksum(model: Model) -> int:

@@ -91,9 +91,9 @@ def internal(error: Exception) -> TokenloomError:
     return Reason.INTERNAL_ERROR.error(message)
 
 
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        message = f"the request is larger than the limit of {MAX_REQUEST_BYTES} bytes"
+def check_size(size_bytes: int, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
+    if size_bytes > limit_bytes:
+        message = f"the request is larger than the limit of {limit_bytes} bytes"
         raise Reason.REQUEST_TOO_LARGE.error(message)
 
 

@@ -6,9 +6,10 @@ DEFAULT_REGISTRY = "127.0.0.1:21001"
 LOCAL_MESH = f"127.0.0.1:50051,{DEFAULT_REGISTRY}"  # a gateway or a registry on default ports
 DEFAULT_REPLICA_WAIT = 60.0
 
-# The largest HTTP body or generation spec.
+# The largest HTTP body or generation spec, apart from its images.
 MAX_REQUEST_BYTES = 8 * 2**20
-MAX_IMAGE_BYTES = 32 * 2**20  # of one image, and of all that a request has
+MAX_IMAGE_BYTES = 24 * 2**20  # of all that a request has
+MAX_BODY_WITH_IMAGES_BYTES = 32 * 2**20  # they are in base64 there
 MAX_IMAGES = 256
 MAX_MESSAGES = 4096
 MAX_PROMPT_IDS = 2**20

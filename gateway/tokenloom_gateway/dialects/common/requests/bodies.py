@@ -11,7 +11,9 @@ from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
 from tokenloom.internal.reasons import Reason
-from tokenloom.internal.rpc.failures import invalid, quoted
+from tokenloom.internal.rpc.failures import check_size, invalid, quoted
+from tokenloom.internal.rpc.transport import MAX_BODY_WITH_IMAGES_BYTES, MAX_REQUEST_BYTES
+from tokenloom_gateway.dialects.common.images.content import Conversation
 from tokenloom_gateway.dialects.common.requests.unknown import (
     attributes_of,
     misspelling_of,
@@ -44,15 +46,18 @@ async def read(request: Request, model: type[Body], lenient: bool = False) -> Bo
     the body's own `ignored()` gives, if it has that method.
     """
 
-    return await read_one_of(request, lambda _: (model, lenient))
+    return await read_one_of(request, lambda _: (model, lenient), issubclass(model, Conversation))
 
 
 async def read_one_of(
-    request: Request, choose: Callable[[Collection[str]], tuple[type[Body], bool]]
+    request: Request,
+    choose: Callable[[Collection[str]], tuple[type[Body], bool]],
+    takes_images: bool = False,
 ) -> Body:
     """`choose` takes the names of the body's fields, and gives `read`'s model and `lenient`."""
 
     def parse() -> Body:
+        check_size(len(raw), size_limit(raw))
         given = _read_object(raw, request.headers.get("content-encoding", "identity"))
         model, lenient = choose(given)
         state.given_fields = frozenset(given)
@@ -70,6 +75,8 @@ async def read_one_of(
         state.ignored.add_unknown(unknown_fields(body, given))
         return body
 
+    if takes_images:
+        state_of(request).upload.limit_bytes = MAX_BODY_WITH_IMAGES_BYTES
     raw, state = await request.body(), state_of(request)
     try:
         return await LANES.run(len(raw), parse)
@@ -77,9 +84,15 @@ async def read_one_of(
         state.upload.leave_lane()
 
 
-async def build(request: Request, work: Callable[[], Built]) -> Built:
+def size_limit(raw: bytes) -> int:
+    """Only a body with images may be larger than usual. The mesh limits the text among them."""
+    has_images = len(raw) > MAX_REQUEST_BYTES and b"base64" in raw
+    return MAX_BODY_WITH_IMAGES_BYTES if has_images else MAX_REQUEST_BYTES
+
+
+async def build(request: Request, work: Callable[[], Built], image_bytes: int = 0) -> Built:
     """Runs work that takes longer for a larger body, and off the event loop for a large one."""
-    return await LANES.run(len(await request.body()), work)
+    return await LANES.run(max(len(await request.body()), image_bytes), work)
 
 
 @cache

@@ -54,14 +54,14 @@ def _as_list(value: Any) -> Any:
 def _join_text_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    return "\n".join(_text_of(part, index) for index, part in enumerate(content))
+    return "\n".join(text_of(part, index) for index, part in enumerate(content))
 
 
-def _text_of(part: Any, index: int) -> str:
+def text_of(part: Any, index: int, supported: str = "text is") -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     key = "text" if kind in _TEXT_PARTS else "refusal" if kind == "refusal" else None
     if isinstance(kind, str) and not key:
-        raise ValueError(f"has a part of type {quoted(kind)}; only text is supported")
+        raise ValueError(f"has a part of type {quoted(kind)}; only {supported} supported")
     text = part.get(key) if key else None
     if not isinstance(text, str):
         raise ValueError(

@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from tokenloom_gateway.dialects.common.images.content import Parts
+
 _TEXT_PART_FIELDS = ("type", "text", "tool_name")
 _TYPO_SIMILARITY = 0.88
 
@@ -37,6 +39,8 @@ def unknown_fields(parsed: Any, given: Any, path: str = "") -> Iterator[str]:
             for name, value in part.items() if isinstance(part, dict) else ():
                 if name not in _TEXT_PART_FIELDS and name != part.get("type") and value is not None:
                     yield f"{path}[].{name}"
+    elif isinstance(parsed, Parts):
+        yield from (f"{path}[].{name}" for name in parsed.ignored)
     elif _are_models(parsed) and isinstance(given, list) and len(parsed) == len(given):
         for item, given_item in zip(parsed, given, strict=True):
             yield from unknown_fields(item, given_item, f"{path}[]")

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,7 +19,7 @@ from tokenloom.v1.store_pb2 import PutResponseRequest, StoredResponse
 from tokenloom.v1.store_pb2_grpc import StoreServiceStub
 from tokenloom_gateway.dialects.common.choices import Choices, Starts
 from tokenloom_gateway.dialects.common.dialect import RouteContext
-from tokenloom_gateway.dialects.common.generating import chat_starts, respond, start
+from tokenloom_gateway.dialects.common.generating import respond, start_chat
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.fields import Json
 from tokenloom_gateway.dialects.responses.replies import ResponsesReply
@@ -131,7 +130,7 @@ async def create(
         await (asyncio.shield(handing) if charge else handing)
 
     follower = Follower(context, lambda: ids.response_id(state.reply_key), body.stream, hand_over)
-    choices = await start(request, follower, body, partial(chat_starts, body.turns))
+    choices = await start_chat(request, follower, body, body.turns)
     reply = BackgroundReply(choices, body, state.reply_key, state.created_at, follower)
     if body.stream:
         return await respond(request, context, body, reply)

@@ -11,6 +11,7 @@ from tokenloom.internal.rpc.transport import MAX_REQUEST_BYTES
 from tokenloom.v1.store_pb2 import GetResponseRequest, PutResponseRequest, StoredResponse
 from tokenloom.v1.store_pb2_grpc import StoreServiceStub
 from tokenloom_gateway.dialects.common.dialect import RouteContext
+from tokenloom_gateway.dialects.common.images.content import IMAGE_PARTS
 from tokenloom_gateway.dialects.common.requests.fields import Json
 from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.items import as_items
@@ -100,8 +101,13 @@ def _in_full(given: Json) -> Json:
     content = item.get("content", [])
     parts = [{"type": kind, "text": content}] if isinstance(content, str) else content
     more: Json = {"annotations": []} if kind == "output_text" else {}
-    parts = [part if part["type"] == "refusal" else more | part | {"type": kind} for part in parts]
-    return item | {"content": parts}
+    return item | {"content": [_part_in_full(part, kind, more) for part in parts]}
+
+
+def _part_in_full(part: Json, text_kind: str, more: Json) -> Json:
+    if part["type"] in IMAGE_PARTS:
+        return {"detail": "auto"} | part
+    return part if part["type"] == "refusal" else more | part | {"type": text_kind}
 
 
 async def _encoded(response: Mapping[str, object]) -> bytes | None:

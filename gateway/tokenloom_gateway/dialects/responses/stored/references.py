@@ -9,7 +9,7 @@ from starlette.requests import Request
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
-from tokenloom.internal.rpc.transport import MAX_REQUEST_BYTES
+from tokenloom.internal.rpc.transport import MAX_BODY_WITH_IMAGES_BYTES
 from tokenloom_gateway.dialects.common.dialect import RouteContext
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.fields import Json
@@ -43,6 +43,7 @@ async def written_out(
         fields = given | {"model": body.model, "input": items}
         fields = {name: value for name, value in fields.items() if value is not None}
         saved = to_json(fields, inf_nan_mode="constants")
+        _check_size(len(saved), bodies.size_limit(saved))
         # Read as it will be from the store, or one with too many values could never be read back.
         return bodies.validate(ResponsesBody, json_input.loads(saved)), saved
 
@@ -55,9 +56,13 @@ class _Budget:
 
     def spend(self, size_bytes: int) -> None:
         self.spent_bytes += size_bytes
-        if self.spent_bytes > MAX_REQUEST_BYTES:
-            problem = f"is larger than the limit of {MAX_REQUEST_BYTES} bytes, with its history"
-            raise invalid("input", problem, Reason.REQUEST_TOO_LARGE)
+        _check_size(self.spent_bytes, MAX_BODY_WITH_IMAGES_BYTES)
+
+
+def _check_size(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        problem = f"is larger than the limit of {limit_bytes} bytes, with its history"
+        raise invalid("input", problem, Reason.REQUEST_TOO_LARGE)
 
 
 async def _conversation(context: RouteContext, id_: str, budget: _Budget) -> list[Json]:

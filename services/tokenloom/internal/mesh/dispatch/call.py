@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tokenloom._errors import TokenloomError
+from tokenloom.internal.images import image_bytes
 from tokenloom.internal.mesh.observer import CallObserver
 from tokenloom.internal.mesh.text_history import TextHistory
 from tokenloom.internal.resuming.event_log import EventLog
@@ -26,6 +27,7 @@ class Call:
         self.emit = emit
         self.observer: CallObserver | None = None
         self.prefixes = prefixes_of(start.spec)
+        self.image_bytes = image_bytes(start.spec.chat)
         self.deadline = deadline_of(start, now)
         self.credit = start.window
         self.history = pb.Resume()
@@ -138,7 +140,8 @@ class Call:
         start.recall.ClearField("events")  # a worker parses them unchecked, so only ours may go
         start.recall.ClearField("event_ends")
         wanted = start.HasField("resume") and not route.gateway
-        if wanted and self._log and start.ByteSize() + self._log.size_bytes < MAX_REQUEST_BYTES:
+        limit_bytes = MAX_REQUEST_BYTES + self.image_bytes
+        if wanted and self._log and start.ByteSize() + self._log.size_bytes < limit_bytes:
             self._log.write_to(start.recall)
 
     def begin_again(self) -> None:

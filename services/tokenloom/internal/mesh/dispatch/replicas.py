@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tokenloom._errors import TokenloomError
+from tokenloom.internal.images import unseen
 from tokenloom.internal.mesh.dispatch.call import Call
 from tokenloom.internal.mesh.dispatch.links import Links
 from tokenloom.internal.reasons import Reason
@@ -11,7 +12,7 @@ from tokenloom.internal.routing.directory import Directory
 from tokenloom.internal.routing.prefixes import adapter_checksum, for_model, generation_checksum
 from tokenloom.internal.routing.routes import Route, choose_route
 from tokenloom.internal.rpc.failures import broke_off
-from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT, Model
+from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT, CAPABILITY_IMAGES, Model
 from tokenloom.v1.registry_pb2 import WORKER_STATE_READY, WORKER_STATE_UNHEALTHY
 
 
@@ -52,6 +53,8 @@ class Replicas:
 
     def choose(self, call: Call, may_restart: bool = True, silent_too: bool = True) -> Route:
         replicas = self._directory.replicas(call.model)
+        if call.image_bytes:
+            replicas = _seeing(call, replicas)
         tried = call.refused_by | call.failed_upstream
         routes = self.available(replicas) if silent_too else filter(self.usable, replicas)
         untried = {route: replicas[route] for route in routes if route.endpoint not in tried}
@@ -73,6 +76,18 @@ class Replicas:
             return self.choose(call, may_restart, silent_too=False)
         except TokenloomError:
             return None
+
+
+def _seeing(call: Call, replicas: dict[Route, Model]) -> dict[Route, Model]:
+    """An older worker is never sent an image, which could be large enough to end its stream."""
+    able = {
+        route: model
+        for route, model in replicas.items()
+        if CAPABILITY_IMAGES in model.capabilities or route.worker.stand_in
+    }
+    if not able:
+        raise unseen(call.start.spec.chat, next(iter(replicas.values())))
+    return able
 
 
 def _remembering(call: Call, routes: list[Route], models: dict[Route, Model]) -> list[Route]:

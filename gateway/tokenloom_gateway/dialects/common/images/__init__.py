@@ -1,0 +1,1 @@
+"""The images in a body, from their parts to their bytes."""
