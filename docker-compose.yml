@@ -83,6 +83,7 @@ services:
       TOKENLOOM_STORE: store:21003
       TOKENLOOM_STORE_TOKEN_FILE: /store/token
       TOKENLOOM_API_KEYS: ${API_KEYS:-}
+      TOKENLOOM_IMAGE_HOSTS: ${IMAGE_HOSTS:-}
       TOKENLOOM_KEYS_FILE: ${KEYS_DIR:+/keys/keys.yaml}
       TOKENLOOM_OTLP_ENDPOINT: *otlp-endpoint
     volumes:

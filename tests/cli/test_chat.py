@@ -79,7 +79,7 @@ def test_saved_chats_load_whole(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (VERSION_1.replace(": 1", ": 2"), "upgrade"),
+        (VERSION_1.replace(": 1", ": 3"), "upgrade"),
         ("My notes", "not a saved chat"),
         ("[]", "not a"),
         (VERSION_1.replace(": 1", ': "1"'), "chat: version must be a number$"),

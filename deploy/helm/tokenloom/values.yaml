@@ -66,7 +66,7 @@ gateway:
     annotations: {}
   resources:
     requests: { cpu: 500m, memory: 256Mi }
-  env: {}
+  env: {} # such as TOKENLOOM_IMAGE_HOSTS: cdn.example.com
   nodeSelector: {}
   tolerations: []
 

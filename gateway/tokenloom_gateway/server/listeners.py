@@ -26,6 +26,7 @@ class SharedListeners(NamedTuple):
 def check_before_listening(settings: GatewaySettings, authenticator: Authenticator) -> None:
     parse_registries(settings.registry)
     settings.collector()
+    settings.image_addresses()
     settings.security()  # reports a bad token or file
     warn_of_a_callers_key(settings)
     if not (

@@ -29,8 +29,9 @@ def read_image(path: Path, field: str) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
-    except OSError as error:
-        raise invalid(field, f"cannot be read: {error}", Reason.INVALID_IMAGE) from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise invalid(field, f"cannot be read: {cause}", Reason.INVALID_IMAGE) from error
     images.media_type(data, field)
     return data
 

@@ -6,15 +6,18 @@ import time
 from dataclasses import dataclass, field
 
 from tokenloom import ChatOptions, Client, Generation, TokenloomError
-from tokenloom_cli.chat import display, inputs, saved
+from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES
+from tokenloom_cli.chat import attachments, display, inputs, saved
+from tokenloom_cli.chat.attachments import Content, Part
 from tokenloom_cli.chat.display import printable, remark
 from tokenloom_cli.chat.saved import Turn
 from tokenloom_service.process import ServiceError
 
 _COMMAND = re.compile(
-    r"(?:/|!!)(?:(exit|quit|help|reset|remove|regen|regenerate)|(save|load)(?:\s+(.+))?)"
+    r"(?:/|!!)(?:(exit|quit|help|reset|remove|regen|regenerate)|(save|load|image)(?:\s+(.+))?)"
 )
-_HELP = """/reset       Start again, keeping the system message
+_HELP = """/image PATH  Show an image with your next message
+/reset       Start again, keeping the system message
 /remove      Drop the last question and its answer
 /regen       Answer the last question again
 /save NAME   Write the chat to NAME.json
@@ -29,6 +32,7 @@ class Conversation:
     style: str  # "markdown", "plain" or "programmatic"
     remembers: bool
     turns: list[Turn] = field(default_factory=list)
+    _images: list[Part] = field(default_factory=list)  # for the next message
     _forgotten: int = 0  # turns after the system message that no longer fit the context
 
     def run(self) -> None:
@@ -45,7 +49,8 @@ class Conversation:
                 elif interactive and re.fullmatch(r"(/|!!)[a-z]+", text):
                     remark(f"There is no command {text}.\n{_HELP}")
                 else:
-                    self._answer(self.turns if self.remembers else self._system, text)
+                    content, self._images = attachments.with_text(self._images, text), []
+                    self._answer(self.turns if self.remembers else self._system, content)
             except KeyboardInterrupt:
                 if not interactive:
                     raise
@@ -61,15 +66,17 @@ class Conversation:
     def _obey(self, command: str, name: str) -> None:
         if command == "help":
             remark(_HELP)
+        elif command == "image":
+            self._attach(name)
         elif command == "save":
             replaced = saved.save(path := saved.path_of(name), self.turns)
             remark(f"Saved to {path}{', in place of the chat that was there' * replaced}")
         elif command == "load":
             self.turns, self._forgotten = saved.load(saved.path_of(name)), 0
             for turn in self.turns:
-                remark(f"{turn['role']}: {turn['content']}")
+                remark(f"{turn['role']}: {attachments.as_shown(turn['content'])}")
         elif command == "reset":
-            self.turns, self._forgotten = self._system, 0
+            self.turns, self._forgotten, self._images = self._system, 0, []
             remark("Starting again.")
         elif not (asked := [i for i, turn in enumerate(self.turns) if turn["role"] == "user"]):
             remark("There is no question yet.")
@@ -79,9 +86,17 @@ class Conversation:
         else:
             self._answer(self.turns[: asked[-1]], self.turns[asked[-1]]["content"])
 
-    def _answer(self, earlier: list[Turn], text: str) -> None:
+    def _attach(self, typed: str) -> None:
+        model = self.client.describe(self.options.get("model"))
+        if model.capabilities and CAPABILITY_IMAGES not in model.capabilities:  # none until loaded
+            raise ServiceError(f"the model {model.names[0]} takes only text")
+        self._images += attachments.read_parts(typed)
+        count = len(self._images)
+        remark(f"Your next message will have {count} image{'s' * (count > 1)}.")
+
+    def _answer(self, earlier: list[Turn], content: Content) -> None:
         """An answer that is interrupted is kept as far as it got."""
-        question, pieces, arrivals = {"role": "user", "content": text}, [], []
+        question, pieces, arrivals = {"role": "user", "content": content}, [], []
         showing = display.as_markdown if self.style == "markdown" else display.as_plain_text
         with self._ask(earlier, question) as generation:
             print("[!OP:ASSISTANT]: " if self.style == "programmatic" else "", end="")
@@ -109,7 +124,8 @@ class Conversation:
             try:
                 return self.client.chat([*system, *recent, question], **self.options)
             except TokenloomError as error:
-                if error.reason != "context_length_exceeded" or not recent:
+                is_full = (error.reason, error.field) == ("image_too_large", "messages")
+                if not (is_full or error.reason == "context_length_exceeded") or not recent:
                     raise
                 self.client.chat([*system, question], **self.options).cancel()  # would it ever fit?
                 self._forgotten += 2

@@ -7,11 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tokenloom_cli.chat.attachments import Content
 from tokenloom_service.process import ServiceError
 
-Turn = dict[str, str]
+Turn = dict[str, Any]  # a role, and its Content
 
-FORMAT, VERSION = "tokenloom-chat", 1
+FORMAT, VERSION = "tokenloom-chat", 2
+_WITHOUT_IMAGES = 1  # the version of such a chat, which older releases can then read
 
 _KINDS = {dict: "an object", list: "a list", str: "a string"}
 
@@ -25,7 +27,8 @@ def path_of(name: str) -> Path:
 
 def save(path: Path, turns: list[Turn]) -> bool:
     """Returns whether it replaced a chat. Whatever fails, the old file stays whole."""
-    chat = {"format": FORMAT, "version": VERSION, "messages": turns}
+    is_text = all(isinstance(turn["content"], str) for turn in turns)
+    chat = {"format": FORMAT, "version": _WITHOUT_IMAGES if is_text else VERSION, "messages": turns}
     try:
         if replaces := path.exists():
             _check_replaceable(path, turns)
@@ -71,8 +74,21 @@ def _own(chat: dict[str, Any], path: Path) -> list[Turn]:
     turns = []
     for index, turn in enumerate(_checked(chat.get("messages"), list, "messages")):
         _checked(turn, dict, field := f"messages[{index}]")
-        turns.append({k: _checked(turn.get(k), str, f"{field}.{k}") for k in ("role", "content")})
+        role = _checked(turn.get("role"), str, f"{field}.role")
+        turns.append({"role": role, "content": _content(turn.get("content"), f"{field}.content")})
     return turns
+
+
+def _content(content: Any, field: str) -> Content:
+    if not isinstance(content, list):
+        return str(_checked(content, str, field))
+    for index, part in enumerate(content):
+        if _checked(part, dict, name := f"{field}[{index}]").get("type") == "text":
+            _checked(part.get("text"), str, f"{name}.text")
+        else:
+            image = _checked(part.get("image_url"), dict, f"{name}.image_url")
+            _checked(image.get("url"), str, f"{name}.image_url.url")
+    return content
 
 
 def _checked(value: Any, kind: Any, field: str) -> Any:

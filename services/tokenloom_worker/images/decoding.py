@@ -39,14 +39,14 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 def check(data: bytes, field: str) -> tuple[int, int]:
     """The width and height that `decode` will give. Reads only the header."""
-    image = _open(data, field)
-    return (image.height, image.width) if _orientation(image) in _SIDEWAYS else image.size
+    image = open_checked(data, field)
+    return (image.height, image.width) if orientation(image) in _SIDEWAYS else image.size
 
 
 def decode(data: bytes, field: str) -> Image.Image:
     """The first frame as a viewer shows it: upright, in RGB, over white."""
-    image = _open(data, field)
-    turn = _TURNS.get(_orientation(image))
+    image = open_checked(data, field)
+    turn = _TURNS.get(orientation(image))
     with _reading(field):
         image.load()
         image = _in_rgb(image)
@@ -54,7 +54,8 @@ def decode(data: bytes, field: str) -> Image.Image:
     return image if turn is None else image.transpose(turn)
 
 
-def _open(data: bytes, field: str) -> Image.Image:
+def open_checked(data: bytes, field: str) -> Image.Image:
+    """With no pixel decoded yet."""
     reader = _READERS[media_type(data, field)]
     with _reading(field):
         image: Image.Image = reader(BytesIO(data))
@@ -63,7 +64,7 @@ def _open(data: bytes, field: str) -> Image.Image:
     return image
 
 
-def _orientation(image: Image.Image) -> int:
+def orientation(image: Image.Image) -> int:
     """Viewers show a picture whose EXIF is damaged as it is stored, and so do we."""
     try:
         # PNG's own method would decode the pixels, to look behind them.

@@ -1,6 +1,7 @@
 """Learns what the upstream serves and can do, without making it generate."""
 
 import hashlib
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from tokenloom_worker.runtimes.upstream.translation.replies import (
     LlamaProps,
     ModelList,
     OllamaModel,
+    Reply,
     SglangModel,
 )
 from tokenloom_worker.settings import WorkerSettings
@@ -26,6 +28,8 @@ from tokenloom_worker.settings import WorkerSettings
 _NAMED_MODELS = 50
 _OLLAMA_GREETING = b"Ollama is running"
 _BEGUN_ANSWER = "The answer begins"
+_DOT = "data:image/gif;base64,R0lGODlhAQABAIAAAAAAAP///ywAAAAAAQABAAACAUwAOw=="
+_TEXT_ONLY = re.compile(r"not a multimodal model|at most 0 image", re.IGNORECASE)  # vLLM's words
 # The parameters that llama.cpp honours, and for which a model can have a default of its own.
 _LLAMA_DEFAULTS = [
     name
@@ -164,7 +168,8 @@ async def _told_abilities(
         return shown.capabilities if shown else []
     for route in ("../model_info", "../get_model_info") if engine is engines.SGLANG else ():
         if model := await _if_told(connection, SglangModel, route):
-            return ["completion", "tools"] if model.is_generation else ["embedding"]
+            vision = ["vision"] * model.has_image_understanding
+            return ["completion", "tools", *vision] if model.is_generation else ["embedding"]
     return []
 
 
@@ -177,11 +182,13 @@ async def _capabilities(
     if told := await _told_abilities(connection, listed, engine):
         completes = chats = "completion" in told
         embeds, takes_tools = "embedding" in told, "tools" in told
+        sees = "vision" in told
     else:
         completes, embeds = await has("completions", "prompt"), await has("embeddings", "input")
         chats = completes or not embeds or await has("chat/completions", "messages")
         # llama.cpp takes tools that its template never shows to the model.
         takes_tools = props.chat_template_caps.get("supports_tools", True)
+        sees = chats and await _may_see(connection, listed, engine, props)
     has_it = {
         # Ollama's /v1/completions puts the prompt into the chat template.
         pb.CAPABILITY_COMPLETION: completes and engine is not engines.OLLAMA_V1,
@@ -192,8 +199,24 @@ async def _capabilities(
         pb.CAPABILITY_LOGPROBS: chats,
         pb.CAPABILITY_REASONING: "</think>" in props.chat_template or "thinking" in told,
         pb.CAPABILITY_RESUME_TEXT: chats and engine.running_counts is not None,
+        pb.CAPABILITY_IMAGES: chats and sees,
     }
     return [capability for capability, present in has_it.items() if present]
+
+
+async def _may_see(
+    connection: Connection, listed: ListedModel, engine: engines.Engine, props: LlamaProps
+) -> bool:
+    """A server that does not tell is sent images, and refuses them in its own words."""
+    if engine is engines.LLAMA_CPP:
+        return bool(props.modalities.get("vision"))
+    if engine is engines.VLLM:
+        turn = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": _DOT}}]}
+        try:
+            await connection.call(Reply, "../tokenize", {"model": listed.id, "messages": [turn]})
+        except TokenloomError as error:
+            return not _TEXT_ONLY.search(error.message)
+    return True
 
 
 def _defaults(props: LlamaProps) -> Parameters:

@@ -13,6 +13,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom_service.process import describe_connect_error
 
 _MAX_QUOTE_CHARS = 500
+_DATA_URL = re.compile(r"data:image/\w+;base64,[\w+/=]*")  # a server may quote the request
 _CONTEXT_OVERFLOW = re.compile(
     r"context[ _](length|size|window)|maximum model length"
     r"|(prompt|input)( \(\d+ tokens\))? is too (long|large)",
@@ -34,7 +35,7 @@ class Refusal(Exception):
         said = details.get("message") or details.get("detail") or details.get("text") or error
         code = details.get("code")
         self.status = status or (code if isinstance(code, int) and 400 <= code < 600 else None)
-        self.message = " ".join(str(said).split()) or "no message"
+        self.message = " ".join(_DATA_URL.sub("[image]", str(said)).split()) or "no message"
         if unreadable:
             self.message = f"its reply is not in OpenAI's form: {self.message}"
         self.overflows = bool(_CONTEXT_OVERFLOW.search(f"{self.message} {code}"))

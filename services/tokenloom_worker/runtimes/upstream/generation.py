@@ -1,27 +1,34 @@
 """One generation, as one streamed request to the upstream."""
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import aiohttp
 
 from tokenloom import TokenloomError
+from tokenloom.internal.images import count_images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.prefixes import RecentPrefixes, prefixes_of
 from tokenloom.internal.rpc import failures
+from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.v1 import generate_pb2 as pb
+from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.sse import DONE, NotAStream, StreamError, read_events
 from tokenloom_service.telemetry.monitor import tokens_in
 from tokenloom_worker.host.runtime import BaseGeneration
+from tokenloom_worker.host.threads import FairPool, Ticket
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.runtimes.upstream.connection import Connection, parse
+from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import OLLAMA
 from tokenloom_worker.runtimes.upstream.errors import Refusal, unsupported
 from tokenloom_worker.runtimes.upstream.health import Health
-from tokenloom_worker.runtimes.upstream.translation import continuation, ollama, retries
+from tokenloom_worker.runtimes.upstream.translation import continuation, images, ollama, retries
 from tokenloom_worker.runtimes.upstream.translation.answer import Answer, Ending
 from tokenloom_worker.runtimes.upstream.translation.replies import Chunk
 from tokenloom_worker.runtimes.upstream.translation.requests import Request, build_request
@@ -42,11 +49,17 @@ class Shared:
     places: asyncio.Semaphore
     prefixes: RecentPrefixes
     generated_tokens: int = 0
+    image_threads: FairPool = field(default_factory=lambda: FairPool("images"))
 
 
 class UpstreamGeneration(BaseGeneration):
-    def __init__(self, start: pb.Start, timeline: Timeline, shared: Shared) -> None:
+    def __init__(
+        self, start: pb.Start, timeline: Timeline, shared: Shared, listed_as: Model | None = None
+    ) -> None:
+        """`listed_as` is the model of a worker that exchanges token ids for its other chats."""
         super().__init__(start, timeline)
+        self._listed_as = listed_as
+        self._held_updates: list[pb.Updated] | None = []  # None once the request has been built
         self.sent = False  # the upstream has the request
         self.answering = False
         self.silent_ticks = 0
@@ -66,7 +79,10 @@ class UpstreamGeneration(BaseGeneration):
         updated = pb.Updated(
             position=self._tokens, refusal=failures.to_proto(unsupported("update"))
         )
-        self._loop.call_soon(self._answer_update, updated)  # after the request has been built
+        if self._held_updates is None:
+            self._loop.call_soon(self._answer_update, updated)
+        else:
+            self._held_updates.append(updated)
 
     def offer_handoff(self) -> bool:
         return False  # resuming from text is inexact, so it is kept for a worker that is lost
@@ -91,9 +107,12 @@ class UpstreamGeneration(BaseGeneration):
 
     async def _run(self) -> None:
         try:
-            request = build_request(self.start, self._shared.health.upstream)
+            request = await self._build()
             self._accepted = request.accepted
             self._accepted.worker_id = self.timeline.worker_id
+            for updated in self._held_updates or ():
+                self._loop.call_soon(self._answer_update, updated)
+            self._held_updates = None
             self._loop.call_later(_VERDICT_SECONDS, self._accept)
             self._shared.prefixes.add(prefixes_of(self.start.spec))
             self.timeline.queued(prompt_tokens=0)
@@ -114,6 +133,14 @@ class UpstreamGeneration(BaseGeneration):
         else:
             self._shared.generated_tokens += max(0, finished.usage.completion_tokens - self._tokens)
             self._end(pb.Event(finished=finished))
+
+    async def _build(self) -> Request:
+        upstream = self._shared.health.upstream
+        if not count_images(self.start.spec.chat):
+            return build_request(self.start, upstream)
+        ticket = Ticket(self.owner, self.start.ByteSize(), self.priority, is_resumed(self.start))
+        build = partial(_with_images, self.start, upstream, self._listed_as)
+        return await self._shared.image_threads.run(ticket, build)
 
     async def _ask_in_a_form_that_it_takes(self, request: Request) -> Ending:
         delivered, resolved = request.delivered, request.accepted.parameters
@@ -187,6 +214,19 @@ class UpstreamGeneration(BaseGeneration):
         if accepted := self._accepted:
             self._accepted = None
             self._emit(pb.Event(accepted=accepted))
+
+
+def _with_images(start: pb.Start, upstream: Upstream, listed_as: Model | None) -> Request:
+    start, ignored = images.with_plain_images(start), []
+    if listed_as:
+        info = copy.deepcopy(upstream.info)
+        info.model_fingerprint = listed_as.model_fingerprint  # by which a replica is found
+        upstream = replace(upstream, info=info)
+        # The listing offers priorities, so keys and batches set them unasked.
+        ignored, start.spec.priority = ["priority"] if start.spec.priority else [], 0
+    request = build_request(start, upstream)
+    request.accepted.ignored.extend(ignored)
+    return request
 
 
 async def _lines(content: aiohttp.StreamReader) -> AsyncGenerator[str]:

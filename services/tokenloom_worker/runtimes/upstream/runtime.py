@@ -4,6 +4,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from tokenloom import TokenloomError
+from tokenloom.internal.images import count_images, images_of
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.routing.prefixes import RecentPrefixes
 from tokenloom.internal.rpc import failures
@@ -15,6 +16,7 @@ from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.embeddings import embed
+from tokenloom_worker.runtimes.upstream.errors import unsupported
 from tokenloom_worker.runtimes.upstream.generation import Shared, UpstreamGeneration
 from tokenloom_worker.runtimes.upstream.health import Health
 from tokenloom_worker.runtimes.upstream.ids.choice import TokenizerChoice
@@ -60,10 +62,12 @@ class UpstreamRuntime:
 
     def generate(self, start: pb.Start, timeline: Timeline) -> BaseGeneration:
         generation: UpstreamGeneration | IdGeneration
-        if ids := self._choice.chosen:
-            generation = ids.generate(start, timeline, self._shared, self._id_places)
-        else:
+        if not (ids := self._choice.chosen):
             generation = UpstreamGeneration(start, timeline, self._shared)
+        elif count_images(start.spec.chat):
+            generation = UpstreamGeneration(start, timeline, self._shared, ids.model.info)
+        else:
+            generation = ids.generate(start, timeline, self._shared, self._id_places)
         generation.add_end_callback(self._live.pop)
         self._live[generation] = None
         return generation
@@ -76,6 +80,8 @@ class UpstreamRuntime:
             raise self._stalled() from None
 
     async def tokenize(self, request: model_pb2.TokenizeRequest) -> model_pb2.TokenizeResponse:
+        for field, _ in images_of(request.chat):
+            raise unsupported(field, "only that server can count an image's tokens")
         return await self._tokenizing().encode(request)
 
     async def detokenize(self, request: model_pb2.DetokenizeRequest) -> str:
@@ -105,6 +111,7 @@ class UpstreamRuntime:
 
     def close(self, error: TokenloomError) -> None:
         self._watching.cancel()
+        self._shared.image_threads.close()
         if self._choice.chosen:
             self._choice.chosen.close()
 

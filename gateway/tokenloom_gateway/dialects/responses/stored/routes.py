@@ -1,7 +1,7 @@
 """/v1/responses/ID: reading, cancelling and deleting."""
 
 from functools import partial
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
@@ -19,7 +19,8 @@ from tokenloom_gateway.dialects.openai.shapes import Error
 from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.stored import ids, records
 from tokenloom_gateway.dialects.responses.stored.background import BackgroundReply
-from tokenloom_gateway.limits.json_output import LongList, json_response
+from tokenloom_gateway.limits.json_output import PIECE_BYTES, LongList, LongText, json_response
+from tokenloom_gateway.limits.lanes import LANES
 from tokenloom_gateway.request_state import state_of
 
 Query = TypeVar("Query", bound=BaseModel)
@@ -72,7 +73,8 @@ def add_routes(router: APIRouter, context: RouteContext) -> None:
     async def list_input_items(request: Request, response_id: str) -> Response:
         """Takes `after`, `limit` and `order`."""
         query = _query(request, _Listing)
-        items = await records.input_items_of(await load(response_id, reply_only=False))
+        stored = await load(response_id, reply_only=False)
+        items = await records.input_items_of(stored)
         if query.order == "desc":
             items.reverse()
         if query.after is not None:
@@ -80,9 +82,10 @@ def add_routes(router: APIRouter, context: RouteContext) -> None:
                 raise invalid("after", f"names {quoted(query.after)}, which is not an input item")
             del items[: listed.index(query.after) + 1]
         page = items[: query.limit]
+        written = await LANES.run(len(stored.request), lambda: _in_pieces(page))
         listing = shapes.ItemList(
             object="list",
-            data=LongList(lambda: page, batch=1),
+            data=LongList(lambda: written, batch=1),
             first_id=page[0]["id"] if page else "",
             last_id=page[-1]["id"] if page else "",
             has_more=len(items) > len(page),
@@ -104,6 +107,15 @@ def add_routes(router: APIRouter, context: RouteContext) -> None:
         delete = DeleteResponseRequest(owner=current_caller.get(), id=response_id)
         await store.call(lambda channel: StoreServiceStub(channel).DeleteResponse, delete)
         return JSONResponse(shapes.Deleted(id=response_id, object="response", deleted=True))
+
+
+def _in_pieces(value: Any) -> Any:
+    """An item may hold an image of many megabytes."""
+    if isinstance(value, dict):
+        return {name: _in_pieces(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_in_pieces, value))
+    return LongText(value) if isinstance(value, str) and len(value) > PIECE_BYTES else value
 
 
 def _query(request: Request, model: type[Query]) -> Query:

@@ -54,6 +54,8 @@ class IdModel:
         return min(length, (upstream.listed.max_model_len or length) - self.dialect.spare_context)
 
     def _capabilities(self, upstream: Upstream) -> list["pb.Capability.ValueType"]:
+        sees = pb.CAPABILITY_IMAGES in upstream.info.capabilities
+        continues = pb.CAPABILITY_RESUME_TEXT in upstream.info.capabilities
         present = {
             pb.CAPABILITY_COMPLETION: True,
             pb.CAPABILITY_CHAT: True,
@@ -65,5 +67,8 @@ class IdModel:
             pb.CAPABILITY_TOOLS: bool(self.info.end_token_ids),
             pb.CAPABILITY_LOGPROBS: True,
             pb.CAPABILITY_REASONING: self.chat_format.thinks,
+            # Only the engine can turn an image into tokens, so such a chat goes as text.
+            pb.CAPABILITY_IMAGES: sees,
+            pb.CAPABILITY_RESUME_TEXT: sees and continues,
         }
         return [capability for capability, holds in present.items() if holds]

@@ -6,8 +6,9 @@ from tokenloom.internal.thinking import SWITCH_FIELD, SWITCHED_ON
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_TOOLS
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
-from tokenloom_worker.runtimes.upstream.engines import Engine, Json
+from tokenloom_worker.runtimes.upstream.engines import OLLAMA, Engine, Json
 from tokenloom_worker.runtimes.upstream.errors import unsupported
+from tokenloom_worker.runtimes.upstream.translation import images
 from tokenloom_worker.runtimes.upstream.translation.sampling import extra
 from tokenloom_worker.text.chat import tools
 from tokenloom_worker.text.chat.turns import merge_system, to_turn
@@ -36,11 +37,11 @@ def _messages(chat: pb.Chat, engine: Engine) -> list[Json]:
     opening = next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
     if opening > 1 and any(message.role == "developer" for message in chat.messages[:opening]):
         turns[:opening] = merge_system(turns[:opening])
-    return turns
+    return turns if engine is OLLAMA else images.out_of_tool_turns(turns)
 
 
 def _message(message: pb.ChatMessage, field: str, engine: Engine) -> Json:
-    turn = to_turn(message, field)
+    turn = to_turn(message, field) | {"content": images.content_of(message, field)}
     if reasoning := turn.pop("reasoning_content", ""):
         turn |= dict.fromkeys(engine.reasoning_keys, reasoning)
     for written, call in zip(turn.get("tool_calls", ()), message.tool_calls, strict=True):

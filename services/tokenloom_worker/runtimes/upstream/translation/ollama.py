@@ -10,7 +10,7 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from tokenloom_worker.runtimes.upstream.engines import Json
-from tokenloom_worker.runtimes.upstream.translation import replies
+from tokenloom_worker.runtimes.upstream.translation import images, replies
 from tokenloom_worker.runtimes.upstream.translation.replies import Count, Reply
 
 _OPTIONS = ("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty")
@@ -93,7 +93,10 @@ def _messages(turns: list[Json]) -> list[Json]:
             "tool_call_id": answered,
             "tool_name": turn["role"] == "tool" and turn.get("name", called.get(answered)),
         }
-        message = {"role": turn["role"], "content": turn["content"]}
+        if isinstance(content := turn["content"], list):  # Ollama keeps no places for images
+            optional["images"] = [url.partition(",")[2] for url in images.urls_in(content)]
+            content = images.text_in(content)
+        message = {"role": turn["role"], "content": content}
         messages.append(message | {key: value for key, value in optional.items() if value})
     return messages
 

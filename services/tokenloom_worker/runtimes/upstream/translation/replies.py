@@ -46,6 +46,7 @@ class LlamaProps(Reply):
     total_slots: Count = 0
     chat_template: str = ""
     chat_template_caps: dict[str, Any] = {}
+    modalities: dict[str, Any] = {}
 
 
 class LlamaPrompt(Reply):
@@ -54,6 +55,7 @@ class LlamaPrompt(Reply):
 
 class SglangModel(Reply):
     is_generation: bool
+    has_image_understanding: bool = True  # old releases do not tell
 
 
 class OllamaModel(Reply):
