@@ -1,6 +1,6 @@
 """Turns an image file into upright RGB pixels. Its header is checked before any is decoded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
 
@@ -19,7 +19,7 @@ MAX_PIXELS = 2**26  # a 64-megapixel photo fits
 MAX_SIDE = 2**15  # and so does a screenshot of a long page
 
 # No other plugin ever sees a caller's bytes. Each opens at the first frame, and MPO is JPEG.
-_READERS = {
+_READERS: dict[str, Callable[[BytesIO], Image.Image]] = {
     "image/png": PngImageFile,
     "image/jpeg": JpegImageFile,
     "image/webp": WebPImageFile,
@@ -58,7 +58,7 @@ def open_checked(data: bytes, field: str) -> Image.Image:
     """With no pixel decoded yet."""
     reader = _READERS[media_type(data, field)]
     with _reading(field):
-        image: Image.Image = reader(BytesIO(data))
+        image = reader(BytesIO(data))
     if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise _too_large(field, f"{image.width} x {image.height}")
     return image

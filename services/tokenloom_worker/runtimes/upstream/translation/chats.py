@@ -41,7 +41,8 @@ def _messages(chat: pb.Chat, engine: Engine) -> list[Json]:
 
 
 def _message(message: pb.ChatMessage, field: str, engine: Engine) -> Json:
-    turn = to_turn(message, field) | {"content": images.content_of(message, field)}
+    turn: Json = to_turn(message, field)
+    turn["content"] = images.content_of(message, field)
     if reasoning := turn.pop("reasoning_content", ""):
         turn |= dict.fromkeys(engine.reasoning_keys, reasoning)
     for written, call in zip(turn.get("tool_calls", ()), message.tool_calls, strict=True):
