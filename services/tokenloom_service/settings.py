@@ -37,7 +37,7 @@ class Group(enum.StrEnum):
     LIMITS = "Queues and time limits"
     STORAGE = "Storage"
     WORKLOAD = "Workload"
-    SECURITY = "Keys and tokens"
+    SECURITY = "Access"
     TLS = "TLS"
     MONITORING = "Monitoring"
 
