@@ -1,8 +1,11 @@
 """OpenAI's JSON for errors and models."""
 
+from collections.abc import Mapping
+from typing import get_args
+
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
-from tokenloom.v1.model_pb2 import CAPABILITY_TOOLS, Model
+from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, CAPABILITY_TOOLS, Capability, Model
 from tokenloom_gateway.dialects.common.errors import http_status
 from tokenloom_gateway.dialects.openai import shapes
 
@@ -29,13 +32,14 @@ def _in_openais_words(too_long: str) -> str:
     return message if _FULL_CONTEXT in message.lower() else f"{message} ({_FULL_CONTEXT} exceeded)"
 
 
-def model_entry(name: str, model: Model) -> shapes.ModelEntry:
+def model_entry(name: str, model: Model, headers: Mapping[str, str]) -> shapes.ModelEntry:
     provider = {
         "provider": PROVIDER,
         "context_length": model.context_length or None,
         "supports_tools": CAPABILITY_TOOLS in model.capabilities,
     }
-    return {
+    sees = CAPABILITY_IMAGES in model.capabilities
+    entry: shapes.ModelEntry = {
         "id": name,
         "object": "model",
         "created": model.load_time.seconds,
@@ -45,10 +49,18 @@ def model_entry(name: str, model: Model) -> shapes.ModelEntry:
         "parent": model.parent or None,
         "permission": [],
         "providers": [provider],
-        "architecture": {"input_modalities": ["text"]},
+        "architecture": {"input_modalities": ["text", "image"] if sees else ["text"]},
+        "capabilities": [
+            name
+            for name in get_args(shapes.Capability)
+            if Capability.Value(f"CAPABILITY_{name.upper()}") in model.capabilities
+        ],
         "type": "model",
         "display_name": name,
         "created_at": model.load_time.ToJsonString(),
         "lifecycle": "active",
         "max_input_tokens": model.context_length or None,
     }
+    if "anthropic-version" in headers:  # these clients expect an object of another shape there
+        del entry["capabilities"]
+    return entry

@@ -107,13 +107,14 @@ def _add_model_routes(router: APIRouter, mesh: Mesh) -> None:
         for name, model in ((name, one) for one in models for name in one.names):
             is_plain = model.parent and uses[name] == 1  # there may be a thousand such
             with suppress(TokenloomError):  # an alias that two models share names neither
-                entries[name] = model_entry(name, model if is_plain else await describe(mesh, name))
+                named = model if is_plain else await describe(mesh, name)
+                entries[name] = model_entry(name, named, request.headers)
         return JSONResponse(shapes.ModelList(object="list", data=list(entries.values())))
 
     @router.get("/v1/models/{name:path}", **_gives(shapes.ModelEntry))
-    async def get_model(name: str) -> Response:
+    async def get_model(request: Request, name: str) -> Response:
         model = await describe(mesh, name)
-        return JSONResponse(model_entry(name or model.names[0], model))
+        return JSONResponse(model_entry(name or model.names[0], model, request.headers))
 
     @router.post("/v1/embeddings", **_gives(shapes.EmbeddingList, body=EmbeddingBody))
     async def embed(request: Request) -> Response:

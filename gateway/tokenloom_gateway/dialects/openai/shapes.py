@@ -13,6 +13,19 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from tokenloom_gateway.limits.json_output import LongText
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+# The members of the protos' Capability that tell a caller which requests to send.
+Capability = Literal[
+    "chat",
+    "completion",
+    "images",
+    "tools",
+    "reasoning",
+    "output_format",
+    "logprobs",
+    "embed",
+    "rerank",
+    "classify",
+]
 
 
 class ErrorDetail(TypedDict):
@@ -33,6 +46,7 @@ class ModelEntry(TypedDict):
     owned_by: str
     root: str
     max_model_len: int | None
+    capabilities: NotRequired[list[Capability]]  # empty for an idle model that was never loaded
     # FastChat's clients read these two, and chat-ui the next two.
     parent: str | None
     permission: SkipJsonSchema[list[str]]
