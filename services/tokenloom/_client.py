@@ -15,6 +15,7 @@ from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.internal.rpc import addresses
 from tokenloom.internal.rpc.security import Security
 from tokenloom.internal.rpc.transport import DEFAULT_REPLICA_WAIT, LOCAL_MESH
+from tokenloom.v1.embed_pb2 import ScoreResponse
 from tokenloom.v1.generate_pb2 import Start
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.registry_pb2 import Worker
@@ -89,11 +90,45 @@ class Client(_Client):
         dimensions: int | None = None,
         truncate: bool = False,
         timeout: float | None = None,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
     ) -> list[list[float]]:
-        """A vector for each text or list of token ids. One string counts as a list of one."""
-        request = requests.embed_request(inputs, model, dimensions, truncate)
+        """A vector for each text or list of token ids. One string counts as a list of one.
+
+        `input_type` is "query" or "document", and chooses the checkpoint's prompt for such a text.
+        `prompt_name` chooses any of its prompts.
+        """
+        request = requests.embed_request(
+            inputs, model, dimensions, truncate, prompt_name, input_type
+        )
         response = self._mesh.embed(request, timeout).result()
         return [list(vector.values) for vector in response.embeddings]
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        instruction: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[tuple[int, float]]:
+        """Each document's index and score, best first."""
+        request = requests.rerank_request(query, documents, model, instruction, truncate)
+        return _ranking(self._mesh.score(request, timeout).result())
+
+    def classify(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> list[dict[str, float]]:
+        """Each text's score for each label. One string counts as a list of one."""
+        request = requests.classify_request(texts, model, truncate)
+        return _by_label(self._mesh.score(request, timeout).result())
 
     def models(self) -> list[Model]:
         return self._mesh.models()
@@ -147,10 +182,38 @@ class AsyncClient(_Client):
         dimensions: int | None = None,
         truncate: bool = False,
         timeout: float | None = None,
+        prompt_name: str | None = None,
+        input_type: str | None = None,
     ) -> list[list[float]]:
-        request = requests.embed_request(inputs, model, dimensions, truncate)
+        request = requests.embed_request(
+            inputs, model, dimensions, truncate, prompt_name, input_type
+        )
         response = await self._mesh.awaiting(self._mesh.embed, request, timeout)
         return [list(vector.values) for vector in response.embeddings]
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        model: str | None = None,
+        instruction: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[tuple[int, float]]:
+        request = requests.rerank_request(query, documents, model, instruction, truncate)
+        return _ranking(await self._mesh.awaiting(self._mesh.score, request, timeout))
+
+    async def classify(
+        self,
+        texts: Sequence[str],
+        *,
+        model: str | None = None,
+        truncate: bool = False,
+        timeout: float | None = None,
+    ) -> list[dict[str, float]]:
+        request = requests.classify_request(texts, model, truncate)
+        return _by_label(await self._mesh.awaiting(self._mesh.score, request, timeout))
 
     async def models(self) -> list[Model]:
         return await asyncio.to_thread(self._mesh.models)
@@ -174,3 +237,12 @@ class AsyncClient(_Client):
         generation = AsyncGeneration(self._mesh, start, self._part(start, options))
         await generation._await_acceptance()
         return await generation._catch_up()
+
+
+def _ranking(response: ScoreResponse) -> list[tuple[int, float]]:
+    scores = enumerate(scores.values[0] for scores in response.scores)
+    return sorted(scores, key=lambda pair: -pair[1])
+
+
+def _by_label(response: ScoreResponse) -> list[dict[str, float]]:
+    return [dict(zip(response.labels, scores.values, strict=True)) for scores in response.scores]

@@ -77,6 +77,12 @@ class FrontDoor(
         async with self._monitor.unary("Embed", context):
             return await self._mesh.awaiting(self._mesh.embed, request)
 
+    async def Score(
+        self, request: embed_pb2.ScoreRequest, context: Context
+    ) -> embed_pb2.ScoreResponse:
+        async with self._monitor.unary("Score", context):
+            return await self._mesh.awaiting(self._mesh.score, request)
+
     async def Watch(
         self, request: registry_pb2.WatchRequest, context: Context
     ) -> AsyncIterator[registry_pb2.WatchResponse]:

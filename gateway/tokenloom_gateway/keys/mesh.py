@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 from tokenloom import TokenloomError
 from tokenloom.internal.mesh.mesh import CallHandle, Mesh
@@ -15,7 +16,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.internal.rpc.request_ids import usable_request_id
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.model_pb2 import (
     CAPABILITY_RESUME,
     DetokenizeRequest,
@@ -34,6 +35,8 @@ from tokenloom_gateway.keys.specs import apply_priority, apply_salt
 from tokenloom_gateway.keys.usage import Usage
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.settings import parse_registries
+
+_Counted = TypeVar("_Counted", EmbedResponse, ScoreResponse)
 
 _NO_KEY = Key(caller="")
 _LISTING_POLL_SECONDS = 0.1
@@ -123,18 +126,11 @@ class KeyedMesh(Mesh):
 
     def embed(self, request: EmbedRequest, timeout: float | None = None) -> Future[EmbedResponse]:
         with self._naming(request.model) as request.model:
-            with self._lock:
-                if usage := self._admit():
-                    usage.in_flight += 1
-            if not usage:
-                return super().embed(request, timeout)
-            try:
-                call = super().embed(request, timeout)
-            except BaseException:
-                self._end_embedding(usage, None)
-                raise
-            call.add_done_callback(partial(self._end_embedding, usage))
-            return call
+            return self._metered(partial(super().embed, request, timeout))
+
+    def score(self, request: ScoreRequest, timeout: float | None = None) -> Future[ScoreResponse]:
+        with self._naming(request.model) as request.model:
+            return self._metered(partial(super().score, request, timeout))
 
     def describe(self, name: str) -> Model:
         with self._naming(name) as name:
@@ -228,7 +224,22 @@ class KeyedMesh(Mesh):
             meter = Meter(start, caller.key, usage, partial(self._not_found, caller.key))
         return self.new_observer(start, meter)
 
-    def _end_embedding(self, usage: Usage, call: Future[EmbedResponse] | None) -> None:
+    def _metered(self, begin: Callable[[], Future[_Counted]]) -> Future[_Counted]:
+        """Holds a unary call to the key's limits, and charges the key for its tokens."""
+        with self._lock:
+            if usage := self._admit():
+                usage.in_flight += 1
+        if not usage:
+            return begin()
+        try:
+            call = begin()
+        except BaseException:
+            self._end_call(usage, None)
+            raise
+        call.add_done_callback(partial(self._end_call, usage))
+        return call
+
+    def _end_call(self, usage: Usage, call: Future[_Counted] | None) -> None:
         with self._lock:
             usage.in_flight -= 1
             usage.settle()

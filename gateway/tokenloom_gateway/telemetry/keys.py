@@ -22,7 +22,7 @@ class KeyMetrics:
         self._usage = usage
         self._requests = counter("requests", "Refused ones too.")
         self._refusals = counter("refusals", "Requests answered with an error.", "reason")
-        self._prompt_tokens = counter("prompt_tokens", "In generations and embeddings.")
+        self._prompt_tokens = counter("prompt_tokens", "In generations, embeddings and scores.")
         self._generated_tokens = counter("generated_tokens", "Received from workers.")
         self._in_flight = Gauge(
             "tokenloom_key_in_flight",

@@ -13,7 +13,7 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.deadlines import checked_timeout, set_timeout
 from tokenloom.internal.rpc.failures import invalid, quoted
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.embed_pb2 import EmbedRequest
+from tokenloom.v1.embed_pb2 import EmbedRequest, ScoreRequest
 from tokenloom.v1.model_pb2 import DetokenizeRequest, TokenizeRequest
 
 Messages = str | Sequence[Mapping[str, Any]]
@@ -83,16 +83,45 @@ def detokenize_request(token_ids: Sequence[int], model: str | None) -> Detokeniz
 
 
 def embed_request(
-    inputs: Sequence[Prompt], model: str | None, dimensions: int | None, truncate: bool
+    inputs: Sequence[Prompt],
+    model: str | None,
+    dimensions: int | None,
+    truncate: bool,
+    prompt_name: str | None = None,
+    input_type: str | None = None,
 ) -> EmbedRequest:
     with _field("dimensions"):
         request = EmbedRequest(model=model or "", dimensions=dimensions, truncate=truncate)
+    with _field("prompt_name"):
+        request.prompt_name = prompt_name or ""
+    with _field("input_type"):
+        request.input_type = input_type or ""
     with _field("inputs"):
         for item in [inputs] if isinstance(inputs, str) else inputs:
             if isinstance(item, str):
                 request.inputs.add(text=item)
             else:
                 _extend(request.inputs.add(token_ids=pb.TokenIds()).token_ids.ids, item)
+    return request
+
+
+def classify_request(texts: Sequence[str], model: str | None, truncate: bool) -> ScoreRequest:
+    with _field("texts"):
+        listed = [texts] if isinstance(texts, str) else texts
+        return ScoreRequest(model=model or "", texts=listed, truncate=truncate)
+
+
+def rerank_request(
+    query: str, documents: Sequence[str], model: str | None, instruction: str | None, truncate: bool
+) -> ScoreRequest:
+    request = ScoreRequest(model=model or "", truncate=truncate)
+    with _field("query"):
+        request.queries.append(query)
+    with _field("documents"):
+        request.texts.extend([documents] if isinstance(documents, str) else documents)
+    if instruction is not None:
+        with _field("instruction"):
+            request.instruction = instruction
     return request
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenloom.v1 import generate_pb2 as tokenloom_dot_v1_dot_generate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/embed.proto\x12\x0ctokenloom.v1\x1a\x1btokenloom/v1/generate.proto\"\xec\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.tokenloom.v1.EmbedInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x10\n\x08keep_end\x18\x06 \x01(\x08\x12\x19\n\x11no_special_tokens\x18\x07 \x01(\x08\x12\x14\n\x0cunnormalized\x18\x08 \x01(\x08\x42\r\n\x0b_dimensionsB\r\n\x0b_max_tokens\"Q\n\nEmbedInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.TokenIdsH\x00\x42\x06\n\x04kind\"b\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.Embedding\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\x32P\n\x0c\x45mbedService\x12@\n\x05\x45mbed\x12\x1a.tokenloom.v1.EmbedRequest\x1a\x1b.tokenloom.v1.EmbedResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/embed.proto\x12\x0ctokenloom.v1\x1a\x1btokenloom/v1/generate.proto\"\x95\x02\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x06inputs\x18\x02 \x03(\x0b\x32\x18.tokenloom.v1.EmbedInput\x12\x17\n\ndimensions\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x10\n\x08keep_end\x18\x06 \x01(\x08\x12\x19\n\x11no_special_tokens\x18\x07 \x01(\x08\x12\x14\n\x0cunnormalized\x18\x08 \x01(\x08\x12\x13\n\x0bprompt_name\x18\t \x01(\t\x12\x12\n\ninput_type\x18\n \x01(\tB\r\n\x0b_dimensionsB\r\n\x0b_max_tokens\"Q\n\nEmbedInput\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x16.tokenloom.v1.TokenIdsH\x00\x42\x06\n\x04kind\"b\n\rEmbedResponse\x12+\n\nembeddings\x18\x01 \x03(\x0b\x32\x17.tokenloom.v1.Embedding\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\x9a\x02\n\x0cScoreRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07queries\x18\x02 \x03(\t\x12\r\n\x05texts\x18\x03 \x03(\t\x12\x10\n\x08truncate\x18\x04 \x01(\x08\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08keep_end\x18\x06 \x01(\x08\x12\x1c\n\x0fmax_text_tokens\x18\x07 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmax_chunks\x18\x08 \x01(\x05H\x02\x88\x01\x01\x12\x0b\n\x03raw\x18\t \x01(\x08\x12\x18\n\x0binstruction\x18\n \x01(\tH\x03\x88\x01\x01\x42\r\n\x0b_max_tokensB\x12\n\x10_max_text_tokensB\r\n\x0b_max_chunksB\x0e\n\x0c_instruction\"\x82\x01\n\rScoreResponse\x12$\n\x06scores\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Scores\x12\x0e\n\x06labels\x18\x02 \x03(\t\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\r\n\x05model\x18\x05 \x01(\t\"\x18\n\x06Scores\x12\x0e\n\x06values\x18\x01 \x03(\x02\x32\x92\x01\n\x0c\x45mbedService\x12@\n\x05\x45mbed\x12\x1a.tokenloom.v1.EmbedRequest\x1a\x1b.tokenloom.v1.EmbedResponse\x12@\n\x05Score\x12\x1a.tokenloom.v1.ScoreRequest\x1a\x1b.tokenloom.v1.ScoreResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030tokenloom/v1;tokenloomv1'
   _globals['_EMBEDREQUEST']._serialized_start=72
-  _globals['_EMBEDREQUEST']._serialized_end=308
-  _globals['_EMBEDINPUT']._serialized_start=310
-  _globals['_EMBEDINPUT']._serialized_end=391
-  _globals['_EMBEDRESPONSE']._serialized_start=393
-  _globals['_EMBEDRESPONSE']._serialized_end=491
-  _globals['_EMBEDDING']._serialized_start=493
-  _globals['_EMBEDDING']._serialized_end=520
-  _globals['_EMBEDSERVICE']._serialized_start=522
-  _globals['_EMBEDSERVICE']._serialized_end=602
+  _globals['_EMBEDREQUEST']._serialized_end=349
+  _globals['_EMBEDINPUT']._serialized_start=351
+  _globals['_EMBEDINPUT']._serialized_end=432
+  _globals['_EMBEDRESPONSE']._serialized_start=434
+  _globals['_EMBEDRESPONSE']._serialized_end=532
+  _globals['_EMBEDDING']._serialized_start=534
+  _globals['_EMBEDDING']._serialized_end=561
+  _globals['_SCOREREQUEST']._serialized_start=564
+  _globals['_SCOREREQUEST']._serialized_end=846
+  _globals['_SCORERESPONSE']._serialized_start=849
+  _globals['_SCORERESPONSE']._serialized_end=979
+  _globals['_SCORES']._serialized_start=981
+  _globals['_SCORES']._serialized_end=1005
+  _globals['_EMBEDSERVICE']._serialized_start=1008
+  _globals['_EMBEDSERVICE']._serialized_end=1154
 # @@protoc_insertion_point(module_scope)

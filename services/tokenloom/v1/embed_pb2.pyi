@@ -33,6 +33,8 @@ class EmbedRequest(_message.Message):
     KEEP_END_FIELD_NUMBER: _builtins.int
     NO_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     UNNORMALIZED_FIELD_NUMBER: _builtins.int
+    PROMPT_NAME_FIELD_NUMBER: _builtins.int
+    INPUT_TYPE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when only one model is served."""
     dimensions: _builtins.int
@@ -47,6 +49,12 @@ class EmbedRequest(_message.Message):
     """A text gets none of the tokens that the tokenizer would add, such as [CLS] and [SEP]."""
     unnormalized: _builtins.bool
     """Leaves out the last step of a model that scales its vectors to unit length."""
+    prompt_name: _builtins.str
+    """Puts the checkpoint's prompt of this name before each text, instead of its default prompt."""
+    input_type: _builtins.str
+    """"query" or "document". Chooses the checkpoint's prompt for such a text, or none if it has none.
+    `prompt_name` goes before it.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]:
         """1 to 2,048 of them."""
@@ -62,10 +70,12 @@ class EmbedRequest(_message.Message):
         keep_end: _builtins.bool = ...,
         no_special_tokens: _builtins.bool = ...,
         unnormalized: _builtins.bool = ...,
+        prompt_name: _builtins.str = ...,
+        input_type: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_tokens", b"_max_tokens", "dimensions", b"dimensions", "max_tokens", b"max_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_tokens", b"_max_tokens", "dimensions", b"dimensions", "inputs", b"inputs", "keep_end", b"keep_end", "max_tokens", b"max_tokens", "model", b"model", "no_special_tokens", b"no_special_tokens", "truncate", b"truncate", "unnormalized", b"unnormalized"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_max_tokens", b"_max_tokens", "dimensions", b"dimensions", "input_type", b"input_type", "inputs", b"inputs", "keep_end", b"keep_end", "max_tokens", b"max_tokens", "model", b"model", "no_special_tokens", b"no_special_tokens", "prompt_name", b"prompt_name", "truncate", b"truncate", "unnormalized", b"unnormalized"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
@@ -158,3 +168,146 @@ class Embedding(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Embedding: _TypeAlias = Embedding  # noqa: Y015
+
+@_typing.final
+class ScoreRequest(_message.Message):
+    """Asks for scores for each text. Control tokens that are typed in any field stay text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_FIELD_NUMBER: _builtins.int
+    KEEP_END_FIELD_NUMBER: _builtins.int
+    MAX_TEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_CHUNKS_FIELD_NUMBER: _builtins.int
+    RAW_FIELD_NUMBER: _builtins.int
+    INSTRUCTION_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """May be empty when only one model is served."""
+    truncate: _builtins.bool
+    """Cuts a text and its query down to the model's context length, instead of refusing them."""
+    max_tokens: _builtins.int
+    """With `truncate`, cuts to this many tokens if the context is longer."""
+    keep_end: _builtins.bool
+    """Wherever something is cut, keeps its end instead of its start."""
+    max_text_tokens: _builtins.int
+    """Reads only so many tokens of each text."""
+    max_chunks: _builtins.int
+    """Splits a document that does not fit into at most so many chunks, and gives it the best of
+    their scores. Implies `truncate`.
+    """
+    raw: _builtins.bool
+    """Gives logits, with no sigmoid or softmax."""
+    instruction: _builtins.str
+    """Tells a reranker what relevance means, instead of the checkpoint's default prompt."""
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for all texts, or one for each. None to classify the texts."""
+
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The documents, or the texts to classify. 1 to 2,048 of them."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        queries: _abc.Iterable[_builtins.str] | None = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        truncate: _builtins.bool = ...,
+        max_tokens: _builtins.int | None = ...,
+        keep_end: _builtins.bool = ...,
+        max_text_tokens: _builtins.int | None = ...,
+        max_chunks: _builtins.int | None = ...,
+        raw: _builtins.bool = ...,
+        instruction: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_instruction", b"_instruction", "_max_chunks", b"_max_chunks", "_max_text_tokens", b"_max_text_tokens", "_max_tokens", b"_max_tokens", "instruction", b"instruction", "max_chunks", b"max_chunks", "max_text_tokens", b"max_text_tokens", "max_tokens", b"max_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_instruction", b"_instruction", "_max_chunks", b"_max_chunks", "_max_text_tokens", b"_max_text_tokens", "_max_tokens", b"_max_tokens", "instruction", b"instruction", "keep_end", b"keep_end", "max_chunks", b"max_chunks", "max_text_tokens", b"max_text_tokens", "max_tokens", b"max_tokens", "model", b"model", "queries", b"queries", "raw", b"raw", "texts", b"texts", "truncate", b"truncate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__instruction: _TypeAlias = _typing.Literal["instruction"]  # noqa: Y015
+    _WhichOneofArgType__instruction: _TypeAlias = _typing.Literal["_instruction", b"_instruction"]  # noqa: Y015
+    _WhichOneofReturnType__max_chunks: _TypeAlias = _typing.Literal["max_chunks"]  # noqa: Y015
+    _WhichOneofArgType__max_chunks: _TypeAlias = _typing.Literal["_max_chunks", b"_max_chunks"]  # noqa: Y015
+    _WhichOneofReturnType__max_text_tokens: _TypeAlias = _typing.Literal["max_text_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_text_tokens: _TypeAlias = _typing.Literal["_max_text_tokens", b"_max_text_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__instruction) -> _WhichOneofReturnType__instruction | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_chunks) -> _WhichOneofReturnType__max_chunks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_text_tokens) -> _WhichOneofReturnType__max_text_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
+
+Global___ScoreRequest: _TypeAlias = ScoreRequest  # noqa: Y015
+
+@_typing.final
+class ScoreResponse(_message.Message):
+    """The scores, in the order of the texts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCORES_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    prompt_tokens: _builtins.int
+    """The tokens in all inputs, after any truncation. A query counts for each of its documents."""
+    cached_tokens: _builtins.int
+    """Those of them that the prefix cache held."""
+    model: _builtins.str
+    """The model's first name."""
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scores]: ...
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of a classifier's labels. Empty if there was a query."""
+
+    def __init__(
+        self,
+        *,
+        scores: _abc.Iterable[Global___Scores] | None = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "labels", b"labels", "model", b"model", "prompt_tokens", b"prompt_tokens", "scores", b"scores"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScoreResponse: _TypeAlias = ScoreResponse  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    """What one text scored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """A document's one score, or a text's score for each label."""
+
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015

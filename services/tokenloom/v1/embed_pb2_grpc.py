@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EmbedServiceStub(object):
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -41,16 +41,29 @@ class EmbedServiceStub(object):
                 request_serializer=tokenloom_dot_v1_dot_embed__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_embed__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tokenloom.v1.EmbedService/Score',
+                request_serializer=tokenloom_dot_v1_dot_embed__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_embed__pb2.ScoreResponse.FromString,
+                _registered_method=True)
 
 
 class EmbedServiceServicer(object):
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
     def Embed(self, request, context):
         """A sentence-transformers checkpoint is pooled in its own way. Any other model gives the mean
         of its tokens' final states, at unit length.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Scores documents against queries, which needs CAPABILITY_RERANK. With no query, it scores texts
+        against the model's labels, which needs CAPABILITY_CLASSIFY.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -64,6 +77,11 @@ def add_EmbedServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenloom_dot_v1_dot_embed__pb2.EmbedRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_embed__pb2.EmbedResponse.SerializeToString,
             ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenloom_dot_v1_dot_embed__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_embed__pb2.ScoreResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenloom.v1.EmbedService', rpc_method_handlers)
@@ -73,7 +91,7 @@ def add_EmbedServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EmbedService(object):
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -94,6 +112,33 @@ class EmbedService(object):
             '/tokenloom.v1.EmbedService/Embed',
             tokenloom_dot_v1_dot_embed__pb2.EmbedRequest.SerializeToString,
             tokenloom_dot_v1_dot_embed__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.EmbedService/Score',
+            tokenloom_dot_v1_dot_embed__pb2.ScoreRequest.SerializeToString,
+            tokenloom_dot_v1_dot_embed__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EmbedServiceStub:
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -39,10 +39,14 @@ class EmbedServiceStub:
     """A sentence-transformers checkpoint is pooled in its own way. Any other model gives the mean
     of its tokens' final states, at unit length.
     """
+    Score: _grpc.UnaryUnaryMultiCallable[_embed_pb2.ScoreRequest, _embed_pb2.ScoreResponse]
+    """Scores documents against queries, which needs CAPABILITY_RERANK. With no query, it scores texts
+    against the model's labels, which needs CAPABILITY_CLASSIFY.
+    """
 
 @_typing.type_check_only
 class EmbedServiceAsyncStub(EmbedServiceStub):
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -51,9 +55,13 @@ class EmbedServiceAsyncStub(EmbedServiceStub):
     """A sentence-transformers checkpoint is pooled in its own way. Any other model gives the mean
     of its tokens' final states, at unit length.
     """
+    Score: _aio.UnaryUnaryMultiCallable[_embed_pb2.ScoreRequest, _embed_pb2.ScoreResponse]  # type: ignore[assignment]
+    """Scores documents against queries, which needs CAPABILITY_RERANK. With no query, it scores texts
+    against the model's labels, which needs CAPABILITY_CLASSIFY.
+    """
 
 class EmbedServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns texts into vectors. Workers and the gateway both serve it.
+    """Turns texts into vectors or scores. Workers and the gateway both serve it.
     Failures carry a Failed message in the trailer `tokenloom-failed-bin`.
     """
 
@@ -65,6 +73,16 @@ class EmbedServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_embed_pb2.EmbedResponse, _abc.Awaitable[_embed_pb2.EmbedResponse]]:
         """A sentence-transformers checkpoint is pooled in its own way. Any other model gives the mean
         of its tokens' final states, at unit length.
+        """
+
+    @_abc_1.abstractmethod
+    def Score(
+        self,
+        request: _embed_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_embed_pb2.ScoreResponse, _abc.Awaitable[_embed_pb2.ScoreResponse]]:
+        """Scores documents against queries, which needs CAPABILITY_RERANK. With no query, it scores texts
+        against the model's labels, which needs CAPABILITY_CLASSIFY.
         """
 
 def add_EmbedServiceServicer_to_server(servicer: EmbedServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

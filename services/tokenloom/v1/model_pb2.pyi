@@ -57,9 +57,9 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     CAPABILITY_IMAGES: _Capability.ValueType  # 14
     """Honours ChatMessage.images."""
     CAPABILITY_RERANK: _Capability.ValueType  # 15
-    """Scores a document against a query."""
+    """Answers Score with a query: it scores a document against that."""
     CAPABILITY_CLASSIFY: _Capability.ValueType  # 16
-    """Scores a text against each of its labels."""
+    """Answers Score with no query: it scores a text against each of its labels."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that a served model can do. What it cannot do is refused by name."""
@@ -94,9 +94,9 @@ CAPABILITY_RESUME_TEXT: Capability.ValueType  # 13
 CAPABILITY_IMAGES: Capability.ValueType  # 14
 """Honours ChatMessage.images."""
 CAPABILITY_RERANK: Capability.ValueType  # 15
-"""Scores a document against a query."""
+"""Answers Score with a query: it scores a document against that."""
 CAPABILITY_CLASSIFY: Capability.ValueType  # 16
-"""Scores a text against each of its labels."""
+"""Answers Score with no query: it scores a text against each of its labels."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final

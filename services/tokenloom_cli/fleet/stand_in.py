@@ -138,6 +138,9 @@ class StandIn:
     async def Embed(self, request: object, context: Context) -> Any:
         return await self._relay(lambda to: EmbedServiceStub(to).Embed, request, context)
 
+    async def Score(self, request: object, context: Context) -> Any:
+        return await self._relay(lambda to: EmbedServiceStub(to).Score, request, context)
+
     def _hold(self, start: generate_pb2.Start, emit: Emit) -> _Held:
         if time.monotonic() < self._refuse_until:
             raise self._refusal.with_traceback(None)

@@ -6,7 +6,7 @@ None holds a caller's text. So stop strings are left out, and a model is named o
 from typing import TYPE_CHECKING
 
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.embed_pb2 import EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedResponse, ScoreRequest, ScoreResponse
 
 if TYPE_CHECKING:
     from tokenloom_service.telemetry.traces import Attributes
@@ -64,6 +64,14 @@ def of_embeddings(asked_for: str, response: EmbedResponse) -> "Attributes":
         **of_models(asked_for, response.model),
         "gen_ai.usage.input_tokens": response.prompt_tokens,
         "gen_ai.embeddings.dimension.count": len(response.embeddings[0].values),
+    }
+
+
+def of_scores(request: ScoreRequest, response: ScoreResponse) -> "Attributes":
+    return {
+        **_operation("rerank" if request.queries else "classify"),
+        **of_models(request.model, response.model),
+        "gen_ai.usage.input_tokens": response.prompt_tokens,
     }
 
 

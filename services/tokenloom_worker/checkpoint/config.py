@@ -24,7 +24,7 @@ _OTHER_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice", "Reward
 class Kind(Enum):
     CAUSAL = "causal"
     ENCODER_DECODER = "encoder-decoder"
-    ENCODER = "embedding"
+    ENCODER = "embedding"  # or any other model that reads a whole input for one row of numbers
 
 
 def read_config(folder: Path, trust_remote_code: bool) -> Any:
@@ -55,11 +55,27 @@ def ignore_untrusted_code(config: Any, trust_remote_code: bool) -> list[Finding]
     return [Finding("config", message, "If it needs that code, pass --trust-remote-code.")]
 
 
+def modules_in(folder: Path) -> list[tuple[str, Path]]:
+    """The class and the folder of each of a sentence-transformers checkpoint's modules."""
+    modules = read_json(folder / "modules.json", list)
+    with blaming("pooling", folder / "modules.json", we_parse=True):
+        return [(module["type"].rpartition(".")[2], folder / module["path"]) for module in modules]
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
 def kind_of(config: Any, folder: Path) -> Kind:
+    modules = [name for name, _ in modules_in(folder)]
+    if is_classifier(config) and not modules[1:]:
+        return Kind.ENCODER
     for name in config.architectures or ():
         if name.endswith(_OTHER_TASKS):
-            remedy = "Serve a language model or an embedding model."
-            raise Fault("config", f"a {name} gives scores, not text or embeddings", remedy, SETUP)
+            remedy = "Serve a language model, an embedding model or a sequence classifier."
+            raise Fault("config", f"a {name} gives scores that no route returns", remedy, SETUP)
+    if modules == ["Transformer", "LogitScore"] and not config.is_encoder_decoder:
+        return Kind.CAUSAL
     only_encodes = any(name.endswith("EncoderModel") for name in config.architectures or ())
     if only_encodes or (folder / "modules.json").is_file():
         return Kind.ENCODER
@@ -74,6 +90,8 @@ def kind_of(config: Any, folder: Path) -> Kind:
 
 
 def auto_class(config: Any, kind: Kind) -> Any:
+    if kind == Kind.ENCODER and is_classifier(config):
+        return transformers.AutoModelForSequenceClassification
     if kind == Kind.ENCODER:
         text_only = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         return transformers.AutoModelForTextEncoding if text_only else transformers.AutoModel

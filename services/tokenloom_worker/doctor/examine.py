@@ -132,7 +132,7 @@ def _as_served(settings: WorkerSettings, reference: Reference | None) -> Iterato
     yield Finding("serving path", f"it runs {size}, on {model.backend.description}")
     if reference:
         yield serving.compare(model, reference)
-    if model.backend.network and model.chat_format:
+    if model.backend.network and model.chat_format and not model.scoring:
         prompt = reference.prompt if reference else model.chat_format.example_ids
         yield serving.ends_its_turn(model, prompt[1 - info.context_length :])
 

@@ -30,7 +30,7 @@ def compare(model: LoadedModel, reference: Reference) -> Finding:
     network = model.backend.network
     coarse_cache = widened and network and network.cache.spec.dtype in ("bfloat16", "int8")
     full_precision = full_precision and not coarse_cache
-    what = "logits" if model.backend.network else "embeddings"
+    what = "logits" if model.backend.network or model.scoring else "embeddings"
     figure = f"its {what} differ by {error:.1e} of their spread"
     rounded = _INT4_TOLERANCE if model.info.dtype == "int4" else _ROUNDED_TOLERANCE
     if error < (_EXACT_TOLERANCE if full_precision else rounded):

@@ -45,6 +45,8 @@ class Changed:
 class Read:
     """A sequence that wants no tokens has been computed to its end."""
 
+    logits: tuple[float, ...] = ()  # of its `picked_ids`
+
 
 @dataclass(frozen=True, slots=True)
 class Dropped:

@@ -94,6 +94,8 @@ class Sequence:
         # For an embedding: the sum of the final states of the first `pooled` tokens.
         self.state_sum: Any = None
         self.pooled = 0
+        # For a reranker: the tokens whose logits after the prompt are wanted, instead of an answer.
+        self.picked_ids: tuple[int, ...] = ()
         self.adapter_id = adapter_id  # empty for the base
         self.adapter: Any = None  # its weights, for as long as the sequence is in the engine
         # No text holds the byte 0xFF, so no salt can name an adapter's blocks.

@@ -11,7 +11,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.deadlines import deadline_of
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import registry_pb2
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.rpc.session import Emit
 from tokenloom_service.telemetry.logs import RequestLog
@@ -123,6 +123,12 @@ class Host:
         self.check_healthy()
         with self._embed_calls.held_by(current_owner().caller):
             return await runtime.embed(request)
+
+    async def score(self, runtime: Runtime, request: ScoreRequest) -> ScoreResponse:
+        """It counts as an Embed call: for the limit, in the load, and when the worker drains."""
+        self.check_healthy()
+        with self._embed_calls.held_by(current_owner().caller):
+            return await runtime.score(request)
 
     def tick(self) -> None:
         self.runtime.tick()

@@ -12,7 +12,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.registry_pb2 import Load
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom_service.telemetry.logs import RequestLog
@@ -30,7 +30,7 @@ REPORTED_PREFIXES = 512  # the most entries in Load.recent_prefixes
 class Runtime(Protocol):
     """One way to serve a model. The host calls it on the event loop, with admitted requests.
 
-    A runtime offers some of generate, embed and tokenize. It refuses the others as unsupported.
+    A runtime offers some of generate, embed, score and tokenize, and refuses the others by name.
     """
 
     @property
@@ -51,6 +51,8 @@ class Runtime(Protocol):
         """The generation must neither emit an event nor end before this returns."""
 
     async def embed(self, request: EmbedRequest) -> EmbedResponse: ...
+
+    async def score(self, request: ScoreRequest) -> ScoreResponse: ...
 
     async def tokenize(self, request: model_pb2.TokenizeRequest) -> model_pb2.TokenizeResponse: ...
 

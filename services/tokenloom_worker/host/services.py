@@ -8,7 +8,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import CALLER_METADATA, current_caller
 from tokenloom.internal.rpc.failures import Context, reports_failures
 from tokenloom.v1 import model_pb2 as pb
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse, StandByRequest, StandByResponse
@@ -16,6 +16,8 @@ from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
 from tokenloom_service.telemetry import gen_ai
 from tokenloom_worker.host.host import Host
 from tokenloom_worker.host.runtime import Runtime, SharesBlocks
+
+_Request = pb.TokenizeRequest | pb.DetokenizeRequest | EmbedRequest | ScoreRequest
 
 
 class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceServicer):
@@ -52,6 +54,13 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
                 span.describe(gen_ai.of_embeddings(request.model, response))
             return response
 
+    async def Score(self, request: ScoreRequest, context: Context) -> ScoreResponse:
+        async with self._host.monitor.unary("Score", context) as span:
+            response = await self._host.score(self._receive(request, context), request)
+            if span:
+                span.describe(gen_ai.of_scores(request, response))
+            return response
+
     async def Drain(self, request: DrainRequest, context: Context) -> DrainResponse:
         return await self._drain(request)
 
@@ -65,9 +74,7 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
             self._host.check_healthy()
             return await runtime.stand_by(request)
 
-    def _receive(
-        self, request: pb.TokenizeRequest | pb.DetokenizeRequest | EmbedRequest, context: Context
-    ) -> Runtime:
+    def _receive(self, request: _Request, context: Context) -> Runtime:
         """Notes the caller, and finds the runtime that serves the request's model."""
         self._host.calls += 1
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())

@@ -16,6 +16,7 @@ from tokenloom_worker.checkpoint.config import (
     Kind,
     auto_class,
     ignore_untrusted_code,
+    is_classifier,
     kind_of,
     read_config,
 )
@@ -189,7 +190,7 @@ def open_checkpoint(
     findings += filter(None, [*card_findings, source.failed_download])
     findings += [*source.findings, *unused_code, check_sizes(text, rows), *text.findings]
     if kind == Kind.ENCODER:
-        findings += _review_pooling(source)
+        findings += [] if is_classifier(config) else _review_pooling(source)
     else:
         end_ids = _end_ids(_config_of(model, stored), generation_config, text, vocab_size)
         findings += defaults.review(generation_config, end_ids)

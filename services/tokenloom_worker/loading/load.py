@@ -30,6 +30,7 @@ from tokenloom_worker.loading.checkpoint import (
 from tokenloom_worker.loading.fingerprint import fingerprint, short_digest
 from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.loading.placement import Placement
+from tokenloom_worker.loading.scoring import scoring_of
 from tokenloom_worker.loading.weights import dtype_name
 from tokenloom_worker.models.adapters import Targets, adaptable_shapes
 from tokenloom_worker.settings import WorkerSettings
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 
 # transformers' code is the first to use some values of a config, so either side may be wrong.
 _ASK_THE_DOCTOR = "Run `tokenloom doctor` on it, which tells a fault in the checkpoint from a bug."
+_CHATTING = (pb.CAPABILITY_CHAT, pb.CAPABILITY_TOOLS, pb.CAPABILITY_REASONING)
 
 
 def load(settings: WorkerSettings, location: Location | None = None) -> LoadedModel:
@@ -66,7 +68,10 @@ def serve_checkpoint(
 ) -> LoadedModel:
     """The backend takes `checkpoint.model` over, so it is None afterwards."""
     info, loaded_dtype = _describe(checkpoint, settings), dtype_name(checkpoint.model.dtype)
+    scoring, only_reranks = scoring_of(checkpoint, settings.model), checkpoint.text.only_reranks
     backend = _build_backend(checkpoint, info.context_length, settings, adapters)
+    if scoring and backend.encoder and scoring.pairs in (None, scoring.texts):
+        backend.encoder = pooling.with_token_types(backend.encoder, scoring.texts)
     checkpoint.model, on_gpu = None, checkpoint.placement.on_gpu
     _warn_of_idle_options(checkpoint, backend, settings)
     info.capabilities.extend([*backend.capabilities, *_text_capabilities(checkpoint)])
@@ -83,12 +88,15 @@ def serve_checkpoint(
         engine=_engine_config(backend, size, on_gpu, settings),
         on_gpu=on_gpu,
         non_finite=overflow.finding,
+        scoring=scoring,
     )
     vector = startup_check.trial_embedding(model)
     if not (np.isfinite(vector).all() and startup_check.generates(model)):
         raise overflow
-    info.embedding_dimensions = len(vector)
-    info.capabilities.extend([pb.CAPABILITY_EMBED] if len(vector) else [])
+    info.embedding_dimensions = 0 if scoring and backend.encoder else len(vector)
+    info.capabilities.extend(_reading_capabilities(model))
+    if only_reranks:
+        info.capabilities[:] = [able for able in info.capabilities if able not in _CHATTING]
     info.load_time.GetCurrentTime()
     return replace(model, adapters=[fitting.describe(adapter, info) for adapter in adapters])
 
@@ -241,6 +249,15 @@ def _text_capabilities(checkpoint: Checkpoint) -> list["pb.Capability.ValueType"
         pb.CAPABILITY_TOOLS: checkpoint.end_ids,
         pb.CAPABILITY_PROMPT_LOGPROBS: checkpoint.kind == Kind.CAUSAL,
         pb.CAPABILITY_REASONING: chat_format and chat_format.thinks,
+    }
+    return [capability for capability, holds in present.items() if holds]
+
+
+def _reading_capabilities(model: LoadedModel) -> list["pb.Capability.ValueType"]:
+    present = {
+        pb.CAPABILITY_EMBED: model.info.embedding_dimensions,
+        pb.CAPABILITY_RERANK: model.scoring and model.scoring.pairs,
+        pb.CAPABILITY_CLASSIFY: model.scoring and model.scoring.labels,
     }
     return [capability for capability, holds in present.items() if holds]
 

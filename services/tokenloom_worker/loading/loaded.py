@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.findings import Finding
+from tokenloom_worker.batch import Floats
 from tokenloom_worker.text.chat.format import ChatFormat
+from tokenloom_worker.text.scoring.inputs import PairFormat
+from tokenloom_worker.text.scoring.token_pairs import TokenPairs
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -35,6 +38,21 @@ class ServedAdapter:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scoring:
+    """How a reranker or a classifier takes its input, and what its logits mean."""
+
+    pairs: PairFormat | None  # None if it does not rerank
+    texts: TokenPairs
+    labels: Sequence[str]  # empty if it does not classify
+    pair_activation: Callable[[Floats], Floats]
+    label_activation: Callable[[Floats], Floats]
+    instruction: str  # the checkpoint's default prompt
+    max_tokens: int | None  # in an input, which may be fewer than the context holds
+    # A chat model's score is the first of these tokens' logits, less any second one's.
+    answer_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     info: Model
     tokenizer: Tokenizer
@@ -44,3 +62,4 @@ class LoadedModel:
     on_gpu: bool
     non_finite: Finding  # what to tell the user if the model gives NaN or infinite values
     adapters: Sequence[ServedAdapter] = ()
+    scoring: Scoring | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom_service.findings import CHECKPOINT, SETUP, Blame, Fault, Finding
-from tokenloom_worker.checkpoint.config import Kind
+from tokenloom_worker.checkpoint.config import Kind, is_classifier
 from tokenloom_worker.checkpoint.faults import (
     one_line,
     raise_if_not_the_checkpoints,
@@ -24,7 +24,8 @@ from tokenloom_worker.loading.tokenizer_files import (
 )
 from tokenloom_worker.text.chat import built_in_templates
 from tokenloom_worker.text.chat.format import ChatFormat
-from tokenloom_worker.text.chat.templates import JinjaTemplate, Template, turn_markers
+from tokenloom_worker.text.chat.templates import JinjaTemplate, Template, try_render, turn_markers
+from tokenloom_worker.text.scoring.template_pairs import PairTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 _CHOOSE = f"give --chat-template a Jinja file or one of {', '.join(built_in_templates.BUILT_IN)}."
@@ -38,6 +39,7 @@ class Text:
     tokenizer: Tokenizer
     chat_format: ChatFormat | None
     findings: list[Finding]
+    only_reranks: bool = False  # its template takes a query and a document, and no conversation
 
 
 def load_text(
@@ -59,7 +61,12 @@ def load_text(
     folder = source.first_with(*TOKENIZER_FILES)
     pretrained, findings = _whole_tokenizer(reader(folder), folder, source, config)
     if kind == Kind.ENCODER:
-        if chat_template:
+        if chat_template and is_classifier(config):
+            pretrained.chat_template = _read_template(Path(chat_template).expanduser())
+            if not PairTemplate(pretrained, pretrained.chat_template).prints_pairs:
+                message = 'a classifier\'s template must print the roles "query" and "document"'
+                raise Fault("template", message, "Mend it, or leave --chat-template out.", SETUP)
+        elif chat_template:
             message = "an embedding model takes no --chat-template"
             raise Fault("template", message, "Leave it out.", SETUP)
         return Text(pretrained, Tokenizer(pretrained), None, findings)
@@ -71,10 +78,15 @@ def load_text(
         if from_gguf and not (chat_template or source.adapter):
             # llama.cpp adds the BOS itself, so some who convert a model cut it from the template.
             template.adds_special_tokens = False
+        if only_reranks := _only_reranks(template, pretrained):
+            # Chats are refused. This one lets the rest of the pipeline serve plain prompts.
+            ends = pretrained.bos_token, pretrained.eos_token
+            template = built_in_templates.BuiltInTemplate("zero_shot", *ends)
         markers = turn_markers(template, pretrained)
         tokenizer = Tokenizer(pretrained, markers, closes=kind == Kind.ENCODER_DECODER)
         chat_format = ChatFormat(template, tokenizer)
-        return Text(pretrained, tokenizer, chat_format, [*findings, *why, *chat_format.findings])
+        findings += why if only_reranks else [*why, *chat_format.findings]
+        return Text(pretrained, tokenizer, chat_format, findings, only_reranks)
     except Fault:
         raise
     except Exception as error:  # a template is a program, and can raise anything
@@ -97,6 +109,11 @@ def check_sizes(text: Text, rows: int) -> Finding:
         return Finding("tokenizer", message, remedy, CHECKPOINT, list(map(repr, names)))
     message += ", so a prompt is refused if it holds one of these"
     return Finding("tokenizer", message, remedy, None, list(map(repr, names)))
+
+
+def _only_reranks(template: Template, pretrained: Any) -> bool:
+    chats = "Hi!" in try_render(template, [{"role": "user", "content": "Hi!"}], cue=True)
+    return not chats and PairTemplate(pretrained, template.source).prints_pairs
 
 
 def _whole_tokenizer(

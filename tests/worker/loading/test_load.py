@@ -283,7 +283,7 @@ FAULTS = {
     "config.json": lambda f: (f / "config.json").write_text("{"),
     "'novel'.*upgrade transformers": lambda f: edit_json(f / "config.json", model_type="novel"),
     "gives scores": lambda f: edit_json(
-        f / "config.json", architectures=["LlamaForSequenceClassification"]
+        f / "config.json", architectures=["LlamaForTokenClassification"]
     ),
     "gptq.*pip install gptqmodel": quantised("gptq"),
     "awq.*pip install gptqmodel": quantised("awq"),

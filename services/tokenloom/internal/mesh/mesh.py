@@ -38,7 +38,7 @@ from tokenloom.internal.rpc.registries import RegistryCalls
 from tokenloom.internal.rpc.request_ids import Origin, usable_request_id
 from tokenloom.internal.rpc.security import Security
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
 from tokenloom.v1.model_pb2 import (
     DetokenizeRequest,
@@ -147,8 +147,11 @@ class Mesh:
     def embed(self, request: EmbedRequest, timeout: float | None = None) -> Future[EmbedResponse]:
         return self._call(request, lambda channel: EmbedServiceStub(channel).Embed, timeout)
 
+    def score(self, request: ScoreRequest, timeout: float | None = None) -> Future[ScoreResponse]:
+        return self._call(request, lambda channel: EmbedServiceStub(channel).Score, timeout)
+
     async def awaiting(self, method: Callable[..., Future[Reply]], *arguments: object) -> Reply:
-        """Awaits `tokenize`, `detokenize` or `embed`, which block until the directory settles."""
+        """Awaits a unary call such as `embed`, which blocks until the directory settles."""
         settled = self._directory.settled
         call = method(*arguments) if settled else await asyncio.to_thread(method, *arguments)
         return await asyncio.wrap_future(call)

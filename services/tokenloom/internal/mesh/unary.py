@@ -44,6 +44,9 @@ class UnaryCall(Future[Any]):
                 self._try_next(Reason.UNREACHABLE.error(f"{route.address} does not answer"))
             elif attempt.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self._try_next(failures.timed_out("the call"))
+            elif attempt.code() == grpc.StatusCode.UNIMPLEMENTED:
+                problem = f"is served at {route.address} by a release that lacks this operation"
+                self._try_next(failures.invalid("model", problem, Reason.UNSUPPORTED_OPERATION))
             elif isinstance(failure := attempt.exception(), grpc.RpcError):
                 self._try_next(failures.from_rpc(failure, route.address))
             else:

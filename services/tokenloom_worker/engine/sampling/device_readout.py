@@ -34,10 +34,12 @@ class DeviceRunner:
         draws: list[Draw] = []
         scores: list[ScoreOrder] = []
         failures: dict[int, Dropped] = {}
+        picks: list[tuple[int, int]] = []  # a row and a token, for each logit that is wanted itself
         self._sampled_at = {}
         for sequence, chunk, rows in with_rows(plan):
             if not sequence.still_wants(chunk):
                 continue
+            picks += ((rows[-1], id_) for id_ in sequence.picked_ids if chunk.wants_logits)
             top = sequence.top_logprobs
             for position in filter(None, scored_positions(sequence, chunk)):  # none for token 0
                 row = rows[position - 1 - chunk.start]
@@ -58,7 +60,11 @@ class DeviceRunner:
         with torch_step():
             logits = self._graph.logits
             results = [self._sampler.draw(logits, draws), *self._sampler.score(logits, scores)]
-            return _Readout(self._graph, results, draws, scores, failures)
+            results.append(self._graph.states.float())
+            if picks:
+                at = self._graph.device.send(np.array(picks, np.int64))
+                results.append(logits[at[:, 0], at[:, 1]].float())
+            return _Readout(self._graph, results, draws, scores, picks, failures)
 
 
 class _Results(NamedTuple):
@@ -66,6 +72,7 @@ class _Results(NamedTuple):
     score_ids: NDArray[Any]  # [scores, a token and its alternatives]
     logprobs: Floats  # of score_ids
     states: Floats
+    picked: Floats = np.empty(0, np.float32)
 
 
 class _Readout:
@@ -75,9 +82,11 @@ class _Readout:
         results: list[torch.Tensor],
         draws: list[Draw],
         scores: list[ScoreOrder],
+        picks: list[tuple[int, int]],
         failures: dict[int, Dropped],
     ) -> None:
-        self._wait = graph.device.fetch(*results, graph.states.float())
+        self._wait = graph.device.fetch(*results)
+        self._picks = {pick: index for index, pick in enumerate(picks)}
         self._draws = {draw.row: index for index, draw in enumerate(draws)}
         self._scores = {order.row: index for index, order in enumerate(scores)}
         self._failures = failures
@@ -97,6 +106,9 @@ class _Readout:
             return NOT_FINITE
         top = sequence.top_logprobs
         return Sampled(token_id, None if top is None else self.score(row, token_id, top))
+
+    def logits(self, row: int, picked_ids: tuple[int, ...]) -> tuple[float, ...]:
+        return tuple(float(self._results.picked[self._picks[row, id_]]) for id_ in picked_ids)
 
     def score(self, row: int, token_id: int, top: int) -> Score | None:
         at = self._scores[row], slice(top + 1)

@@ -22,6 +22,8 @@ class Readout(Protocol):
 
     def score(self, row: int, token_id: int, top: int) -> Score | None: ...
 
+    def logits(self, row: int, picked_ids: tuple[int, ...]) -> tuple[float, ...]: ...
+
 
 class Runner(Protocol):
     """Runs steps in two halves, so that a GPU can work while the CPU does something else."""
@@ -86,3 +88,6 @@ class _HostReadout:
 
     def score(self, row: int, token_id: int, top: int) -> Score | None:
         return score(self._logits[row], token_id, top)
+
+    def logits(self, row: int, picked_ids: tuple[int, ...]) -> tuple[float, ...]:
+        return tuple(self._logits[row, list(picked_ids)].tolist())

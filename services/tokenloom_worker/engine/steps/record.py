@@ -57,6 +57,10 @@ def _advance(
     """One sequence's outputs. Stop reading them after a Read or a Dropped."""
     if chunk.wants_all_logits:
         yield _score_prompt(sequence, chunk, readout, rows)
+    if chunk.wants_logits and sequence.picked_ids:
+        scheduler.record(sequence, len(chunk.token_ids), None)
+        yield Read(readout.logits(rows[-1], sequence.picked_ids))
+        return
     # Scores use up credit too. With no credit left, the last token is computed again later.
     if chunk.wants_logits and sequence.credit > 0:
         for row, guess in zip(rows[-1 - chunk.drafted :], [*chunk.draft, None], strict=True):

@@ -1,17 +1,20 @@
 """Reads how a sentence-transformers checkpoint turns tokens' states into one vector."""
 
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tokenloom_service.findings import SETUP, Fault
-from tokenloom_worker.checkpoint.config import trained_positions
+from tokenloom_worker.checkpoint.config import is_classifier, modules_in, trained_positions
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf.encoder import POOLINGS, Encoder, normalize
+from tokenloom_worker.text.scoring.token_pairs import TokenPairs
 
 # Older checkpoints have a flag for each pooling. Their results are joined in this order.
 _FLAGS = {
@@ -38,10 +41,12 @@ def longest_input(checkpoint: Checkpoint) -> int | None:
 
 def encoder_of(checkpoint: Checkpoint) -> Encoder:
     folder = checkpoint.source.first_with("modules.json")
-    if not (modules := read_json(folder / "modules.json", list)):
+    if is_classifier(checkpoint.config):
+        checkpoint.config.use_cache = False
+        return Encoder(checkpoint.model, has_head=True)
+    if not (steps := modules_in(folder)):
         return Encoder(checkpoint.model)
     with blaming("pooling", folder / "modules.json", we_parse=True):
-        steps = [(module["type"].rpartition(".")[2], folder / module["path"]) for module in modules]
         if [kind for kind, _ in steps[:2]] != ["Transformer", "Pooling"]:
             raise _unsupported(f"the modules {', '.join(kind for kind, _ in steps)}")
         if not (pooling := read_json(steps[1][1] / "config.json")):
@@ -62,6 +67,12 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder:
         )
 
 
+def with_token_types(encoder: Encoder, pairs: TokenPairs) -> Encoder:
+    takes_types = "token_type_ids" in inspect.signature(encoder.module.forward).parameters
+    uses_types = takes_types and pairs.has_types
+    return replace(encoder, token_types=pairs.token_types) if uses_types else encoder
+
+
 def _poolings(config: dict[str, Any]) -> list[str]:
     named = config.get("pooling_mode") or [n for n, flag in _FLAGS.items() if config.get(flag)]
     names = [named] if isinstance(named, str) else named or ["mean"]
@@ -73,19 +84,26 @@ def _poolings(config: dict[str, Any]) -> list[str]:
 def _after_pooling(kind: str, folder: Path) -> Callable[[torch.Tensor], torch.Tensor]:
     config = read_json(folder / "config.json")
     names = {config.get(f"module_{end}_name") for end in ("input", "output")}
-    if kind not in ("Dense", "Normalize") or names - {None, "sentence_embedding"}:
+    known = kind in ("Dense", "LayerNorm", "Normalize")
+    if not known or names - {None, "sentence_embedding", "scores"}:
         raise _unsupported(f"its {kind} module")
     if kind == "Normalize":
         return normalize
+    if kind == "LayerNorm":
+        return _loaded(torch.nn.LayerNorm(config["dimension"]), folder, "norm.")
     activation = config.get("activation_function", "Tanh").rpartition(".")[2]
     if activation not in _ACTIVATIONS or config.get("use_residual"):
         raise _unsupported(f"a Dense module with a residual or with {activation}")
     linear = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
+    return torch.nn.Sequential(_loaded(linear, folder, "linear."), getattr(torch.nn, activation)())
+
+
+def _loaded(module: torch.nn.Module, folder: Path, prefix: str) -> torch.nn.Module:
     with WeightFiles(folder).state_dict(torch.float32) as state:
-        linear.load_state_dict({n.removeprefix("linear."): t[...] for n, t in state.items()})
-    return torch.nn.Sequential(linear, getattr(torch.nn, activation)())
+        module.load_state_dict({n.removeprefix(prefix): t[...] for n, t in state.items()})
+    return module
 
 
 def _unsupported(what: str) -> Fault:
-    remedy = "Serve a model with Transformer, Pooling, Dense and Normalize modules only."
+    remedy = "Serve a model with Transformer, Pooling, Dense, LayerNorm and Normalize modules only."
     return Fault("pooling", f"the checkpoint needs {what}, which is not supported", remedy, SETUP)

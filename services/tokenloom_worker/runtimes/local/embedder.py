@@ -45,14 +45,22 @@ class Embedder:
         compute = compute or self.batches.embed
         owner, tokenize = current_owner(), partial(tokenize_inputs, request, self._model)
         inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
-        vectors = np.empty((len(inputs), self._model.info.embedding_dimensions), np.float32)
-        for batch in _group_by_length(inputs, self.batches.max_inputs):
-            members = [inputs[index] for index in batch]
-            vectors[batch] = await compute(members, owner, request.unnormalized)
+        vectors = await self._in_batches(compute, inputs, owner, request.unnormalized)
         if vectors.size <= _INLINE_VALUES:
             return self._response(request, inputs, vectors)
         respond = partial(self._response, request, inputs, vectors)
         return await self._threads.run(Ticket(owner, vectors.size), respond)
+
+    async def logits(self, inputs: list[Ids], owner: Owner) -> tuple[Floats, int]:
+        """A classifier's, for the Scorer. An encoder has no cached tokens."""
+        return await self._in_batches(self.batches.embed, inputs, owner, False), 0
+
+    async def _in_batches(
+        self, compute: Compute, inputs: list[Ids], owner: Owner, unnormalized: bool
+    ) -> Floats:
+        batches = list(_group_by_length(inputs, self.batches.max_inputs))
+        parts = [await compute([inputs[i] for i in b], owner, unnormalized) for b in batches]
+        return np.concatenate(parts, dtype=np.float32)[np.argsort(np.concatenate(batches))]
 
     def _response(self, request: EmbedRequest, inputs: list[Ids], vectors: Floats) -> EmbedResponse:
         if not np.isfinite(vectors).all():

@@ -9,7 +9,7 @@ from tokenloom.internal.routing.prefixes import RecentPrefixes, for_model, prefi
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.registry_pb2 import Load
 from tokenloom.v1.worker_pb2 import StandByRequest, StandByResponse
 from tokenloom_worker.batch import BLOCK_TOKENS, Floats
@@ -29,8 +29,10 @@ from tokenloom_worker.resources import available_memory_bytes
 from tokenloom_worker.runtimes.encoder.batches import EncoderBatches
 from tokenloom_worker.runtimes.local.embed_inputs import Ids
 from tokenloom_worker.runtimes.local.embedder import Embedder
+from tokenloom_worker.runtimes.local.scorer import Scorer
 from tokenloom_worker.runtimes.local.watchdog import Watchdog
 from tokenloom_worker.runtimes.native.adapters import Adapter, Adapters
+from tokenloom_worker.runtimes.native.answers import AnswerLogits
 from tokenloom_worker.runtimes.native.generation import Generation
 from tokenloom_worker.runtimes.native.pooling import PooledBatches
 from tokenloom_worker.runtimes.native.standby.blocks import Blocks
@@ -71,6 +73,8 @@ class NativeRuntime:
         # An encoder-decoder model embeds with its encoder alone.
         encoded = EncoderBatches(model, self._engine.thread) if model.backend.encoder else None
         self._embedder = Embedder(model, encoded or self._pooled)
+        self._scorer = Scorer()
+        self._answers = AnswerLogits(model, self._engine)
         self._live: dict[Generation, asyncio.Task[Prepared]] = {}  # with the task that prepares it
         self._by_sequence: dict[Sequence, Generation] = {}
         self._prefixes = RecentPrefixes(REPORTED_PREFIXES)
@@ -95,6 +99,9 @@ class NativeRuntime:
         return await self._receiver.stand_by(request)
 
     def generate(self, start: pb.Start, timeline: Timeline) -> Generation:
+        if start.spec.HasField("chat") and model_pb2.CAPABILITY_CHAT not in self.info.capabilities:
+            problem = f"{self.info.names[0]} is a reranker, and cannot chat"
+            raise failures.invalid("model", problem, Reason.UNSUPPORTED_OPERATION)
         adapter = self._adapters.named(start.spec.model)
         model = adapter.model if adapter else self._model
         generation = Generation(start, timeline, model, self._engine, self._sender.may_hand_over)
@@ -127,6 +134,20 @@ class NativeRuntime:
             self._adapters.release(adapter)
         response.model = info.names[0]
         return response
+
+    async def score(self, request: ScoreRequest) -> ScoreResponse:
+        if not (adapter := self._adapters.named(request.model)):
+            return await self._scorer.score(request, self._model, self._answers.compute)
+
+        async def compute(inputs: list[Ids], owner: Owner) -> tuple[Floats, int]:
+            own = adapter_id(adapter.model.info), await self._adapters.weights(adapter, owner)
+            return await self._answers.compute(inputs, owner, *own)
+
+        self._adapters.hold(adapter)
+        try:
+            return await self._scorer.score(request, adapter.model, compute)
+        finally:
+            self._adapters.release(adapter)
 
     async def tokenize(self, request: model_pb2.TokenizeRequest) -> model_pb2.TokenizeResponse:
         return await self._tokenizing.encode(request)
@@ -204,12 +225,15 @@ class NativeRuntime:
                 except Exception as error:  # the rest of the step must still be delivered
                     generation.log.exception("could not be decoded")
                     generation.fail(failures.internal(error))
+            elif sequence.picked_ids:
+                self._answers.take(sequence, output)
             else:
                 self._pooled.take(sequence, output)
         self._sender.after_step()
 
     def _fail_all(self, error: TokenloomError) -> None:
         self._embedder.batches.fail_all(error)
+        self._answers.fail_all(error)
         for generation in list(self._live):
             generation.fail(error)
 

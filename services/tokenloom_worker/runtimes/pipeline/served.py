@@ -27,7 +27,8 @@ class ServedModel(Protocol):
 
 
 def embeddings_only(model: ServedModel) -> TokenloomError:
-    problem = f"{model.info.names[0]} gives embeddings only, and cannot chat or complete"
+    gives = "embeddings" if model.info.embedding_dimensions else "scores"
+    problem = f"{model.info.names[0]} gives {gives} only, and cannot chat or complete"
     return failures.invalid("model", problem, Reason.UNSUPPORTED_OPERATION)
 
 

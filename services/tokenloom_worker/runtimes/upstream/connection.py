@@ -17,6 +17,7 @@ _MAX_ERROR_BYTES = 2**16
 _FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError)
 _INPUT_FIELDS = {"chat/completions": "messages", "completions": "prompt", "embeddings": "inputs"}
 _INPUT_FIELDS |= {"../api/chat": "messages", "../api/generate": "prompt", "../api/embed": "inputs"}
+_INPUT_FIELDS |= {"rerank": "texts"}
 
 Shape = TypeVar("Shape", bound=pydantic.BaseModel)
 

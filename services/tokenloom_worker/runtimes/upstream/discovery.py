@@ -182,11 +182,15 @@ async def _capabilities(
         chats = completes or not embeds or await has("chat/completions", "messages")
         # llama.cpp takes tools that its template never shows to the model.
         takes_tools = props.chat_template_caps.get("supports_tools", True)
+    # Only these two have the route just for a model that can use it.
+    reranks = engine in (engines.LLAMA_CPP, engines.VLLM) and await has("rerank", "documents")
+    chats = chats and (completes or not reranks)
     has_it = {
         # Ollama's /v1/completions puts the prompt into the chat template.
         pb.CAPABILITY_COMPLETION: completes and engine is not engines.OLLAMA_V1,
         pb.CAPABILITY_CHAT: chats,
         pb.CAPABILITY_EMBED: embeds,
+        pb.CAPABILITY_RERANK: reranks,
         pb.CAPABILITY_OUTPUT_FORMAT: chats,
         pb.CAPABILITY_TOOLS: chats and takes_tools,
         pb.CAPABILITY_LOGPROBS: chats,

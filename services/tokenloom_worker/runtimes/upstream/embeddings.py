@@ -46,6 +46,9 @@ def _check(request: EmbedRequest, upstream: Upstream) -> None:
     check_count(request)
     if request.truncate:
         raise unsupported("truncate")
+    if request.prompt_name or request.input_type:
+        field = "prompt_name" if request.prompt_name else "input_type"
+        raise unsupported(field, "put the model's prompt before each text yourself")
     if any(item.HasField("token_ids") for item in request.inputs):
         hint = "With LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings"
         raise unsupported("inputs", f"it must be text, not token ids. {hint}")

@@ -63,8 +63,8 @@ def from_refusal(refusal: Refusal, who: str, message: str, input_field: str) -> 
         return Reason.UPSTREAM_UNAUTHORIZED.error(f"{said} (see --upstream-api-key)")
     if status == 429:
         return failures.overloaded(said)
-    # For too long a text to embed, llama.cpp says 500.
-    if refusal.overflows and (status in (None, 400, 413, 422) or input_field == "inputs"):
+    is_read_whole = input_field in ("inputs", "texts")  # if too long, llama.cpp says 500
+    if refusal.overflows and (status in (None, 400, 413, 422) or is_read_whole):
         problem = f"too long for the context: {said}"
         return failures.invalid(input_field, problem, Reason.CONTEXT_LENGTH_EXCEEDED)
     if status == 413:

@@ -9,7 +9,7 @@ from tokenloom.internal.routing.prefixes import RecentPrefixes
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2, registry_pb2
-from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
+from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom_worker.host.runtime import REPORTED_PREFIXES, TICK_SECONDS, BaseGeneration
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.runtimes.upstream.connection import Connection
@@ -19,6 +19,7 @@ from tokenloom_worker.runtimes.upstream.generation import Shared, UpstreamGenera
 from tokenloom_worker.runtimes.upstream.health import Health
 from tokenloom_worker.runtimes.upstream.ids.choice import TokenizerChoice
 from tokenloom_worker.runtimes.upstream.ids.places import Places
+from tokenloom_worker.runtimes.upstream.reranking import rerank
 from tokenloom_worker.settings import GPU_MAX_RUNNING, WorkerSettings
 
 if TYPE_CHECKING:
@@ -72,6 +73,13 @@ class UpstreamRuntime:
         try:
             async with asyncio.timeout(self._stall_seconds):
                 return await embed(request, self._connection, self._health.upstream)
+        except TimeoutError:
+            raise self._stalled() from None
+
+    async def score(self, request: ScoreRequest) -> ScoreResponse:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                return await rerank(request, self._connection, self._health.upstream)
         except TimeoutError:
             raise self._stalled() from None
 

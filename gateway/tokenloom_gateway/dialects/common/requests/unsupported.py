@@ -23,6 +23,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "top_n_sigma": (-1, 0),
     "add_special_tokens": (True,),
     "do_sample": (),
+    "max_tokens_per_query": (0,),
     "normalize": (),
     "prompt_logprobs": (),
     "prompt_name": (),

@@ -61,6 +61,7 @@ class IdModel:
             pb.CAPABILITY_RESUME: True,
             pb.CAPABILITY_UPDATE: True,
             pb.CAPABILITY_EMBED: pb.CAPABILITY_EMBED in upstream.info.capabilities,
+            pb.CAPABILITY_RERANK: pb.CAPABILITY_RERANK in upstream.info.capabilities,
             pb.CAPABILITY_OUTPUT_FORMAT: bool(self.info.end_token_ids),
             pb.CAPABILITY_TOOLS: bool(self.info.end_token_ids),
             pb.CAPABILITY_LOGPROBS: True,

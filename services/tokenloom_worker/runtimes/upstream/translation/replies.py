@@ -146,3 +146,18 @@ class Vector(Reply):
 class Vectors(Reply):
     data: list[Vector]
     usage: Usage = Field(default_factory=Usage)
+
+
+class Ranked(Reply):
+    index: int
+    relevance_score: float = Field(allow_inf_nan=False)
+
+
+class RankingUsage(Reply):
+    prompt_tokens: int = 0
+    total_tokens: int = 0
+
+
+class Ranking(Reply):
+    results: list[Ranked]
+    usage: RankingUsage = Field(default_factory=RankingUsage)

@@ -1,0 +1,1 @@
+"""Reranking and classification, in the shapes of Cohere, Jina, TEI and vLLM."""
