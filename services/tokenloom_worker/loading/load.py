@@ -125,7 +125,7 @@ def _build_backend(
     if checkpoint.why_not_tuned:
         from tokenloom_worker.loading.backends import hf  # its imports take most of a second
 
-        return hf.build(checkpoint, adapters)
+        return hf.build(checkpoint, adapters, may_tune=settings.engine != "transformers")
     placement = checkpoint.placement
     limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
     weights, stored, targets = checkpoint.model, checkpoint.stored, None

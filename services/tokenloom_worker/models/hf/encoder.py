@@ -1,4 +1,4 @@
-"""Embeds whole inputs with a transformers encoder, and pools its output."""
+"""Embeds whole inputs with an encoder, tuned or in transformers, and pools its output."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_worker.batch import Floats
+from tokenloom_worker.models.encoder import Batch, TunedEncoder
 from tokenloom_worker.models.hf.torch_step import joined, torch_step
 
 
@@ -32,6 +33,11 @@ def normalize(vectors: Tensor) -> Tensor:
     return functional.normalize(vectors, dim=-1)
 
 
+def _padded(rows: Batch) -> Tensor:
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows])
+
+
 @dataclass(frozen=True)
 class Encoder:
     """The defaults are the mean at unit length."""
@@ -43,6 +49,7 @@ class Encoder:
     lower_case: bool = False
     unpooled_tokens: int = 0  # at the start of each input
     dimensions: int | None = None  # keeps only the first so many
+    tuned: TunedEncoder | None = None  # runs in place of `module`
 
     @property
     def unit_length(self) -> bool:
@@ -50,21 +57,28 @@ class Encoder:
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Floats:
         """[inputs, dimensions]"""
-        longest = max(map(len, inputs))
-        # Padding is masked and comes last, so any id will do, and no pad token is needed.
-        ids = torch.tensor([[*row, *[0] * (longest - len(row))] for row in inputs])
-        mask = torch.arange(longest) < torch.tensor([len(row) for row in inputs])[:, None]
-        device = next(self.module.parameters()).device
-        with torch_step(device):
-            ids, mask = ids.to(device), mask.to(device)
-            states = self.module(input_ids=ids, attention_mask=mask.long())[0].float().cpu()
+        first_only = set(self.poolings) == {"cls"} and not self.unpooled_tokens
+        states = self.states(inputs, first_only=first_only)
         with torch_step():  # pooling is left to the CPU
-            vectors = torch.stack(
-                [self._pool(states[i, : len(row)]) for i, row in enumerate(inputs)]
-            )
+            vectors = torch.stack([self._pool(own) for own in states])
             for step in self.after_pooling:
                 vectors = step(vectors)
             return joined([vectors[:, : self.dimensions]])
+
+    def states(
+        self, inputs: Batch, token_types: Batch | None = None, first_only: bool = False
+    ) -> list[Tensor]:
+        """Each input's last hidden states: [tokens, width], or with `first_only` [1, width]."""
+        if self.tuned:
+            return self.tuned.states(inputs, token_types, first_only)
+        # Padding is masked and comes last, so any id will do, and no pad token is needed.
+        masks = [[1] * len(ids) for ids in inputs]
+        given = {"input_ids": inputs, "attention_mask": masks, "token_type_ids": token_types}
+        device = next(self.module.parameters()).device
+        with torch_step(device):
+            padded = {name: _padded(rows).to(device) for name, rows in given.items() if rows}
+            states = self.module(**padded)[0].float().cpu()
+            return [states[i, : 1 if first_only else len(ids)] for i, ids in enumerate(inputs)]
 
     def _pool(self, states: Tensor) -> Tensor:
         skipped = min(self.unpooled_tokens, len(states) - 1)
