@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from harness.cluster import ROOT
 from tokenloom.internal.parameters import TABLE
 from tokenloom_gateway.dialects.common.requests import unsupported
-from tokenloom_gateway.dialects.common.requests.fields import SamplingBody
+from tokenloom_gateway.dialects.common.requests.fields import ALL_TOKENS, SamplingBody
 from tokenloom_gateway.dialects.common.requests.unknown import attributes_of
 from tokenloom_gateway.server.dialects import Dialects
 from tools.reference.docstrings import attribute_docstrings
@@ -30,8 +30,9 @@ A route takes these if its section says so. A sampling parameter that you leave 
 [checkpoint's default](../models.md#defaults). An [outside engine](../upstream.md) may refuse some
 of these fields."""
 _REFUSED = """\
-On a route that does not list it above, each of these fields gets a 400 with the code
-`unsupported_parameter`. A value that asks for nothing passes. TGI's routes ignore these fields."""
+These fields get a 400 with the code `unsupported_parameter`, unless their value asks for nothing.
+TGI's `/generate` ignores them instead."""
+_REFUSED_ELSEWHERE = "These are refused in the same way on any route that does not list them:"
 _IGNORED = """\
 Every other field is ignored, and the reply names it in the header
 [`x-tokenloom-ignored`](../fields.md#ignored). These values describe what tokenloom does anyway,
@@ -52,7 +53,10 @@ def page():
         yield from _section(body, paths, headings)
     yield "## Refused"
     yield _REFUSED
-    yield table(("Field", "Passes with", "Honoured on", "Instead"), _refusals(routes, headings))
+    refused = {*unsupported.HARMLESS_VALUES, *unsupported.HARMLESS_WHEN_EMPTY}
+    honoured = {name for body in routes for name in attributes_of(body)}
+    yield table(("Field", "Passes with", "Use instead"), map(_refusal, sorted(refused - honoured)))
+    yield f"{_REFUSED_ELSEWHERE} {code(*sorted(refused & honoured))}."
     yield "## Ignored"
     yield _IGNORED
     hints = unsupported.NEUTRAL_HINTS.items()
@@ -71,8 +75,10 @@ def _routes_by_body():
     for router in Dialects(Mock(), Mock(), ping_seconds=0).routers:
         for route in router.routes:
             content = (route.openapi_extra or {}).get("requestBody", {}).get("content", {})
-            if "application/json" in content:
-                routes[classes[content["application/json"]["schema"]["title"]]].append(route.path)
+            if schema := content.get("application/json", {}).get("schema"):
+                for each in schema.get("anyOf", [schema]):  # a route may take several
+                    name = each.get("title") or each["$ref"].rpartition("/")[2]
+                    routes[classes[name]].append(route.path)
     return routes
 
 
@@ -108,7 +114,7 @@ def _rows(body, prefix=""):
             meaning = meaning or _comment_in_proto(name)
             kind += f", {span(*TABLE[name].bounds)}" if TABLE[name].bounds else ""
         if aliases:
-            meaning += f" Also spelt {code(*aliases)}."
+            meaning = f"{meaning} Also spelt {code(*aliases)}.".lstrip()
         default = shape.get("default")
         default = "" if default is None or isinstance(default, dict | list) else _json(default)
         yield code(prefix + name), kind, "required" if field.is_required() else default, meaning
@@ -126,7 +132,8 @@ def _kinds(shape, definitions):
         return list(dict.fromkeys(k for member in members for k in _kinds(member, definitions)))
     if choices := [shape["const"]] if "const" in shape else shape.get("enum"):
         return list(map(_json, choices))
-    if bounds := span(shape.get("minimum", shape.get("ge")), shape.get("maximum", shape.get("le"))):
+    low, high = shape.get("minimum", shape.get("ge")), shape.get("maximum", shape.get("le"))
+    if bounds := span(low, None if high == ALL_TOKENS else high):
         return [f"{shape['type']}, {bounds}"]
     return {"null": [], "array": ["list"]}.get(kind := shape.get("type", "any"), [kind])
 
@@ -139,13 +146,11 @@ def _comment_in_proto(name):
     return re.sub(r"^[-\d.]+ to \d+[.;] ", "", " ".join(comment.replace("//", "").split()))
 
 
-def _refusals(routes, headings):
-    for name in sorted({*unsupported.HARMLESS_VALUES, *unsupported.HARMLESS_WHEN_EMPTY}):
-        passes = _json(*unsupported.HARMLESS_VALUES.get(name, ()))
-        if name in unsupported.HARMLESS_WHEN_EMPTY:
-            passes = "empty, 0 or false"
-        takers = [headings[body] for body in routes if name in attributes_of(body)]
-        yield code(name), passes, code(*takers), unsupported.INSTEAD.get(name, "")
+def _refusal(name):
+    passes = _json(*unsupported.HARMLESS_VALUES.get(name) or [None])
+    if name in unsupported.HARMLESS_WHEN_EMPTY:
+        passes = "An empty value, 0 or false"
+    return code(name), passes, unsupported.INSTEAD.get(name, "")
 
 
 def _json(*values):

@@ -26,6 +26,7 @@ class PromptToCheck(BaseModel):
 
 class TokenCheckBody(BaseModel):
     prompts: Annotated[list[PromptToCheck], Field(fail_fast=True, max_length=MAX_CHOICES)]
+    """Each has `model`, `prompt` and `max_tokens`. The reply says whether each fits."""
 
 
 class CheckedPrompt(BaseModel):

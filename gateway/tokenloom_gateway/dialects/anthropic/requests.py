@@ -66,15 +66,27 @@ class MessagesBody(SamplingBody, Conversation):
     }
 
     messages: Annotated[list[InputMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+    """Blocks of type `text`, `image`, `thinking`, `tool_use`, `tool_result`, `tool_reference`,
+    `tool_addition` and `tool_removal`. A last turn of the assistant's is continued."""
     system: System | None = None
+    """A system message."""
     stop_sequences: Texts | None = None
+    """Texts that end the answer."""
     tools: Annotated[list[Tool], FIRST_ERROR, at_most(_MAX_TOOLS)] | None = None
+    """Custom tools. A built-in tool is ignored."""
     tool_choice: ToolUse = ToolUse(type="auto")
+    """A choice that demands a built-in tool is refused."""
     thinking: Thinking = Thinking(type="disabled")
+    """Off by default. `adaptive` leaves it to the model. `budget_tokens` is enforced."""
     output_config: OutputConfig = OutputConfig()
-    output_format: OutputFormat | None = None  # its place while it was in beta
+    """A JSON schema in `format`, and the `effort` of thinking. For thinking of type `enabled`, the
+    default effort is `high`, or the model's own level if its template rejects `high`."""
+    output_format: OutputFormat | None = None
+    """The place of `output_config.format` while it was in beta."""
     chat_template_kwargs: Json | None = None
+    """Further variables for the chat template."""
     cache_control: Any = None
+    """Only changes how `usage` is counted. Prefixes are always cached."""
 
     @property
     def thinks(self) -> bool:

@@ -49,12 +49,17 @@ _Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_
 
 class BatchBody(BaseModel):
     input_file_id: Annotated[str, Field(max_length=512)]
+    """An uploaded file of requests."""
     endpoint: Annotated[
         str, AfterValidator(_checked_endpoint), Field(json_schema_extra={"enum": list(ENDPOINTS)})
     ]
+    """The route that answers every line."""
     completion_window: Annotated[str, AfterValidator(_checked_window)] = "24h"
+    """Lines that have no answer after this long fail. Up to `30d`."""
     metadata: Annotated[_Metadata, at_most(16)] | None = None
+    """Only sent back. Up to 16 entries."""
     output_expires_after: ExpiresAfter | None = None
+    """Its `seconds` sets how long the results are kept."""
 
 
 class FileQuery(BaseModel):

@@ -49,15 +49,22 @@ class ReasoningFields(BaseModel):
     """Where two fields ask for different things, the one that `_efforts` lists first wins."""
 
     reasoning_effort: str | None = None
+    """A level that the model knows, such as `low`. `none` turns thinking off."""
     reasoning_budget: Integer | None = also(
         *("reasoning_budget", "reasoning_budget_tokens"),
         *("thinking_budget", "thinking_budget_tokens", "thinking_token_budget"),
     )
+    """Ends the reasoning after this many tokens. A negative budget is no limit."""
     reasoning: _Reasoning | None = None
+    """OpenRouter's form, with `effort`, `enabled`, `max_tokens` or `exclude`."""
     think: bool | str | None = None
+    """Ollama's form: a switch or a level."""
     thinking: _Thinking | None = None
+    """Anthropic's form, with `type` and `budget_tokens`."""
     enable_thinking: bool | None = None
+    """Turns thinking on or off."""
     include_reasoning: bool = True
+    """False leaves the reasoning out of the reply. The model still reasons."""
 
     @property
     def shows_reasoning(self) -> bool:

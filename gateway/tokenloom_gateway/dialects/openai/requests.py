@@ -121,21 +121,35 @@ _FORMAT_FIELDS = tuple(StructuredOutputs.model_fields)
 
 class GenerationBody(SamplingBody):
     stream_options: StreamOptions = StreamOptions()
+    """Takes `include_usage`. With `continuous_usage_stats` too, every chunk has the counts."""
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES, strict=True)] = Field(
         1, validation_alias=AliasChoices("n", "n_cmpl")
     )
+    """Choices. They share their prefill on a worker, and `usage` counts the prompt once."""
     max_completion_tokens: Integer | None = None
+    """Wins over `max_tokens`."""
     response_format: ResponseFormat | None = None
+    """Of type `text`, `json_object` or `json_schema`."""
     structured_outputs: StructuredOutputs | None = None
+    """vLLM's form, with one of `json`, `regex`, `choice` and `grammar`."""
     json_schema: Schema | None = also("json_schema", "guided_json")
+    """The answer fits this schema."""
     regex: str | None = also("regex", "guided_regex")
+    """The answer matches this regular expression."""
     choice: Texts | None = also("choice", "guided_choice")
+    """The answer is one of these texts."""
     grammar: str | None = also("grammar", "guided_grammar", "ebnf")
+    """The answer follows this Lark or GBNF grammar."""
     add_special_tokens: bool | None = None
+    """False leaves the BOS out of a raw prompt. In a chat, the template decides."""
     return_token_ids: bool = False
+    """Adds `prompt_token_ids` and `token_ids` to the reply, as in vLLM."""
     n_predict: Integer | None = None
+    """llama.cpp's `max_tokens`. -1 is no limit."""
     no_stop_trim: bool | None = None
+    """SGLang's `include_stop_text`."""
     repeat_penalty: Number | None = None
+    """llama.cpp's `repetition_penalty`. It counts every token, despite `repeat_last_n`."""
 
     @property
     def wants_logprobs(self) -> bool:
@@ -221,17 +235,24 @@ class ChatBody(ReasoningFields, GenerationBody, Conversation):
         "tools[].parameters": "tools[].function.parameters",
     }
 
-    messages: Messages | str = Field(description="As in FastChat, a string is a finished prompt.")
+    messages: Messages | str = Field(description="Turns, or as in FastChat a finished prompt.")
     tools: Annotated[list[FunctionTool], FIRST_ERROR] | None = None
+    """Functions that the model may call."""
     tool_choice: NamedToolChoice | str | None = Field(
         None, description="auto, none or required; or a tool, which TGI's clients give by name."
     )
     parallel_tool_calls: bool | None = None
+    """False allows only one call in an answer."""
     logprobs: bool = False
+    """Gives each token's log-probability."""
     top_logprobs: Integer | None = None
+    """Alternatives for each token, up to 20. Needs `logprobs`."""
     chat_template_kwargs: Json | None = None
+    """Further variables for the chat template."""
     continue_final_message: bool = False
+    """Continues the last message, which is the assistant's."""
     add_generation_prompt: bool | None = None
+    """Must be the opposite of `continue_final_message`."""
 
     def field_names(self) -> Mapping[str, str]:
         told = {} if self.top_logprobs is None else {"logprobs": "top_logprobs"}
@@ -290,9 +311,13 @@ class ChatBody(ReasoningFields, GenerationBody, Conversation):
 
 class CompletionBody(GenerationBody):
     prompt: Prompts
-    max_tokens: Integer | None = 16  # OpenAI's default on this route
+    """A string, token ids, or a list of either."""
+    max_tokens: Integer | None = 16
+    """The default is OpenAI's. 0 only reads the prompt."""
     echo: bool = False
+    """Repeats the prompt, or what truncation kept of it. With `logprobs`, scores the prompt."""
     logprobs: Integer | Literal[False] | None = None
+    """Gives each token's log-probability, and this many alternatives, up to 20."""
 
     @property
     def wants_logprobs(self) -> bool:

@@ -27,7 +27,9 @@ class TokenizeBody(ChatBody):
     """A prompt, or what would be sent to /v1/chat/completions."""
 
     prompt: str | None = None
+    """A raw prompt. Nothing is cut, so `truncate_prompt_tokens` is refused."""
     messages: Messages = []  # noqa: RUF012 (pydantic copies it)
+    """A chat, in place of `prompt`."""
 
     @property
     def is_templated(self) -> bool:
@@ -40,6 +42,7 @@ class TokenizeBody(ChatBody):
 class DetokenizeBody(BaseModel):
     model: str | None = None
     tokens: Ids
+    """Token ids."""
 
 
 async def tokenize(request: Request, mesh: Mesh, body: TokenizeBody) -> Response:

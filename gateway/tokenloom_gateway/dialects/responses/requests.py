@@ -52,23 +52,41 @@ class ResponsesBody(SamplingBody, Conversation):
         Field(fail_fast=True, max_length=MAX_MESSAGES),
         BeforeValidator(as_items, str | list[InputItem]),
     ]
+    """A question, or items: messages, calls and their outputs, reasoning, `additional_tools`."""
     instructions: str | None = None
+    """A system message."""
     max_output_tokens: Integer | None = None
+    """The longest answer."""
     tools: Annotated[list[Tool], FIRST_ERROR] = []  # noqa: RUF012 (pydantic copies it)
+    """Functions, custom tools and namespaces. Any other tool is ignored."""
     tool_choice: Annotated[ToolChoice, BeforeValidator(refuse_hosted)] = "auto"
+    """Also one tool, or a list of `allowed_tools`."""
     parallel_tool_calls: bool = True
+    """False allows only one call in an answer."""
     text: TextOptions = TextOptions()
+    """Its `format` is honoured, and its `verbosity` is ignored."""
     reasoning: ReasoningOptions = ReasoningOptions()
+    """Its `effort` is a hint. The reasoning comes whole, with no summary."""
     include: Annotated[list[str], FIRST_ERROR] | None = None
+    """Only `message.output_text.logprobs` is honoured."""
     top_logprobs: Integer | None = None
+    """Alternatives for each token, up to 20. Needs `include`."""
     metadata: Annotated[dict[str, str], FIRST_BAD_ENTRY, at_most(_MAX_METADATA)] | None = None
+    """Only sent back."""
     chat_template_kwargs: Json | None = None
+    """Further variables for the chat template."""
     max_tool_calls: Integer | None = None
+    """Only sent back."""
     prompt_cache_key: _Label | None = None
+    """Only sent back."""
     safety_identifier: _Label | None = None
+    """Only sent back."""
     store: bool | None = None
+    """False keeps the response out of the store."""
     previous_response_id: str | None = None
+    """Continues the conversation of this stored response."""
     background: bool = False
+    """The store runs the response, so that it outlives the connection."""
 
     @field_validator("background")
     @classmethod

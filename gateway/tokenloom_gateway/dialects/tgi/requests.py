@@ -23,7 +23,9 @@ FIELD_NAMES = {
 
 class GenerateParameters(BaseModel):
     max_new_tokens: Annotated[int, Field(ge=1, strict=True)] | None = None
+    """The longest answer."""
     do_sample: bool = False
+    """Sampling is also on if `temperature`, `top_k`, `top_p` or `typical_p` is not neutral."""
     # TGI's own defaults, not the checkpoint's.
     temperature: Number = 1
     top_k: Integer = 0
@@ -32,17 +34,28 @@ class GenerateParameters(BaseModel):
     repetition_penalty: Number = 1
     frequency_penalty: Number = 0
     stop: Texts | None = None
+    """Texts that end the answer. The answer keeps the text that ended it."""
     stop_sequences: Texts | None = None
+    """Another name for `stop`."""
     truncate: Integer | None = None
+    """Cuts a longer prompt to its BOS and its end."""
     seed: Integer | None = None
     return_full_text: bool | None = None
+    """Puts the prompt before the answer."""
     details: bool = False
+    """Adds the tokens and the finish reason."""
     decoder_input_details: bool = False
+    """Adds the prompt's tokens. It cannot be streamed."""
     top_n_tokens: Integer = 0
+    """Alternatives for each token, up to 20."""
     best_of: Annotated[int, Field(ge=1, le=MAX_BEST_OF, strict=True)] = 1
+    """Gives the likeliest of this many samples. It cannot be streamed."""
     grammar: Grammar | None = None
+    """A JSON schema or a regular expression that the answer must fit."""
     adapter_id: str | None = None
+    """A served adapter's name."""
     watermark: Literal[False] = False
+    """True is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,6 +72,7 @@ class GenerateParameters(BaseModel):
 
 class GenerateBody(BaseModel):
     inputs: Annotated[str, Field(min_length=1)]
+    """The raw prompt."""
     parameters: GenerateParameters = GenerateParameters(do_sample=True)
     stream: bool = Field(False, description="Read by POST / alone.")
 

@@ -118,7 +118,9 @@ def _parameter_field(name: str) -> Any:
 
 class _LeadingFields(BaseModel):
     model: str | None = None
+    """Optional while only one model is served, or with `--default-model`."""
     stream: bool = False
+    """Sends the answer as server-sent events."""
 
 
 if TYPE_CHECKING:  # mypy cannot follow a base class that is made at run time
@@ -135,10 +137,15 @@ class SamplingBody(_ParameterFields):
     FIELD_NAMES: ClassVar[Mapping[str, str]] = {}
 
     truncate_prompt_tokens: TokensToKeep | None = None
+    """Cuts a longer prompt to its BOS and its end. -1 keeps as many tokens as fit."""
     truncation_side: Literal["left", "right"] | None = None
+    """`right` cuts the end of the prompt instead."""
     priority: Integer | None = None
+    """A lower number runs first."""
     cache_salt: str | None = None
+    """Only requests with the same salt share cached prefixes."""
     timeout: Number | None = None
+    """Seconds after which the request fails."""
 
     def options(self) -> ChatOptions:
         return self._given(
