@@ -14,7 +14,7 @@ To find out why a request failed, look its reason up here. The reason is `error.
 
 **Retry** says whether the same request may succeed later. If so, an HTTP reply has `Retry-After`,
 and a Python error has `retryable`. Where a replica could help, tokenloom has already tried one.
-TGI's routes give 422 in place of 400, and [a few other statuses](../migrating.md#from-tgi)."""
+TGI's routes give 422 in place of 400, and 424 in place of any 5xx."""
 
 
 def page():
