@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from tokenloom_worker.kv_cache import BLOCK_TOKENS as BLOCK_TOKENS
 from tokenloom_worker.kv_cache import KvCache
+from tokenloom_worker.prompt_images import PromptImages
 
 # In a chunk, the token that the step before is still sampling. The device fills it in.
 PENDING = -1
@@ -60,6 +61,7 @@ class Chunk:
     slots: StateSlots = StateSlots()
     is_long: bool = False  # its sequence has more tokens than `CacheSpec.long_after`
     adapter: Any = None  # from the backend's `AdapterLoader`
+    images: PromptImages | None = None  # of its whole sequence
 
     @property
     def end(self) -> int:

@@ -112,6 +112,12 @@ class WorkerSettings(Traced, MeshServer):
         min=0,
         max=64,
     )
+    max_images: int | None = option(
+        None,
+        "The most images in a request. With 0, a vision model's tower is not loaded.",
+        scope=Scope.OWN_ENGINE,
+        min=0,
+    )
     chat_template: str | None = option(
         None,
         f"A Jinja file, or one of {', '.join(BUILT_IN)}. Default: the checkpoint's.",

@@ -58,6 +58,18 @@ def _quantization(translation: Translation, flag: str, value: str) -> None:
     rule.apply(translation, flag, value)
 
 
+def _media_limits(translation: Translation, flag: str, value: str) -> None:
+    """JSON, such as {"image": 2} or {"image": {"count": 2}}, or the older image=2,video=0."""
+    if value.lstrip().startswith("{"):
+        limit = json.loads(value).get("image")
+    else:
+        limit = dict(item.strip().split("=", 1) for item in value.split(",")).get("image")
+    if (count := limit.get("count") if isinstance(limit, dict) else limit) is None:
+        pointless("only text and images are taken").apply(translation, flag, value)
+    else:
+        translation.options["max_images"] = int(count)
+
+
 def _no_request_log(translation: Translation, *_: str) -> None:
     translation.options["no_request_log"] = True
 
@@ -79,6 +91,7 @@ _RULES: dict[str, Rule] = {
     "--api-server-count": becomes("processes", int),
     "--max-num-seqs": becomes("max_running", int),
     "--kv-cache-memory-bytes": becomes("kv_cache_gb", lambda size: _count(size) / 2**30),
+    "--limit-mm-per-prompt": Rule(_media_limits),
     "--quantization": Rule(_quantization),
     "--download-dir": Rule(lambda t, _, path: t.environment.update(HF_HUB_CACHE=path)),
     "--allowed-origins": becomes("cors_origins", rules.json_list),
@@ -126,7 +139,6 @@ _RULES: dict[str, Rule] = {
             "tokenizer-mode config-format chat-template-content-format": "the files decide",
             "task runner": "the checkpoint decides whether it generates or embeds",
             "distributed-executor-backend": "ranks find each other by themselves",
-            "limit-mm-per-prompt": "only text is taken",
             "max-logprobs": "the limit is tokenloom's own",
             "allowed-methods allowed-headers": "allowed origins may use every route and header",
             "uvicorn-log-level max-log-len": "logs hold no prompts, and have one level",

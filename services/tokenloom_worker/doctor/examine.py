@@ -27,6 +27,7 @@ from tokenloom_worker.loading.checkpoint import (
 from tokenloom_worker.loading.gpu_check import check as gpu_check
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.load import serve_checkpoint
+from tokenloom_worker.loading.vision import finding_on
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
 
@@ -130,6 +131,7 @@ def _as_served(settings: WorkerSettings, reference: Reference | None) -> Iterato
     info = model.info
     size = f"with {info.dtype} weights and a context of {info.context_length} tokens"
     yield Finding("serving path", f"it runs {size}, on {model.backend.description}")
+    yield from filter(None, [finding_on(model.backend.vision, model.backend.why_no_images)])
     if reference:
         yield serving.compare(model, reference)
     if model.backend.network and model.chat_format:

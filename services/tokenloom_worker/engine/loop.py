@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.outputs import Outputs
 from tokenloom_worker.engine.sampling.readout import HostRunner, Runner
 from tokenloom_worker.engine.scheduler import Scheduler
@@ -11,6 +12,7 @@ from tokenloom_worker.engine.steps.core import Counts, EngineCore
 from tokenloom_worker.engine.steps.overlapped import OverlappedDriver
 from tokenloom_worker.engine.steps.serial import SerialDriver
 from tokenloom_worker.engine.thread import ModelThread
+from tokenloom_worker.prompt_images import PlacedImage
 
 
 class Engine:
@@ -42,6 +44,10 @@ class Engine:
 
     def grant(self, sequence: Sequence, tokens: int) -> None:
         self.thread.send(partial(self._core.grant, sequence, tokens))
+
+    def supply(self, sequence: Sequence, features: dict[PlacedImage, Floats]) -> None:
+        """Answers a NeedsImages."""
+        self.thread.send(partial(self._core.supply, sequence, features))
 
     def change(self, sequence: Sequence, params: SamplingParams, held: bool) -> None:
         self.thread.send(partial(self._core.change, sequence, params, held))

@@ -7,6 +7,7 @@ from typing import Literal
 from tokenloom_worker.engine.ending import Ending
 from tokenloom_worker.engine.sampling.scores import Score
 from tokenloom_worker.engine.sequence import Sequence
+from tokenloom_worker.prompt_images import PlacedImage
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,13 @@ class Changed:
 
 
 @dataclass(frozen=True, slots=True)
+class NeedsImages:
+    """The cache lacks these images' tokens. The sequence is paused until `Engine.supply`."""
+
+    images: list[PlacedImage]
+
+
+@dataclass(frozen=True, slots=True)
 class Read:
     """A sequence that wants no tokens has been computed to its end."""
 
@@ -55,7 +63,7 @@ class Dropped:
 OUT_OF_MEMORY = Dropped("out_of_memory")
 NOT_FINITE = Dropped("non_finite_logits")
 
-Output = Queued | Scheduled | Scored | Sampled | Changed | Read | Dropped
+Output = Queued | Scheduled | Scored | Sampled | Changed | NeedsImages | Read | Dropped
 Outputs = list[tuple[Sequence, Output]]
 
 

@@ -15,6 +15,7 @@ from tokenloom_worker.engine.shares.slots import Slots
 from tokenloom_worker.engine.step_cost import StepCostModel
 from tokenloom_worker.fairness import FairQueue, Work
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT
+from tokenloom_worker.prompt_images import PlacedImage
 
 _LEAST_CHUNK = 8  # however late the step runs, a prompt makes progress
 # The highest average weight of a step's prompt tokens. This bounds a newcomer's wait.
@@ -54,6 +55,8 @@ class Scheduler:
         self.running: Collection[Sequence] = self._slots.roster.running
         self.waiting: Collection[Sequence] = self._slots.roster.waiting
         self.paused: Collection[Sequence] = self._slots.paused
+        # The sequences that the latest `schedule` paused, and the features that each needs.
+        self.lacking: dict[Sequence, list[PlacedImage]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -87,10 +90,12 @@ class Scheduler:
 
         The new plan assumes that no answer ends in flight. An answer that does wastes its chunk.
         """
+        self.lacking = {}
         if in_flight and any(chunk.drafted for _, chunk in in_flight):
             return []  # the next position depends on how much of a draft was right
         self._grow_running(in_flight or [])
         self._slots.admit(step_in_flight=bool(in_flight))
+        self._pause_for_images()
         self._in_flight_ends = {
             s: chunk.end for s, chunk in in_flight or () if s.still_wants(chunk)
         }
@@ -117,6 +122,8 @@ class Scheduler:
             return None
         sequence.token_ids.append(token_id)
         sequence.credit -= 1
+        if sequence.images:
+            sequence.images.forget_features()
         if ending := ending_at(token_id, sequence.generated, sequence.params):
             self.remove(sequence)
         elif self.cache.long_after and self._outgrows_its_rotations(sequence):
@@ -126,6 +133,14 @@ class Scheduler:
         else:
             self.refresh(sequence)
         return ending
+
+    def _pause_for_images(self) -> None:
+        """Only once a sequence is in the batch is it known which images the cache has saved it."""
+        missing = {s: s.images.missing(s.computed) for s in self.running if s.images}
+        self.lacking = {sequence: images for sequence, images in missing.items() if images}
+        for sequence in self.lacking:
+            sequence.awaits_images = True
+            self.refresh(sequence)
 
     def _outgrows_its_rotations(self, sequence: Sequence) -> bool:
         limit = self.cache.long_after
@@ -157,6 +172,7 @@ class Scheduler:
             wants_all_logits=bool(sequence.unscored) and end >= sequence.unscored.start,
             is_long=sequence.is_long,
             adapter=sequence.adapter,
+            images=sequence.images,
         )
 
     def _read_prompts(self, reading: list[Sequence], decoding: list[Chunk]) -> Plan:
@@ -168,18 +184,32 @@ class Scheduler:
             affordable = max(affordable, 0 if plan else _LEAST_CHUNK)
             if (count := int(min(self._left(sequence), tokens, affordable))) <= 0:
                 continue
+            if not (count := self._in_whole_runs(sequence, count, 0 if plan else tokens)):
+                continue
             chunk = self._next_chunk(sequence, count)
             # A step with no decoding has no time limit. More of a long prompt in such a step would
             # delay another caller's first token.
             if not (decoding or chunk.wants_logits) and _answers_another(plan, sequence):
                 break
             if (end := self.cache.extend(sequence, chunk.end)) < chunk.end:  # for want of windows
-                chunk = self._next_chunk(sequence, count := end - chunk.start)
+                if not (count := self._in_whole_runs(sequence, end - chunk.start)):
+                    self.preempt(sequence)  # or several could wait for each other's windows
+                    continue
+                chunk = self._next_chunk(sequence, count)
             plan.append((sequence, chunk))
             tokens, work = tokens - count, work - self.cost_model.work(chunk)
         done = (Work(s.owner, s.priority, self.cost_model.work(chunk), s) for s, chunk in plan)
         self._prefill_queue.charge(done)
         return plan
+
+    def _in_whole_runs(self, sequence: Sequence, count: int, most: int = 0) -> int:
+        """Image tokens that see each other share a chunk, which may grow to `most` for them."""
+        start = self._start(sequence)
+        if not (run := sequence.images and sequence.images.run_cut_at(start + count)):
+            return count
+        if run.start > start:
+            return run.start - start
+        return run.stop - start if run.stop - start <= most else 0
 
     def _next_slice(self, sequence: Sequence) -> Work[Sequence]:
         work = self._left(sequence) * self.cost_model.weight(self._start(sequence))

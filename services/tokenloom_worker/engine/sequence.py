@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk
 from tokenloom_worker.engine.drafts import Drafter
 from tokenloom_worker.fairness import Owner
+from tokenloom_worker.prompt_images import PromptImages
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,7 @@ class Sequence:
         guide: Guide | None = None,
         top_logprobs: int | None = None,
         first_unscored: int | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         self.token_ids = array("i", prompt)
         self.prompt_tokens = len(self.token_ids)
@@ -74,6 +76,8 @@ class Sequence:
         self.unscored = range(first, self.prompt_tokens)
         self.drafter: Drafter | None = None
         self.held = False  # paused for a hand-over
+        self.images = images
+        self.awaits_images = False  # paused until their features come
         self.priority = priority
         self.owner = owner
         self.sampling_seconds = 0.0  # processor time in the last step, a grammar's time included
@@ -117,7 +121,7 @@ class Sequence:
 
     @property
     def may_run(self) -> bool:
-        return self.credit > 0 and not self.held
+        return self.credit > 0 and not (self.held or self.awaits_images)
 
     def still_wants(self, chunk: Chunk) -> bool:
         """False if the sequence has left the batch since `chunk` was planned, even briefly."""
@@ -129,10 +133,13 @@ class Sequence:
         self._digests = [hashlib.sha256(self._digests[0] + b"long").digest()]
 
     def digest(self, block_index: int) -> bytes:
-        """Names a full block by the adapter, the salt and every token up to its end."""
+        """Names a full block by the adapter, the salt, and every token and image up to its end."""
         for index in range(len(self._digests) - 1, block_index + 1):
-            tokens = self.token_ids[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]
-            self._digests.append(hashlib.sha256(self._digests[-1] + tokens.tobytes()).digest())
+            start, end = index * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS
+            content = self.token_ids[start:end].tobytes()
+            if self.images:
+                content += self.images.digests(start, end)
+            self._digests.append(hashlib.sha256(self._digests[-1] + content).digest())
         return self._digests[block_index + 1]
 
 

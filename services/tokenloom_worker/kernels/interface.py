@@ -125,6 +125,15 @@ class Adaptable:
     most_rank: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class ImageUse:
+    """How a model treats an image's tokens, besides taking their embeddings from its tower."""
+
+    early_layers: int = 0  # so many first layers add further features to their output
+    rope_axes: tuple[int, ...] = ()  # for each rotated pair, which of three coordinates turns it
+    both_ways_layers: frozenset[int] = frozenset()  # where a token also sees the rest of its run
+
+
 @dataclass(frozen=True)
 class Experts(Generic[Matrix]):
     gated: Sequence[Matrix]  # from `pack_gated`
@@ -199,6 +208,12 @@ class FullGraph(Graph[Matrix, Rows], Protocol[Matrix, Rows]):
 
     def adaptable(self, matrix: Matrix, parts: Adaptable) -> Matrix:
         """A product with the result adds each row's low-rank update, before any activation."""
+
+    def embed_images(self, out: Rows, use: ImageUse) -> None:
+        """Puts embeddings in the rows of image tokens. `use` applies to all that follows."""
+
+    def add_image_features(self, total: Rows, layer: int) -> None:
+        """After one of the early layers."""
 
     def copy(self, x: Rows, out: Rows) -> None: ...
 

@@ -30,8 +30,10 @@ from tokenloom_worker.loading.checkpoint import (
 from tokenloom_worker.loading.fingerprint import fingerprint, short_digest
 from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.loading.placement import Placement
+from tokenloom_worker.loading.vision import finding_on, load_vision
 from tokenloom_worker.loading.weights import dtype_name
 from tokenloom_worker.models.adapters import Targets, adaptable_shapes
+from tokenloom_worker.models.vision.vision import Vision
 from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -47,6 +49,7 @@ def load(settings: WorkerSettings, location: Location | None = None) -> LoadedMo
     remedy = _ASK_THE_DOCTOR if checkpoint.why_not_tuned else REPORT_IT
     with explaining("serving path", f"starting this {checkpoint.config.model_type} model", remedy):
         model = serve_checkpoint(checkpoint, settings, location.adapters)
+    _report([*filter(None, [finding_on(model.backend.vision, model.backend.why_no_images)])])
     placement = checkpoint.placement
     where = placement.device if placement.on_gpu else f"{placement.threads} threads"
     log.info(
@@ -66,7 +69,10 @@ def serve_checkpoint(
 ) -> LoadedModel:
     """The backend takes `checkpoint.model` over, so it is None afterwards."""
     info, loaded_dtype = _describe(checkpoint, settings), dtype_name(checkpoint.model.dtype)
-    backend = _build_backend(checkpoint, info.context_length, settings, adapters)
+    vision, why_no_images = load_vision(checkpoint, settings.max_images)
+    backend = _build_backend(checkpoint, info.context_length, settings, adapters, vision)
+    if not backend.why_no_images:
+        backend.vision, backend.why_no_images = vision, why_no_images
     checkpoint.model, on_gpu = None, checkpoint.placement.on_gpu
     _warn_of_idle_options(checkpoint, backend, settings)
     info.capabilities.extend([*backend.capabilities, *_text_capabilities(checkpoint)])
@@ -120,14 +126,17 @@ def _build_backend(
     context: int,
     settings: WorkerSettings,
     adapters: Sequence[StoredAdapter],
+    vision: Vision | None,
 ) -> Backend:
-    cache_dtype = _cache_dtype(checkpoint, settings)
+    cache_dtype, images = _cache_dtype(checkpoint, settings), vision.use if vision else None
     if checkpoint.why_not_tuned:
         from tokenloom_worker.loading.backends import hf  # its imports take most of a second
 
-        return hf.build(checkpoint, adapters)
+        return hf.build(checkpoint, adapters, images)
     placement = checkpoint.placement
-    limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
+    limits = tuned.Limits(
+        context, _batch_limits(settings, placement.on_gpu, vision)[1], cache_dtype
+    )
     weights, stored, targets = checkpoint.model, checkpoint.stored, None
     if adapters:
         modules = fitting.targets_of(adapters, adaptable_shapes(weights.spec))
@@ -141,7 +150,14 @@ def _build_backend(
         checkpoint.vocab_size,
         checkpoint.cached,
         targets,
+        images,
     )
+
+
+def _batch_limits(settings: WorkerSettings, on_gpu: bool, vision: Vision | None) -> tuple[int, int]:
+    """Beside all that decode, a step has room for image tokens that must be read together."""
+    max_running, step_tokens = settings.batch_limits(on_gpu)
+    return max_running, max(step_tokens, max_running + (vision.longest_run if vision else 0))
 
 
 def _cache_dtype(checkpoint: Checkpoint, settings: WorkerSettings) -> str:
@@ -165,7 +181,7 @@ def _allocate_cache(
     """Returns its size, and the context length that this allows."""
     if not backend.network:
         return sizing.CacheSize(), context
-    max_running, step_tokens = settings.batch_limits(placement.on_gpu)
+    max_running, step_tokens = _batch_limits(settings, placement.on_gpu, backend.vision)
     available = backend.free_gpu_bytes
     budget = sizing.CacheBudget(
         available_bytes=placement.free_bytes() if available is None else available,
@@ -199,7 +215,7 @@ def _cache_in_words(model: LoadedModel) -> str:
 def _engine_config(
     backend: Backend, size: sizing.CacheSize, on_gpu: bool, settings: WorkerSettings
 ) -> EngineConfig:
-    max_running, step_tokens = settings.batch_limits(on_gpu)
+    max_running, step_tokens = _batch_limits(settings, on_gpu, backend.vision)
     if 0 < (room := size.state_slots // SLOTS_PER_SEQUENCE) < max_running:
         say = log.warning if settings.max_running else log.info
         say("the cache has states for %d generations at once; --kv-cache-gb raises it", room)

@@ -12,6 +12,7 @@ from tokenloom_worker.kernels.interface import (
     CacheShape,
     Graph,
     HeadsShape,
+    ImageUse,
     Linear,
     Matrix,
     RecurrenceShape,
@@ -62,22 +63,23 @@ def record(
     graph: Graph[Matrix, Rows],
     task: str = "loading the layers",
     targets: Targets | None = None,
+    images: ImageUse | None = None,
 ) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
     r, spec = Recorder(weights, shard, context, graph, targets), weights.spec
     matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
     with progress.reporting(task, lambda: progress.percent(r.packed_weights, total)):
-        _record(r)
+        _record(r, images)
 
 
-def _record(r: Recorder[Matrix, Rows]) -> None:
+def _record(r: Recorder[Matrix, Rows], images: ImageUse | None) -> None:
     spec, weights = r.spec, r.weights
     mix = spec.final_mix
     residual = Streams(r, mix.norm.width // spec.width) if mix else Residual(r)
     # The largest matrices come first, while there is most room for their temporaries.
     table, head = _embedding_and_head(r)
-    residual.embed(table, spec.embedding_scale)
+    residual.embed(table, spec.embedding_scale, images)
     inputs = _layer_inputs(r, spec.layer_inputs, residual.own) if spec.layer_inputs else []
     for index, layer in enumerate(spec.layers):
         part, (first_mix, second_mix) = layer.attention, layer.mixes or (None, None)
@@ -91,6 +93,8 @@ def _record(r: Recorder[Matrix, Rows]) -> None:
             _add_layer_input(r, layer.layer_input, inputs[index], residual)
         if layer.scale:
             r.graph.scale(residual.own, weights.tensor(layer.scale).item())
+        if images and index < images.early_layers:
+            r.graph.add_image_features(residual.own, index)
         return_freed_memory()
     norm = None if mix else weights.norm(spec.final_norm)
     r.graph.output(residual.read(mix), norm, head, spec.logit_scale, spec.logit_softcap)

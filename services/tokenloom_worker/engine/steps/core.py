@@ -4,11 +4,21 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tokenloom_worker.engine.outputs import Changed, Dropped, Outputs, Queued, Sampled, Scheduled
+from tokenloom_worker.batch import Floats
+from tokenloom_worker.engine.outputs import (
+    Changed,
+    Dropped,
+    NeedsImages,
+    Outputs,
+    Queued,
+    Sampled,
+    Scheduled,
+)
 from tokenloom_worker.engine.sampling.readout import Readout
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import Plan, SamplingParams, Sequence
 from tokenloom_worker.engine.steps.record import record_step
+from tokenloom_worker.prompt_images import PlacedImage
 
 
 class Counts(NamedTuple):
@@ -40,6 +50,8 @@ class EngineCore:
         self._unscheduled.discard(sequence)
         self._scheduler.remove(sequence)
         sequence.adapter = None  # the sequence itself may linger until a garbage collection
+        if sequence.images:
+            sequence.images.forget_features()
 
     def grant(self, sequence: Sequence, tokens: int) -> None:
         sequence.credit += tokens
@@ -50,9 +62,16 @@ class EngineCore:
         self._scheduler.refresh(sequence)
         self._outputs.append((sequence, Changed()))
 
+    def supply(self, sequence: Sequence, features: dict[PlacedImage, Floats]) -> None:
+        for image, own in features.items():
+            image.features = own
+        sequence.awaits_images = False
+        self._scheduler.refresh(sequence)
+
     def schedule(self, in_flight: Plan | None = None) -> Plan:
         """Also flushes, so that no output has to wait for the step."""
         plan = self._scheduler.schedule(in_flight)
+        self._outputs += ((s, NeedsImages(images)) for s, images in self._scheduler.lacking.items())
         for sequence, chunk in plan if self._unscheduled else ():
             if sequence in self._unscheduled:
                 self._unscheduled.remove(sequence)

@@ -23,6 +23,7 @@ from tokenloom_worker.kernels.interface import (
     Activation,
     Adaptable,
     Experts,
+    ImageUse,
     Indexer,
     RecurrenceShape,
     Routing,
@@ -36,6 +37,15 @@ class FullCpuGraph(CpuGraph):
 
     def adaptable(self, matrix: Packed, parts: Adaptable) -> Packed:
         return replace(matrix, adaptable=parts)
+
+    def embed_images(self, out: Rows, use: ImageUse) -> None:
+        self._images, self._layout.feature_shape = use, (1 + use.early_layers, out.width)
+        self._program.add(rows.take_features, rows.Features(out, 0), Tasks(Count.IMAGE_ROWS))
+
+    def add_image_features(self, total: Rows, layer: int) -> None:
+        assert layer < self._images.early_layers
+        features = rows.Features(total, 1 + layer)
+        self._program.add(rows.take_features, features, Tasks(Count.IMAGE_ROWS))
 
     def copy(self, x: Rows, out: Rows) -> None:
         assert x.width == out.width

@@ -23,7 +23,14 @@ from tokenloom_worker.kernels.cpu.packing import Packed, aligned_zeros, matrices
 from tokenloom_worker.kernels.cpu.program import Count, Program, Rows, Step, Tasks
 from tokenloom_worker.kernels.cpu.vector import LANES
 from tokenloom_worker.kernels.formats import WeightFormat
-from tokenloom_worker.kernels.interface import Activation, CacheShape, Linear, Norm, Rotations
+from tokenloom_worker.kernels.interface import (
+    Activation,
+    CacheShape,
+    ImageUse,
+    Linear,
+    Norm,
+    Rotations,
+)
 from tokenloom_worker.kernels.quantize import BLOCK
 from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.ranks.group import Ranks
@@ -48,6 +55,7 @@ class CpuGraph:
         self._slabs = packing.Slabs()
         self._shared_rows: dict[tuple[str, int, int], Rows] = {}
         self._selections: dict[int, softmax.Selection] = {}  # by layer
+        self._images = ImageUse()
         self._wholes: dict[int, Rows] = {}  # by the id of their part
         self._stages: list[tuple[NDArray[np.void], Rows, Rows]] = []  # operations, then a join
 
@@ -109,10 +117,11 @@ class CpuGraph:
     def rotate_and_cache(
         self, qkv: Rows, layer: int, norms: tuple[Norm, Norm] | None, rotations: Rotations | None
     ) -> None:
-        heads, table = self.cache.heads(layer), None
+        heads, table, axes = self.cache.heads(layer), None, self._images.rope_axes
         if rotations is not None:
             assert len(rotations) == self._shape.context * (2 if self._shape.long_after else 1)
             assert 2 * rotations.shape[2] <= heads.head_dim
+            assert len(axes) in (0, rotations.shape[2])
             table = np.ascontiguousarray(rotations)
         rotated = rope.Rotated(
             qkv=qkv,
@@ -123,8 +132,9 @@ class CpuGraph:
             query_weights=norms and _floats(norms[0].weight),
             key_weights=norms and _floats(norms[1].weight),
             epsilon=norms[0].epsilon if norms else 0,
+            axes=np.array(axes, np.int64) if axes and table is not None else None,
         )
-        self._program.add(rope.rotate_and_cache, rotated, Tasks(), LANES)
+        self._program.add(rope.rotate_and_cache, rotated, Tasks(), LANES + heads.head_dim)
 
     def attend(
         self,
@@ -135,7 +145,8 @@ class CpuGraph:
         softcap: float | None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        heads = self.cache.heads(layer)
+        both_ways = layer in self._images.both_ways_layers
+        heads = self.cache.heads(layer)._replace(images_both_ways=both_ways)
         selection = self._selections.get(layer, softmax.Selection())
         states = self._layout.part_states
         op = attend.Attention(qkv, out, heads, scale, softcap or 0, sinks, selection, states)

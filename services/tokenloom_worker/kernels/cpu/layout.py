@@ -1,7 +1,7 @@
 """Lays a step's chunks out as rows, and groups the rows into the spans that attend together."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tokenloom_worker.kernels.cpu.packing import aligned_zeros
 from tokenloom_worker.kernels.cpu.program import ADAPTER_ROWS, Count, Step
 from tokenloom_worker.kernels.interface import CacheShape, HeadsShape
 from tokenloom_worker.kv_cache import MOST_STATE_DRAFT, Pool
+from tokenloom_worker.prompt_images import PromptImages
 
 _EVEN_TASKS_PER_THREAD = 3  # with so many, a task more or less hardly matters
 _PART_STATES_FLOATS = 2**23
@@ -31,6 +32,7 @@ class Layout:
         self._most_split_spans = (_EVEN_TASKS_PER_THREAD * threads - 1) // self._kv_heads
         self._row_floats = max((h.query_heads * h.state_floats for h in heads), default=0)
         self.part_states = aligned_zeros(_PART_STATES_FLOATS)
+        self.feature_shape = (0, 0)  # what the pass reads for each image token
 
     def step(self, chunks: Sequence[Chunk], counts: int) -> Step:
         """`counts` is the length of `Step.counts`."""
@@ -60,8 +62,13 @@ class Layout:
         columns.counts.extend([1, tokens, logit_rows, len(outputs), len(chunks)])
         columns.counts.extend(self._attention_counts(len(spans) - 1, columns.positions))
         columns.counts.append(len(columns.adapter_batches) // 2)
+        columns.counts.append(len(columns.image_rows) // 2)
+        if columns.image_rows:
+            _add_coordinates([chunk for _, chunk in ordered], columns)
         columns.counts.extend([0] * (counts - len(Count)))
         step = Step._make(np.array(column, np.int64) for column in columns)
+        assert min(columns.coordinates, default=0) >= 0
+        assert max(columns.coordinates, default=0) < self._context + self._long_rows
         assert self._cache.has(Pool.FULL, step.blocks)
         assert self._cache.has(Pool.WINDOW, step.window_blocks)
         return step
@@ -84,6 +91,9 @@ class Layout:
         columns.token_ids.extend(chunk.token_ids)
         columns.positions.extend(range(chunk.start, chunk.end))
         columns.rotation_rows.extend(range(chunk.start + shift, chunk.end + shift))
+        columns.image_ends.extend(range(chunk.start + 1, chunk.end + 1))
+        if chunk.images:
+            self._add_images(chunk, chunk.images, columns)
         columns.tables.extend([len(columns.blocks)] * count)
         columns.blocks.extend(chunk.blocks[:needed])
         if self._window:
@@ -93,6 +103,24 @@ class Layout:
             columns.window_blocks.extend([0] * unseen)
             columns.window_blocks.extend(own[unseen:needed])
 
+    def _add_images(self, chunk: Chunk, images: PromptImages, columns: Step) -> None:
+        """Amends the chunk's rows, which are the last."""
+        first_row = len(columns.token_ids) - len(chunk.token_ids)
+        if images.coordinates is not None:
+            times = [axes[0] for axes in images.coordinates_of(chunk.start, chunk.end)]
+            assert min(times) >= 0 and max(times) < self._context
+            columns.rotation_rows[first_row:] = times
+        for first, features, run in images.rows(chunk.start, chunk.end):
+            assert features.shape[1:] == self.feature_shape and features.dtype == np.float32
+            assert features.flags.c_contiguous and (run.stop <= chunk.end or not images.both_ways)
+            address, stride = features.ctypes.data, features[0].nbytes
+            for index in range(len(features)):
+                row = first_row + first + index
+                columns.token_ids[row] = images.filler_id
+                columns.image_rows.extend([row, address + index * stride])
+                if images.both_ways:
+                    columns.image_ends[row] = run.stop
+
     def _add_slots(self, chunk: Chunk, columns: Step) -> None:
         slots, row = chunk.slots, len(columns.token_ids)
         used = [slots.source if chunk.start else 0, slots.target, *(s for _, s in slots.saves)]
@@ -101,6 +129,17 @@ class Layout:
         columns.chunks.extend([row, len(chunk.token_ids), chunk.drafted])
         columns.chunks.extend([slots.source, slots.target, len(columns.saves)])
         columns.saves.extend([*(number for pair in slots.saves for number in pair), -1])
+
+
+def _add_coordinates(chunks: list[Chunk], columns: Step) -> None:
+    for chunk in chunks:
+        if chunk.images and chunk.images.coordinates is not None:
+            axes = chunk.images.coordinates_of(chunk.start, chunk.end)
+            columns.coordinates.extend(chain.from_iterable(axes))
+        else:
+            first = len(columns.coordinates) // 3
+            for row in columns.rotation_rows[first : first + len(chunk.token_ids)]:
+                columns.coordinates.extend([row] * 3)
 
 
 def _adapter_address(chunk: Chunk) -> int:

@@ -28,6 +28,7 @@ class Count(IntEnum):
     SPAN_PARTS = 6  # the spans, times the number of tasks into which each is split
     SPLIT_SPANS = 7  # all of them, or 0
     ADAPTER_BATCHES = 8
+    IMAGE_ROWS = 9
 
 
 class Step(NamedTuple):
@@ -46,6 +47,11 @@ class Step(NamedTuple):
     saves: Ints  # each chunk's pairs of a position and a slot, and then a position of -1
     adapters: Ints  # [rows]: the address of the row's adapter, or 0. Empty if no row has one
     adapter_batches: Ints  # [batches, 2]: a first row, and a number of rows with one adapter
+    image_rows: Ints  # [image tokens, 2]: a row, and the address of its features
+    # [rows]: the position before which a row sees all, in layers where images see both ways
+    image_ends: Ints
+    # [rows, 3]: as `rotation_rows`, for each axis of RoPE. Empty if the step has no image token
+    coordinates: Ints
 
 
 class ChunkField(IntEnum):

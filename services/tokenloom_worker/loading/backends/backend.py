@@ -8,6 +8,7 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom_worker.batch import AdapterLoader, Network
 from tokenloom_worker.engine.sampling.readout import Runner
 from tokenloom_worker.models.hf.encoder import Encoder
+from tokenloom_worker.models.vision.vision import Vision
 from tokenloom_worker.ranks.group import Ranks
 
 _GENERATING = (
@@ -27,6 +28,8 @@ class Backend:
     network: Network | None = None
     encoder: Encoder | None = None
     adapters: AdapterLoader | None = None
+    vision: Vision | None = None
+    why_no_images: str = ""  # of a checkpoint that was made to take them
     batch_invariant: bool = False
     device_runner: Runner | None = None  # without one, tokens are sampled on the CPU
     ranks: Ranks = field(default_factory=Ranks)
@@ -35,4 +38,5 @@ class Backend:
     @property
     def capabilities(self) -> list["pb.Capability.ValueType"]:
         invariant = [pb.CAPABILITY_BATCH_INVARIANT] if self.batch_invariant else []
-        return [*_GENERATING, *invariant] if self.network else []
+        images = [pb.CAPABILITY_IMAGES] if self.vision else []
+        return [*_GENERATING, *invariant, *images] if self.network else []

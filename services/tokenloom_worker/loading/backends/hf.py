@@ -8,6 +8,7 @@ import transformers
 
 from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.config import Kind
+from tokenloom_worker.kernels.interface import ImageUse
 from tokenloom_worker.loading.adapters.fitting import targets_of
 from tokenloom_worker.loading.adapters.stored import StoredAdapter
 from tokenloom_worker.loading.backends import pooling
@@ -18,13 +19,16 @@ from tokenloom_worker.models.hf.adapters import MixedBatches, adaptable_shapes
 from tokenloom_worker.models.hf.cpu_products import pack_weights, speed_up_16_bit_products
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_prefix
+from tokenloom_worker.models.hf.paged import Paged
 
 # Part of `numerics_id`, and so of the format under which replicas exchange blocks. Raise it when
 # models/hf rounds differently, or exports other bytes for a block.
 _REVISION = 3
 
 
-def build(checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = ()) -> Backend:
+def build(
+    checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = (), images: ImageUse | None = None
+) -> Backend:
     model, placement = checkpoint.model, checkpoint.placement
     targets = targets_of(adapters, adaptable_shapes(model)) if adapters else None
     if not placement.on_gpu:
@@ -51,4 +55,9 @@ def build(checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = ()) -> Bac
     causal, how = generic.network_for(model, checkpoint.vocab_size)
     mixed = MixedBatches(causal, model, targets) if targets else None
     description = f"transformers, {how}, as {checkpoint.why_not_tuned}"
-    return backend(description, network=mixed or causal, adapters=mixed)
+    built = backend(description, network=mixed or causal, adapters=mixed)
+    if images and isinstance(causal, Paged):
+        causal.both_ways_layers = images.both_ways_layers
+    elif images and images.both_ways_layers:
+        built.why_no_images = f"attention within an image cannot run in transformers {how}"
+    return built

@@ -17,6 +17,7 @@ from tokenloom_worker.checkpoint.tensors import FileTensors, ModelTensors, Tenso
 from tokenloom_worker.kernels.cpu.full_graph import FullCpuGraph
 from tokenloom_worker.kernels.cpu.graph import CpuGraph
 from tokenloom_worker.kernels.formats import WeightFormat
+from tokenloom_worker.kernels.interface import ImageUse
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.gguf import weights_as_stored
 from tokenloom_worker.loading.placement import Placement
@@ -81,6 +82,7 @@ def build(
     vocab_size: int,
     cached: PackedWeights | None = None,
     targets: Targets | None = None,
+    images: ImageUse | None = None,
 ) -> Backend:
     """`weights` are rank 0's. Every other rank opens `stored` for itself."""
     log.info("preparing kernels (the first start compiles them)")
@@ -90,7 +92,7 @@ def build(
     graph = start_ranks(
         count,
         placement.device,
-        partial(record, weights, placement, limits, cached=cached, targets=targets),
+        partial(record, weights, placement, limits, cached=cached, targets=targets, images=images),
         partial(_open_and_record, stored, quantize, placement, limits, cached),
     )
     split = "" if count == 1 else f", split between {count} ranks"
@@ -131,8 +133,9 @@ def record(
     ranks: Ranks,
     cached: PackedWeights | None = None,
     targets: Targets | None = None,
+    images: ImageUse | None = None,
 ) -> "CpuGraph | CudaGraph":
-    assert not (targets and (placement.on_gpu or ranks.count > 1))
+    assert not ((targets or images) and (placement.on_gpu or ranks.count > 1))
     if placement.on_gpu:
         from tokenloom_worker.loading.backends import on_gpu
 
@@ -145,7 +148,7 @@ def record(
     shard = Shard(ranks.index, ranks.count)
     if cached:
         cached.attach(weights, shard)
-    decoder.record(weights, shard, limits.context, graph, targets=targets)
+    decoder.record(weights, shard, limits.context, graph, targets=targets, images=images)
     return graph
 
 

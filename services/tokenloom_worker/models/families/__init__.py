@@ -27,6 +27,8 @@ FAMILIES = {
     "phi3": "phi3",
     "phi4_multimodal": "phi3",
     "qwen2": "qwen.qwen2",
+    "qwen2_5_vl_text": "qwen.qwen2",
+    "qwen2_vl_text": "qwen.qwen2",
     "qwen3": "qwen.qwen3",
     "qwen3_5_moe_text": "qwen.qwen3_5",
     "qwen3_5_text": "qwen.qwen3_5",
@@ -45,7 +47,11 @@ MULTIMODAL = (
     "gemma4",
     "gemma4_unified",
     "glm4v_moe",
+    "idefics3",
+    "llava",
     "mistral3",
+    "qwen2_5_vl",
+    "qwen2_vl",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",
@@ -53,6 +59,7 @@ MULTIMODAL = (
     "qwen4",
     "qwen4_exp",
     "qwen4_moe",
+    "smolvlm",
 )
 
 

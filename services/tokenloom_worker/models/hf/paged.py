@@ -15,6 +15,7 @@ from tokenloom_worker.batch import Chunk, Floats, ForeignNetwork, logit_rows, st
 from tokenloom_worker.models.hf.attention import Scoring, attend_chunk, attend_decoding
 from tokenloom_worker.models.hf.buckets import Bucket, Layout, lay_out
 from tokenloom_worker.models.hf.caches import CachedLayer, TorchCache
+from tokenloom_worker.models.hf.image_inputs import Stretch, position_ids, showing
 from tokenloom_worker.models.hf.torch_step import joined, last_states, torch_step
 
 ATTENTION = "tokenloom_paged"
@@ -36,6 +37,7 @@ class Paged(ForeignNetwork):
         self._model = model
         self._device: torch.device = model.device
         self.cache = TorchCache()
+        self.both_ways_layers: frozenset[int] = frozenset()  # see ImageUse
         self._states: list[torch.Tensor] = []
 
     def allocate_cache(self, blocks: int, window_blocks: int | None = None, slots: int = 1) -> None:
@@ -44,19 +46,20 @@ class Paged(ForeignNetwork):
     def forward(self, chunks: Sequence[Chunk]) -> Floats:
         device = self._device
         with torch_step(device, by_default=False):
-            step, wanted_states = _Step(chunks, self.cache, device), state_rows(chunks)
-            rows = logit_rows(chunks)
+            step = _Step(chunks, self.cache, device, self.both_ways_layers)
+            rows, wanted_states = logit_rows(chunks), state_rows(chunks)
             ids = torch.tensor([[id_ for c in chunks for id_ in c.token_ids]], device=device)
-            positions = [position for c in chunks for position in range(c.start, c.end)]
-            output = self._model(
-                input_ids=ids,
-                position_ids=torch.tensor([positions], device=device),
-                attention_mask=torch.ones_like(ids),  # or it would infer packing from the positions
-                use_cache=False,
-                logits_to_keep=torch.tensor(rows or [0], device=device),
-                output_hidden_states=bool(wanted_states),
-                paged_step=step,
-            )
+            stretches = [Stretch(c.images, c.start, c.end) for c in chunks]
+            with showing(self._model, stretches, ids):
+                output = self._model(
+                    input_ids=ids,
+                    position_ids=position_ids(stretches).to(device),
+                    attention_mask=torch.ones_like(ids),  # or positions would suggest packing
+                    use_cache=False,
+                    logits_to_keep=torch.tensor(rows or [0], device=device),
+                    output_hidden_states=bool(wanted_states),
+                    paged_step=step,
+                )
             if not step.layer or output.logits.shape[1] != max(1, len(rows)):
                 raise NotImplementedError("it ignores our attention or logits_to_keep")
             self._states = [last_states(output)[wanted_states]] if wanted_states else []
@@ -101,13 +104,20 @@ class _Mask:
 class _Step:
     """What the layers of one pass share."""
 
-    def __init__(self, chunks: Sequence[Chunk], cache: TorchCache, device: torch.device) -> None:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        cache: TorchCache,
+        device: torch.device,
+        both_ways_layers: frozenset[int],
+    ) -> None:
         self.layer = 0
         self._chunks = chunks
         self._cache = cache
         self._device = device
         self._layouts: dict[int | None, Layout] = {}
-        self._biases: dict[tuple[_Mask, int | None], list[torch.Tensor]] = {}
+        self._biases: dict[tuple[_Mask, int | None, bool], list[torch.Tensor]] = {}
+        self._both_ways_layers = both_ways_layers
         for layer in cache.layers:  # now, since a copy to a card waits for all that is queued there
             self._layout(layer)
 
@@ -120,10 +130,13 @@ class _Step:
         scoring: Scoring,
     ) -> torch.Tensor:
         """For the next layer. All are [rows, heads or kv heads, head size]."""
+        both_ways = self.layer in self._both_ways_layers
         layer = self._store(keys, values, mask)
         buckets = self._layout(layer).buckets
-        if (kind := (mask, layer.window)) not in self._biases:
+        if (kind := (mask, layer.window, both_ways)) not in self._biases:
             self._biases[kind] = [mask.bias(bucket, query.dtype) for bucket in buckets]
+            if both_ways:
+                self._open_runs(buckets, self._biases[kind])
         output = query.new_empty(*query.shape[:2], values.shape[2])
         for bucket, bias in zip(buckets, self._biases[kind], strict=True):
             own = query[bucket.rows], *(part.index_select(0, bucket.slots) for part in layer[:2])
@@ -134,6 +147,14 @@ class _Step:
                 mixed = attend_chunk(q[0], k[0], v[0], bias[0], scoring, bucket.earlier_keys)
             output[bucket.rows] = mixed.to(output.dtype)
         return output
+
+    def _open_runs(self, buckets: list[Bucket], biases: list[torch.Tensor]) -> None:
+        """Lets an image's tokens see the later ones of their run."""
+        longer = (chunk for chunk in self._chunks if len(chunk.token_ids) > 1)
+        for chunk, bucket, bias in zip(longer, buckets, biases, strict=False):  # these come first
+            for _, _, run in chunk.images.rows(chunk.start, chunk.end) if chunk.images else ():
+                later = (bucket.keys > bucket.queries) & (bucket.keys < run.stop)
+                bias.masked_fill_(later & (bucket.queries >= run.start), 0)
 
     def _store(self, keys: torch.Tensor, values: torch.Tensor, mask: _Mask) -> CachedLayer:
         if self.layer == len(self._cache.layers):

@@ -10,6 +10,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from tokenloom_worker.batch import Chunk, Floats, ForeignNetwork, History
 from tokenloom_worker.models.hf.caches import ModelsOwnCache
+from tokenloom_worker.models.hf.image_inputs import Stretch, position_ids, showing
 from tokenloom_worker.models.hf.torch_step import joined, last_states, torch_step
 
 
@@ -71,7 +72,7 @@ class PerSequence(ForeignNetwork):
         for end in self._pass_ends(chunk, sequence):
             count = end - sequence.state.computed
             rows = count if chunk.wants_all_logits else 1
-            output = self._run(sequence, end, rows, chunk.wants_states)
+            output = self._run(chunk, sequence, end, rows)
             logits.append(output.logits[0, -rows:].clone())
             if chunk.wants_states:
                 states.append(last_states(output)[-count:])
@@ -88,7 +89,7 @@ class PerSequence(ForeignNetwork):
             return []
         return range(min(first, chunk.end), chunk.end + 1)
 
-    def _run(self, sequence: History, end: int, rows: int, wants_states: bool) -> Any:
+    def _run(self, chunk: Chunk, sequence: History, end: int, rows: int) -> Any:
         progress: Progress = sequence.state
         for module, (attributes, buffers) in self._rotaries.items():  # forget other sequences
             module.__dict__ = attributes | {"_buffers": dict(buffers)}
@@ -103,6 +104,13 @@ class PerSequence(ForeignNetwork):
             **{name: value for name, value in optional.items() if name in self._arguments},
             **progress.cache,
         )
-        output = self._model(**inputs, return_dict=True, output_hidden_states=wants_states)
+        given = inputs.get("input_ids", ids)
+        stretches = [Stretch(chunk.images, end - given.shape[1], end)]
+        if chunk.images and chunk.images.coordinates is not None:
+            inputs["position_ids"] = position_ids(stretches)
+        with showing(self._model, stretches, given):
+            output = self._model(
+                **inputs, return_dict=True, output_hidden_states=chunk.wants_states
+            )
         progress.advance(end, output)
         return output

@@ -2,7 +2,7 @@
 
 from typing import Generic
 
-from tokenloom_worker.kernels.interface import Activation, Matrix, Norm, Rows
+from tokenloom_worker.kernels.interface import Activation, ImageUse, Matrix, Norm, Rows
 from tokenloom_worker.models.recording.recorder import Recorder
 from tokenloom_worker.models.spec import LinearSpec, NormSpec, StreamMixSpec
 
@@ -13,8 +13,10 @@ class Residual(Generic[Matrix, Rows]):
         self._width, self._scale = recorder.spec.width, recorder.spec.residual_scale
         self.own = recorder.own_rows("residual", self._width)  # this rank's columns
 
-    def embed(self, table: Matrix, scale: float) -> None:
+    def embed(self, table: Matrix, scale: float, images: ImageUse | None) -> None:
         self._graph.embed(table, self.own, scale)
+        if images:
+            self._graph.embed_images(self.own, images)
 
     def read(self, mix: StreamMixSpec | None = None) -> Rows:
         """The next sublayer's input."""
@@ -43,8 +45,8 @@ class Streams(Residual[Matrix, Rows]):
         self._count = count
         self._all = recorder.rows("streams", count * self._width)
 
-    def embed(self, table: Matrix, scale: float) -> None:
-        super().embed(table, scale)
+    def embed(self, table: Matrix, scale: float, images: ImageUse | None) -> None:
+        super().embed(table, scale, images)
         for stream in self._parts(self._all):
             self._graph.copy(self.own, stream)
 

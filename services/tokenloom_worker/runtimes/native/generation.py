@@ -1,13 +1,16 @@
 """One generation on the worker's event loop, between its caller and the engine."""
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import (
     Changed,
     Dropped,
+    NeedsImages,
     Output,
     Queued,
     Read,
@@ -19,7 +22,9 @@ from tokenloom_worker.engine.sampling.scores import Score
 from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.loading.loaded import LoadedModel
+from tokenloom_worker.prompt_images import PlacedImage
 from tokenloom_worker.runtimes.local.errors import error_for
+from tokenloom_worker.runtimes.native.images.features import Features
 from tokenloom_worker.runtimes.pipeline.generation import PipelineGeneration
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared, to_sampling_params
 
@@ -32,10 +37,13 @@ class Generation(PipelineGeneration[LoadedModel]):
         model: LoadedModel,
         engine: Engine,
         may_hand_over: Callable[[Sequence], bool],
+        features: Features | None,
     ) -> None:
         super().__init__(start, timeline, model)
         self._engine = engine
         self._may_hand_over = may_hand_over
+        self._features = features
+        self._supplying: asyncio.Task[None] | None = None
         self._awaiting_change: deque[Callable[[], None]] = deque()
 
     def grant(self, tokens: int) -> None:
@@ -63,8 +71,20 @@ class Generation(PipelineGeneration[LoadedModel]):
                 self.timeline.scheduled(cached_tokens, at)
             case Changed():
                 self._awaiting_change.popleft()()
+            case NeedsImages(images):
+                self._supplying = asyncio.create_task(self._supply(images))
             case Dropped():
                 self.fail(error_for(output, self._model))
+
+    async def _supply(self, images: list[PlacedImage]) -> None:
+        assert self.prepared and self._features
+        sequence, files, of = self.prepared.sequence, self.prepared.image_files, self._features.of
+        try:
+            found = {image: await of(image, files[image.digest], sequence) for image in images}
+        except TokenloomError as error:
+            self.fail(error)
+        else:
+            self._engine.supply(sequence, found)
 
     def _logprob(self, score: Score) -> pb.Logprob:
         return pb.Logprob(
@@ -88,4 +108,6 @@ class Generation(PipelineGeneration[LoadedModel]):
     def _release(self) -> None:
         if self.prepared:
             self._engine.remove(self.prepared.sequence)
+        if self._supplying:
+            self._supplying.cancel()
         self._awaiting_change.clear()

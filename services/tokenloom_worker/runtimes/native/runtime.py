@@ -32,6 +32,7 @@ from tokenloom_worker.runtimes.local.embedder import Embedder
 from tokenloom_worker.runtimes.local.watchdog import Watchdog
 from tokenloom_worker.runtimes.native.adapters import Adapter, Adapters
 from tokenloom_worker.runtimes.native.generation import Generation
+from tokenloom_worker.runtimes.native.images.features import Features
 from tokenloom_worker.runtimes.native.pooling import PooledBatches
 from tokenloom_worker.runtimes.native.standby.blocks import Blocks
 from tokenloom_worker.runtimes.native.standby.choice import StandbyChoice
@@ -66,7 +67,8 @@ class NativeRuntime:
         (text := TextModel(model)).warm_up()
         self._preparer = Preparer(text)
         self._adapters = Adapters(model, available_memory_bytes() if model.adapters else 0)
-        self._tokenizing = Tokenizing(model)
+        self._tokenizing = Tokenizing(model, text.images)
+        self._features = Features(text.images, self._engine.thread) if text.images else None
         self._pooled = PooledBatches(model, self._engine)
         # An encoder-decoder model embeds with its encoder alone.
         encoded = EncoderBatches(model, self._engine.thread) if model.backend.encoder else None
@@ -97,7 +99,9 @@ class NativeRuntime:
     def generate(self, start: pb.Start, timeline: Timeline) -> Generation:
         adapter = self._adapters.named(start.spec.model)
         model = adapter.model if adapter else self._model
-        generation = Generation(start, timeline, model, self._engine, self._sender.may_hand_over)
+        generation = Generation(
+            start, timeline, model, self._engine, self._sender.may_hand_over, self._features
+        )
         generation.add_end_callback(self._forget)
         if adapter:
             self._adapters.hold(adapter)
@@ -161,6 +165,8 @@ class NativeRuntime:
         self._preparer.close()
         self._sender.close()
         self._adapters.close()
+        if self._features:
+            self._features.close()
 
     async def _prepare(self, start: pb.Start, owner: Owner, adapter: Adapter | None) -> Prepared:
         info = adapter.model.info if adapter else None

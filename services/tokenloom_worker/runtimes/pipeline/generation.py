@@ -135,8 +135,8 @@ class PipelineGeneration(BaseGeneration, Generic[Served]):
         finished.usage.cached_tokens = self.prepared.accepted.cached_tokens
         if self.start.HasField("resume"):
             cut_short = self.prepared.shortened and finished.reason == pb.FINISH_REASON_LENGTH
-            info = self._model.info
-            other_numerics = self.start.resume.accepted.numerics_id != info.numerics_id
+            info, accepted = self._model.info, self.prepared.accepted
+            other_numerics = self.start.resume.accepted.numerics_id != accepted.numerics_id
             same_bits = CAPABILITY_BATCH_INVARIANT in info.capabilities and not other_numerics
             finished.inexact = cut_short or not same_bits
         self._end(pb.Event(finished=finished))

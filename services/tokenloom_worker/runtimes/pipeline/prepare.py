@@ -3,6 +3,7 @@
 from collections import abc
 from copy import deepcopy
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 from tokenloom import TokenloomError
 from tokenloom.internal.parameters import SCALAR_TYPES, value_of
@@ -17,6 +18,7 @@ from tokenloom_worker.engine.sequence import Guide, GuideError, SamplingParams, 
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host import parameters
 from tokenloom_worker.runtimes.pipeline.answer import grammar_field
+from tokenloom_worker.runtimes.pipeline.images import ImageFile, Shown, has_images
 from tokenloom_worker.runtimes.pipeline.schemas import shape_leniently
 from tokenloom_worker.runtimes.pipeline.served import adapter_id
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
@@ -39,9 +41,15 @@ class Prepared:
     # The answer was resumed under a shorter context than it began with, so it may be cut short.
     shortened: bool
     grammar_field: str
+    image_files: abc.Mapping[bytes, ImageFile]  # by digest
 
 
-def read_prompt(start: pb.Start, model: TextModel) -> list[int]:
+class Prompt(NamedTuple):
+    ids: list[int]
+    shown: Shown | None
+
+
+def read_prompt(start: pb.Start, model: TextModel) -> Prompt:
     """The first half of `prepare`."""
     spec, given = start.spec, _given_parameters(start)
     _check_spec(spec, model)
@@ -49,22 +57,25 @@ def read_prompt(start: pb.Start, model: TextModel) -> list[int]:
         _check_resume(start.resume, model)
         tools.check_tools(spec.chat)  # as rendering the chat would have
         prompt = _listed(start.resume.accepted.prompt_token_ids, spec, model)
+        _, shown = _encode_with_images(spec, model, MAX_TOKENS)
     else:
         parameters.check(spec.parameters, model.info.vocab_size)  # before the slow part
-        prompt = _encode(spec, model)
+        prompt, shown = _encode_with_images(spec, model, model.info.context_length)
+        prompt = prompt if shown else _encode(spec, model)
     reads_only = given.HasField("max_tokens") and not given.max_tokens
     if reads_only and spec.HasField("chat"):
         raise invalid("max_tokens", "must be at least 1 in a chat, not 0")
     _check_prompt(prompt, spec, model, room=0 if reads_only else 1)
-    return prompt
+    return Prompt(prompt, shown)
 
 
 def prepare(
-    start: pb.Start, model: TextModel, prompt: list[int] | None = None, hurried: bool = False
+    start: pb.Start, model: TextModel, read: Prompt | None = None, hurried: bool = False
 ) -> Prepared:
-    """`prompt` is from `read_prompt`. If `hurried`, may raise SlowGrammarError."""
+    """`read` is from `read_prompt`. If `hurried`, may raise SlowGrammarError."""
     spec, info, resume = start.spec, model.info, start.resume
-    prompt = prompt or read_prompt(start, model)
+    prompt, shown = read or read_prompt(start, model)
+    reader = model.images if shown else None
     resolved = parameters.resolve(_given_parameters(start), info, len(prompt))
     shape, ignored = shape_leniently(start, prompt, resolved, model, hurried)
     transcript, guide = shape.transcript, shape.guide
@@ -83,6 +94,7 @@ def prepare(
         guide=guide,
         top_logprobs=spec.logprobs.top if spec.HasField("logprobs") else None,
         first_unscored=resume.prompt_logprob_count if spec.logprobs.prompt else None,
+        images=reader.place(prompt, shown) if reader and shown else None,
     )
     sequence.digest(len(prompt) // BLOCK_TOKENS - 1)  # here, rather than between the engine's steps
     accepted = pb.Accepted(
@@ -90,14 +102,15 @@ def prepare(
         parameters=resolved,
         model=info.names[0],
         model_fingerprint=info.model_fingerprint,
-        numerics_id=info.numerics_id,
+        numerics_id=info.numerics_id + (f"+{reader.vision.numerics_id}" if reader else ""),
         tool_loosening=shape.tool_loosening,
         ignored=ignored,
     )
     accepted.parameters.answer_format = shape.format_id
     promised = (resume.updates[-1] if resume.updates else resume.accepted).parameters.max_tokens
     shortened = transcript.parameters.max_tokens < promised
-    return Prepared(accepted, sequence, transcript, shortened, grammar_field(spec))
+    files = shown.files if shown else {}
+    return Prepared(accepted, sequence, transcript, shortened, grammar_field(spec), files)
 
 
 def _ignored_hints(chat: pb.Chat, model: TextModel) -> list[str]:
@@ -126,6 +139,24 @@ def _check_spec(spec: pb.GenerationSpec, model: TextModel) -> None:
 
 def _given_parameters(start: pb.Start) -> pb.Parameters:
     return start.resume.accepted.parameters if start.HasField("resume") else start.spec.parameters
+
+
+def _encode_with_images(
+    spec: pb.GenerationSpec, model: TextModel, room: int
+) -> tuple[list[int], Shown | None]:
+    """Gives nothing for a request without images."""
+    if not (model.images and has_images(spec.chat)):
+        return [], None
+    if spec.logprobs.prompt:
+        raise invalid("prompt_logprobs", "are not defined for images", Reason.UNSUPPORTED_PARAMETER)
+    try:
+        ids, shown = model.images.encode(spec.chat, spec.cache_salt, room)
+    except TooManyTokensError:
+        raise _too_long(f"with their images, at least {room + 1}", spec, model) from None
+    if spec.HasField("truncate_prompt_tokens") and len(ids) > spec.truncate_prompt_tokens:
+        problem = f"cannot cut a chat with images, and this one has {len(ids)} tokens"
+        raise invalid("truncate_prompt_tokens", problem, Reason.UNSUPPORTED_PARAMETER)
+    return ids, shown
 
 
 def _encode(spec: pb.GenerationSpec, model: TextModel) -> list[int]:

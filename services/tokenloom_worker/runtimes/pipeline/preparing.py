@@ -8,6 +8,7 @@ from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.threads import FairPool, TextPool, Ticket
 from tokenloom_worker.runtimes.pipeline.answer import SlowGrammarError, grammar_field
+from tokenloom_worker.runtimes.pipeline.images import work_bytes
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared, prepare, read_prompt
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 
@@ -25,7 +26,10 @@ class Preparer:
         spec, model = start.spec, self._model.described_as(adapter) if adapter else self._model
         replay_bytes = _REPLAY_BYTES * len(start.resume.token_ids)
         ticket = Ticket(
-            owner, start.ByteSize() + replay_bytes, spec.priority, start.HasField("resume")
+            owner,
+            start.ByteSize() + replay_bytes + work_bytes(spec.chat),
+            spec.priority,
+            start.HasField("resume"),
         )
         if not grammar_field(spec):
             return await self._text.run(ticket, partial(prepare, start, model))

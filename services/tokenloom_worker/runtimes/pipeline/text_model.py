@@ -5,6 +5,7 @@ from copy import copy
 from functools import cached_property, partial
 
 from tokenloom.v1.model_pb2 import Model
+from tokenloom_worker.runtimes.pipeline.images import ImageReader
 from tokenloom_worker.runtimes.pipeline.served import ServedModel
 from tokenloom_worker.runtimes.pipeline.tokenizing import encode_input
 from tokenloom_worker.text.formats.answer_format import AnswerFormat
@@ -20,6 +21,8 @@ class TextModel:
         self.encode = partial(encode_input, model)
         # An encoder-decoder model answers a prompt instead of continuing it.
         self.continues_prompts = not (model.backend and model.backend.encoder)
+        vision = model.backend and model.backend.vision
+        self.images = ImageReader(vision, model.chat_format) if vision else None
 
     @cached_property
     def guides(self) -> Guides:

@@ -10,6 +10,7 @@ from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom_worker.host.admission import CallLimit
 from tokenloom_worker.host.parameters import check_known_fields, check_token_ids
 from tokenloom_worker.host.threads import TextPool, Ticket, current_owner
+from tokenloom_worker.runtimes.pipeline.images import ImageReader, has_images, work_bytes
 from tokenloom_worker.runtimes.pipeline.served import ServedModel, embeddings_only
 from tokenloom_worker.text.tokenizer import MAX_TOKENS, TooManyTokensError
 from tokenloom_worker.text.windows import UnsplittableError, decode_in_windows
@@ -45,14 +46,15 @@ def encode_input(
 
 
 class Tokenizing:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, images: ImageReader | None = None) -> None:
         self._model = model
+        self._images = images
         # An input here can be far longer than the context, so generations must not queue behind it.
         self._threads = TextPool("tokenize")
         self._calls = CallLimit("Tokenize", _MAX_CALLS)
 
     async def encode(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        return await self._in_thread(self._encode, request)
+        return await self._in_thread(self._encode, request, work_bytes(request.chat))
 
     async def decode(self, request: pb.DetokenizeRequest) -> str:
         return await self._in_thread(self._decode, request)
@@ -60,7 +62,11 @@ class Tokenizing:
     def _encode(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         tokenizer, most = self._model.tokenizer, _MAX_SPANS if request.with_spans else MAX_TOKENS
         try:
-            if len(ids := encode_input(self._model, request, most)) > most:
+            if self._images and has_images(request.chat):
+                ids, _ = self._images.encode(request.chat, room=most)
+            else:
+                ids = encode_input(self._model, request, most)
+            if len(ids) > most:
                 raise TooManyTokensError
         except TooManyTokensError:
             field = "inputs" if request.with_spans else "prompt" if request.prompt else "messages"
@@ -93,11 +99,13 @@ class Tokenizing:
                 raise failures.invalid("token_ids", f"may spell {_MAX_TEXT_BYTES} bytes of text")
         return text.decode()
 
-    async def _in_thread(self, work: Callable[[Any], Result], request: Any) -> Result:
+    async def _in_thread(
+        self, work: Callable[[Any], Result], request: Any, further_bytes: int = 0
+    ) -> Result:
         def check_and_work() -> Result:
             check_known_fields(request, "request")
             return work(request)
 
-        ticket = Ticket(current_owner(), request.ByteSize())
+        ticket = Ticket(current_owner(), request.ByteSize() + further_bytes)
         with self._calls.held_by(ticket.owner.caller):
             return await self._threads.run(ticket, check_and_work)

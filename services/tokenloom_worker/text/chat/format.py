@@ -4,6 +4,7 @@ import logging
 import re
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from tokenloom.internal.reasons import Reason
@@ -14,6 +15,7 @@ from tokenloom_worker.text.chat import tools
 from tokenloom_worker.text.chat.efforts import Efforts
 from tokenloom_worker.text.chat.escaping import ControlTokenEscaper
 from tokenloom_worker.text.chat.findings import format_findings
+from tokenloom_worker.text.chat.images import ImageMarks
 from tokenloom_worker.text.chat.templates import Template, Turn, try_render
 from tokenloom_worker.text.chat.tool_prompts import ToolPrompt, ToolPrompts
 from tokenloom_worker.text.chat.turns import (
@@ -71,17 +73,21 @@ class ChatFormat:
         self.end_ids = [control_ids[text] for text in ends if text in control_ids]
         self.stops = [text for text in template.stops if text not in control_ids]
 
-    def encode(self, chat: Chat, most: int = MAX_TOKENS) -> list[int]:
+    def encode(
+        self, chat: Chat, most: int = MAX_TOKENS, images: ImageMarks | None = None
+    ) -> list[int]:
         if not 0 < (count := len(chat.messages)) <= MAX_MESSAGES:
             raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries, not {count}")
         tools.check_tools(chat)
         tools.check_past_calls(chat)
         escaper = ControlTokenEscaper(self._tokenizer)
         turns = self._turns(chat)
+        if images:
+            images.place(chat, turns)
         cut = _mark_the_end(turns) if chat.continue_final_message else ""
         given = [turns, tools.definitions(chat), self._variables(chat)]
         turns, listed, variables = escaper.hide_all(given)
-        text = self._render(turns, listed, variables, cue=not cut)
+        text = self._render(turns, listed, variables, not cut, images)
         if cut not in text:
             raise invalid("continue_final_message", "fails: the template leaves that message out")
         ids = escaper.encode(text.partition(cut)[0] if cut else text, most)
@@ -92,14 +98,19 @@ class ChatFormat:
         return ["reasoning_effort"] if self._efforts.ignores(chat.reasoning_effort) else []
 
     def _render(
-        self, turns: list[Turn], listed: list[dict[str, Any]], variables: dict[str, Any], cue: bool
+        self,
+        turns: list[Turn],
+        listed: list[dict[str, Any]],
+        variables: dict[str, Any],
+        cue: bool,
+        images: ImageMarks | None,
     ) -> str:
         problem = ""
         for attempt, listing in self._attempts(turns, listed):
+            render = partial(_render_with, self.template, cue, variables | listing)
             try:
-                text = self.template.render(
-                    self._history.adapt(attempt), cue, **variables | listing
-                )
+                adapted = self._history.adapt(attempt)
+                text = images.render(adapted, render) if images else render(adapted)
             except Exception as error:  # a template is a program, and can raise anything
                 problem = f"were refused by the model's chat template: {error}"
                 continue
@@ -155,6 +166,12 @@ class ChatFormat:
         turns = [{"role": role, "content": secrets.token_hex(8)} for role in roles]
         text = try_render(self.template, turns, cue=True)
         return all(turn["content"] in text for turn in turns)
+
+
+def _render_with(
+    template: Template, cue: bool, variables: dict[str, Any], turns: list[Turn]
+) -> str:
+    return template.render(turns, cue, **variables)
 
 
 def _mark_the_end(turns: list[Turn]) -> str:

@@ -60,6 +60,8 @@ class JinjaTemplate:
 
 
 def _as_parts(turn: Turn) -> Turn:
+    if isinstance(turn["content"], list):  # it has images
+        return turn
     return turn | {"content": [{"type": "text", "text": turn["content"] or ""}]}
 
 

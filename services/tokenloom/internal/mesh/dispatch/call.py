@@ -104,7 +104,8 @@ class Call:
         accepted, updates = self.history.accepted, self.history.updates
         max_tokens = (updates[-1] if updates else accepted).parameters.max_tokens
         has_room = model.context_length >= len(accepted.prompt_token_ids) + max_tokens
-        return has_room and model.numerics_id == accepted.numerics_id
+        # After a "+" come the numerics of the images, which no model lists.
+        return has_room and model.numerics_id == accepted.numerics_id.partition("+")[0]
 
     def _able_to_resume(self, replicas: dict[Route, Model]) -> list[Route]:
         accepted = self.history.accepted

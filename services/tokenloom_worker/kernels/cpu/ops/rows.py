@@ -13,6 +13,7 @@ from tokenloom_worker.kernels.cpu.vector import (
     Vector,
     advance,
     exp,
+    floats_at,
     fma,
     if_less,
     lane,
@@ -39,6 +40,11 @@ class Scaled(NamedTuple):
     target: Rows
     scale: float
     by_position: Floats = None  # [context]: a further factor
+
+
+class Features(NamedTuple):
+    target: Rows
+    part: int  # of each token's features. The first replaces its row, and any other is added
 
 
 class Gated(NamedTuple):
@@ -104,6 +110,16 @@ def scale_rows(op: Scaled, step: Step, task: int, _: Pointer) -> None:
         x, out = row_of(op.source, row), row_of(op.target, row)
         for column in range(op.target.width):
             out[column] = x[column] * scale
+
+
+@kernel
+def take_features(op: Features, step: Step, task: int, _: Pointer) -> None:
+    width = op.target.width
+    for index in task_rows(task, step.counts[Count.IMAGE_ROWS.value]):
+        row = row_of(op.target, step.image_rows[2 * index])
+        features = advance(floats_at(step.image_rows[2 * index + 1]), op.part * width)
+        for column in range(width):
+            row[column] = row[column] + features[column] if op.part else features[column]
 
 
 @kernel

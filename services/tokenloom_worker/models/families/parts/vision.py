@@ -14,7 +14,10 @@ _BESIDE_VISION = (
     ("lm_head.", "language_model.lm_head."),
     ("model.", "model.model.language_model."),
     ("lm_head.", "model.lm_head."),
+    ("model.", "model.text_model."),
 )
+# Their classes in transformers take logits straight from the head, whatever the text model would.
+_PLAIN_HEADS = ("gemma3", "idefics3", "llava", "smolvlm")
 
 
 def text_half(config: Any, text: DecoderSpec) -> DecoderSpec:
@@ -23,6 +26,6 @@ def text_half(config: Any, text: DecoderSpec) -> DecoderSpec:
     causal = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     alone = causal.get(config.model_type, "").endswith("ForCausalLM")
     tied = text.tied if alone else bool(config.tie_word_embeddings)
-    if config.model_type == "gemma3":  # whose class in transformers caps no logits
-        text = replace(text, logit_softcap=None)
+    if config.model_type in _PLAIN_HEADS:
+        text = replace(text, logit_softcap=None, logit_scale=1.0)
     return replace(text, tied=tied, aliases=_BESIDE_VISION)

@@ -144,7 +144,8 @@ class Sender:
         self._choice.release()
 
     def _needs_a_standby(self, sequence: Sequence) -> bool:
-        if self._costs.prefill_seconds(0, _tokens_read(sequence)) < _SLOW_SECONDS:
+        is_slow = self._costs.prefill_seconds(0, _tokens_read(sequence)) >= _SLOW_SECONDS
+        if not (is_slow or (sequence.images and sequence.generated)):  # copies save the tower too
             return False
         return self._draining or (self._copies_for_crashes and self._is_worth_copying(sequence))
 
@@ -242,7 +243,8 @@ class Sender:
     async def _have_computed(self, link: StandbyLink, context: _Context) -> None:
         """Has the standby read the context, and then the tokens that came meanwhile."""
         sequence, start, read = context.sequence, context.start, 0
-        while sequence in self._slow and sequence.generated:
+        # Token ids alone do not give a standby the images.
+        while sequence in self._slow and sequence.generated and not sequence.images:
             ids = sequence.token_ids[:]
             if self._costs.prefill_seconds(read, len(ids)) < _SLOW_SECONDS / 4:
                 return

@@ -15,7 +15,7 @@ import numpy as np
 
 from tokenloom_worker.kernels.cpu.jit import kernel
 from tokenloom_worker.kernels.cpu.ops.attention import softmax
-from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, seen_end
 from tokenloom_worker.kernels.cpu.ops.attention.spans import (
     STRETCH,
     Span,
@@ -118,7 +118,7 @@ def _take_in(
             query += run.queries
     for query in range(span.queries):
         own, row = advance(scores, query * stride), span.first_row + query // span.group
-        _weigh(op, row, step.positions[row] + 1, seen, own, _state(heads, states, query))
+        _weigh(op, step, row, seen, own, _state(heads, states, query))
     for start in range(seen.start, seen.stop, STRETCH):
         query, last = 0, start + STRETCH >= seen.stop
         while query < span.queries:
@@ -133,15 +133,18 @@ def _take_in(
 
 
 @kernel
-def _weigh(op: Attention, row: int, end: int, seen: range, scores: Pointer, state: Pointer) -> None:
-    """Turns the scores that the row sees, up to `end`, into weights, and the rest into 0."""
+def _weigh(
+    op: Attention, step: Step, row: int, seen: range, scores: Pointer, state: Pointer
+) -> None:
+    """Turns the scores that the row sees into weights, and the rest into 0."""
+    end = seen_end(op.heads, step, row)
     count = max(0, min(end, seen.stop) - seen.start)
     width = whole_blocks(count)
     for index in range(0, width if op.softcap else 0, LANES):
         store(scores, index, soft_capped(load(scores, index), op.softcap))
     if op.selection.group:
         softmax.mask(op.selection, row, end, scores, seen.start, seen.stop)
-    for index in range(min(count, end - op.heads.window - seen.start)):
+    for index in range(min(count, step.positions[row] + 1 - op.heads.window - seen.start)):
         scores[index] = -np.inf
     for index in range(count, width):
         scores[index] = -np.inf

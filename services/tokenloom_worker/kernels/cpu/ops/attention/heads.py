@@ -30,6 +30,7 @@ class Heads(NamedTuple):
     block_floats: int
     head_floats: int
     offset: int  # of the layer within a block
+    images_both_ways: int = 0
 
     @property
     def span_tokens(self) -> int:
@@ -45,6 +46,13 @@ class Heads(NamedTuple):
 @kernel
 def block_table(heads: Heads, step: Step, row: int) -> Pointer:
     return advance(step.window_blocks if heads.in_window_pool else step.blocks, step.tables[row])
+
+
+@kernel
+def seen_end(heads: Heads, step: Step, row: int) -> int:
+    """The first position that the row does not see."""
+    end: int = step.image_ends[row] if heads.images_both_ways else step.positions[row] + 1
+    return end
 
 
 @kernel

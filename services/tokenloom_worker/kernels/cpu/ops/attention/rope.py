@@ -9,7 +9,7 @@ from tokenloom_worker.kernels.cpu.jit import intrinsic, kernel
 from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, block_table, cached_head
 from tokenloom_worker.kernels.cpu.ops.rows import copy_floats, rms_norm
 from tokenloom_worker.kernels.cpu.program import Count, Rows, Step, row_of, task_rows
-from tokenloom_worker.kernels.cpu.structs import Floats
+from tokenloom_worker.kernels.cpu.structs import Floats, Ints
 from tokenloom_worker.kernels.cpu.vector import LANES, Pointer, Vector, advance, load, splat, store
 
 
@@ -22,6 +22,7 @@ class Rotated(NamedTuple):
     query_weights: Floats
     key_weights: Floats
     epsilon: float
+    axes: Ints = None  # [pairs]: which of a token's coordinates turns each pair
 
 
 @kernel
@@ -30,6 +31,11 @@ def rotate_and_cache(op: Rotated, step: Step, task: int, scratch: Pointer) -> No
     for row in task_rows(task, step.counts[Count.TOKENS.value]):
         qkv, position = row_of(op.qkv, row), step.positions[row]
         cos = advance(op.rotations, step.rotation_rows[row] * 2 * op.pairs)
+        if op.axes and step.counts[Count.IMAGE_ROWS.value]:
+            cos = advance(scratch, LANES)
+            for index in range(2 * op.pairs):
+                place = step.coordinates[3 * row + op.axes[index % op.pairs]]
+                cos[index] = op.rotations[place * 2 * op.pairs + index]
         for index in range(heads.query_heads + op.kv_heads):
             head = advance(qkv, index * dim)
             if op.query_weights:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tokenloom_worker.kernels.cpu.jit import kernel
-from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, block_table
+from tokenloom_worker.kernels.cpu.ops.attention.heads import Heads, block_table, seen_end
 from tokenloom_worker.kernels.cpu.program import Count, Step
 from tokenloom_worker.kernels.cpu.vector import LANES, Pointer
 
@@ -40,7 +40,7 @@ def span_of(heads: Heads, step: Step, index: int, kv_head: int) -> Span:
     first_row, end_row = step.spans[index], step.spans[index + 1]
     lowest, end = step.positions[first_row], 0
     for row in range(first_row, end_row):
-        lowest, end = min(lowest, step.positions[row]), max(end, step.positions[row] + 1)
+        lowest, end = min(lowest, step.positions[row]), max(end, seen_end(heads, step, row))
     start, group = _window_start(heads, lowest), heads.query_heads // heads.kv_heads
     queries = (end_row - first_row) * group
     return Span(kv_head, first_row, end_row, group, queries, start, whole_blocks(end))
@@ -54,12 +54,12 @@ def run_from(heads: Heads, step: Step, span: Span, query: int, start: int, limit
     # A block before a row's window has not been freed while an earlier row of its chunk sees it.
     while last + 1 < span.end_row and step.tables[last + 1] == step.tables[row]:
         last += 1
-    seen_start = max(start, _window_start(heads, step.positions[row]))
-    seen_end = min(end, step.positions[last] + 1)
-    whole = seen_start == start and seen_end == end
+    own_start = max(start, _window_start(heads, step.positions[row]))
+    own_end = min(end, seen_end(heads, step, last))
+    whole = own_start == start and own_end == end
     while whole and last + 1 < span.end_row and _shares(heads, step, last + 1, table, start, end):
         last += 1
-    return Run((last + 1 - row) * span.group, last, table, span.kv_head, seen_start, seen_end)
+    return Run((last + 1 - row) * span.group, last, table, span.kv_head, own_start, own_end)
 
 
 @kernel
@@ -82,7 +82,7 @@ def whole_blocks(positions: int) -> int:
 def _shares(heads: Heads, step: Step, row: int, table: Pointer, start: int, end: int) -> bool:
     """Whether the row sees all these positions, and in the blocks of `table`."""
     position, own = step.positions[row], block_table(heads, step, row)
-    if position + 1 < end or _window_start(heads, position) > start:
+    if seen_end(heads, step, row) < end or _window_start(heads, position) > start:
         return False
     differing = 0
     for index in range(start // LANES, end // LANES):

@@ -1,0 +1,1 @@
+"""The half of a vision-language model that turns pixels into features. It runs in transformers."""

@@ -1,0 +1,1 @@
+"""Encodes the images that the engine asks for, beside its steps."""
