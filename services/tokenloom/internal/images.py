@@ -144,6 +144,7 @@ def unseen(chat: Chat, model: Model) -> TokenloomError:
     """The refusal of a chat's first image by a model that takes none."""
     field, _ = next(images_of(chat))
     problem = f"is an image, and the model {quoted(model.names[0])} takes only text"
+    problem += model.why_no_images and f": {model.why_no_images}"
     return invalid(field, problem, Reason.UNSUPPORTED_PARAMETER)
 
 

@@ -1286,7 +1286,7 @@ class Accepted(_message.Message):
     model_fingerprint: _builtins.str
     """See Model."""
     numerics_id: _builtins.str
-    """See Model."""
+    """See Model. For a chat with images, a "+" and a like digest for the vision tower follow."""
     worker_id: _builtins.str
     worker_address: _builtins.str
     """Where the worker was reached. Empty when the caller dialled the worker itself."""

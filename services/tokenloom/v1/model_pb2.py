@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tokenloom.v1 import generate_pb2 as tokenloom_dot_v1_dot_generate__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/model.proto\x12\x0ctokenloom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenloom/v1/generate.proto\"\xe7\x02\n\x05Model\x12\r\n\x05names\x18\x01 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x06 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x07 \x01(\t\x12.\n\x0c\x63\x61pabilities\x18\x08 \x03(\x0e\x32\x18.tokenloom.v1.Capability\x12*\n\x08\x64\x65\x66\x61ults\x18\t \x01(\x0b\x32\x18.tokenloom.v1.Parameters\x12\x15\n\rend_token_ids\x18\n \x03(\x05\x12-\n\tload_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14\x65mbedding_dimensions\x18\x0c \x01(\r\x12\x0e\n\x06parent\x18\r \x01(\t\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.tokenloom.v1.Model\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"6\n\x10\x44\x65scribeResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.Model\"\x8e\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.ChatH\x00\x12\x12\n\nwith_spans\x18\x04 \x01(\x08\x12\x19\n\x11no_special_tokens\x18\x05 \x01(\x08\x42\x07\n\x05input\"V\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.tokenloom.v1.Span\"\"\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*\xbf\x03\n\nCapability\x12\x1a\n\x16\x43\x41PABILITY_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43\x41PABILITY_COMPLETION\x10\x01\x12\x13\n\x0f\x43\x41PABILITY_CHAT\x10\x02\x12\x17\n\x13\x43\x41PABILITY_TOKENIZE\x10\x03\x12\x1e\n\x1a\x43\x41PABILITY_BATCH_INVARIANT\x10\x04\x12\x15\n\x11\x43\x41PABILITY_RESUME\x10\x05\x12\x15\n\x11\x43\x41PABILITY_UPDATE\x10\x06\x12\x14\n\x10\x43\x41PABILITY_EMBED\x10\x07\x12\x1c\n\x18\x43\x41PABILITY_OUTPUT_FORMAT\x10\x08\x12\x14\n\x10\x43\x41PABILITY_TOOLS\x10\t\x12\x17\n\x13\x43\x41PABILITY_LOGPROBS\x10\n\x12\x1e\n\x1a\x43\x41PABILITY_PROMPT_LOGPROBS\x10\x0b\x12\x18\n\x14\x43\x41PABILITY_REASONING\x10\x0c\x12\x1a\n\x16\x43\x41PABILITY_RESUME_TEXT\x10\r\x12\x15\n\x11\x43\x41PABILITY_IMAGES\x10\x0e\x12\x15\n\x11\x43\x41PABILITY_RERANK\x10\x0f\x12\x17\n\x13\x43\x41PABILITY_CLASSIFY\x10\x10\x32\xc6\x02\n\x0cModelService\x12O\n\nListModels\x12\x1f.tokenloom.v1.ListModelsRequest\x1a .tokenloom.v1.ListModelsResponse\x12I\n\x08\x44\x65scribe\x12\x1d.tokenloom.v1.DescribeRequest\x1a\x1e.tokenloom.v1.DescribeResponse\x12I\n\x08Tokenize\x12\x1d.tokenloom.v1.TokenizeRequest\x1a\x1e.tokenloom.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenloom.v1.DetokenizeRequest\x1a .tokenloom.v1.DetokenizeResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/model.proto\x12\x0ctokenloom.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenloom/v1/generate.proto\"\xfe\x02\n\x05Model\x12\r\n\x05names\x18\x01 \x03(\t\x12\x16\n\x0e\x63ontext_length\x18\x02 \x01(\r\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x19\n\x11model_fingerprint\x18\x06 \x01(\t\x12\x13\n\x0bnumerics_id\x18\x07 \x01(\t\x12.\n\x0c\x63\x61pabilities\x18\x08 \x03(\x0e\x32\x18.tokenloom.v1.Capability\x12*\n\x08\x64\x65\x66\x61ults\x18\t \x01(\x0b\x32\x18.tokenloom.v1.Parameters\x12\x15\n\rend_token_ids\x18\n \x03(\x05\x12-\n\tload_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1c\n\x14\x65mbedding_dimensions\x18\x0c \x01(\r\x12\x0e\n\x06parent\x18\r \x01(\t\x12\x15\n\rwhy_no_images\x18\x0e \x01(\t\"\x13\n\x11ListModelsRequest\"9\n\x12ListModelsResponse\x12#\n\x06models\x18\x01 \x03(\x0b\x32\x13.tokenloom.v1.Model\" \n\x0f\x44\x65scribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"6\n\x10\x44\x65scribeResponse\x12\"\n\x05model\x18\x01 \x01(\x0b\x32\x13.tokenloom.v1.Model\"\x8e\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\"\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x12.tokenloom.v1.ChatH\x00\x12\x12\n\nwith_spans\x18\x04 \x01(\x08\x12\x19\n\x11no_special_tokens\x18\x05 \x01(\x08\x42\x07\n\x05input\"V\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12!\n\x05spans\x18\x03 \x03(\x0b\x32\x12.tokenloom.v1.Span\"\"\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03\x65nd\x18\x02 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*\xbf\x03\n\nCapability\x12\x1a\n\x16\x43\x41PABILITY_UNSPECIFIED\x10\x00\x12\x19\n\x15\x43\x41PABILITY_COMPLETION\x10\x01\x12\x13\n\x0f\x43\x41PABILITY_CHAT\x10\x02\x12\x17\n\x13\x43\x41PABILITY_TOKENIZE\x10\x03\x12\x1e\n\x1a\x43\x41PABILITY_BATCH_INVARIANT\x10\x04\x12\x15\n\x11\x43\x41PABILITY_RESUME\x10\x05\x12\x15\n\x11\x43\x41PABILITY_UPDATE\x10\x06\x12\x14\n\x10\x43\x41PABILITY_EMBED\x10\x07\x12\x1c\n\x18\x43\x41PABILITY_OUTPUT_FORMAT\x10\x08\x12\x14\n\x10\x43\x41PABILITY_TOOLS\x10\t\x12\x17\n\x13\x43\x41PABILITY_LOGPROBS\x10\n\x12\x1e\n\x1a\x43\x41PABILITY_PROMPT_LOGPROBS\x10\x0b\x12\x18\n\x14\x43\x41PABILITY_REASONING\x10\x0c\x12\x1a\n\x16\x43\x41PABILITY_RESUME_TEXT\x10\r\x12\x15\n\x11\x43\x41PABILITY_IMAGES\x10\x0e\x12\x15\n\x11\x43\x41PABILITY_RERANK\x10\x0f\x12\x17\n\x13\x43\x41PABILITY_CLASSIFY\x10\x10\x32\xc6\x02\n\x0cModelService\x12O\n\nListModels\x12\x1f.tokenloom.v1.ListModelsRequest\x1a .tokenloom.v1.ListModelsResponse\x12I\n\x08\x44\x65scribe\x12\x1d.tokenloom.v1.DescribeRequest\x1a\x1e.tokenloom.v1.DescribeResponse\x12I\n\x08Tokenize\x12\x1d.tokenloom.v1.TokenizeRequest\x1a\x1e.tokenloom.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenloom.v1.DetokenizeRequest\x1a .tokenloom.v1.DetokenizeResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,28 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.model_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030tokenloom/v1;tokenloomv1'
-  _globals['_CAPABILITY']._serialized_start=997
-  _globals['_CAPABILITY']._serialized_end=1444
+  _globals['_CAPABILITY']._serialized_start=1020
+  _globals['_CAPABILITY']._serialized_end=1467
   _globals['_MODEL']._serialized_start=105
-  _globals['_MODEL']._serialized_end=464
-  _globals['_LISTMODELSREQUEST']._serialized_start=466
-  _globals['_LISTMODELSREQUEST']._serialized_end=485
-  _globals['_LISTMODELSRESPONSE']._serialized_start=487
-  _globals['_LISTMODELSRESPONSE']._serialized_end=544
-  _globals['_DESCRIBEREQUEST']._serialized_start=546
-  _globals['_DESCRIBEREQUEST']._serialized_end=578
-  _globals['_DESCRIBERESPONSE']._serialized_start=580
-  _globals['_DESCRIBERESPONSE']._serialized_end=634
-  _globals['_TOKENIZEREQUEST']._serialized_start=637
-  _globals['_TOKENIZEREQUEST']._serialized_end=779
-  _globals['_TOKENIZERESPONSE']._serialized_start=781
-  _globals['_TOKENIZERESPONSE']._serialized_end=867
-  _globals['_SPAN']._serialized_start=869
-  _globals['_SPAN']._serialized_end=903
-  _globals['_DETOKENIZEREQUEST']._serialized_start=905
-  _globals['_DETOKENIZEREQUEST']._serialized_end=958
-  _globals['_DETOKENIZERESPONSE']._serialized_start=960
-  _globals['_DETOKENIZERESPONSE']._serialized_end=994
-  _globals['_MODELSERVICE']._serialized_start=1447
-  _globals['_MODELSERVICE']._serialized_end=1773
+  _globals['_MODEL']._serialized_end=487
+  _globals['_LISTMODELSREQUEST']._serialized_start=489
+  _globals['_LISTMODELSREQUEST']._serialized_end=508
+  _globals['_LISTMODELSRESPONSE']._serialized_start=510
+  _globals['_LISTMODELSRESPONSE']._serialized_end=567
+  _globals['_DESCRIBEREQUEST']._serialized_start=569
+  _globals['_DESCRIBEREQUEST']._serialized_end=601
+  _globals['_DESCRIBERESPONSE']._serialized_start=603
+  _globals['_DESCRIBERESPONSE']._serialized_end=657
+  _globals['_TOKENIZEREQUEST']._serialized_start=660
+  _globals['_TOKENIZEREQUEST']._serialized_end=802
+  _globals['_TOKENIZERESPONSE']._serialized_start=804
+  _globals['_TOKENIZERESPONSE']._serialized_end=890
+  _globals['_SPAN']._serialized_start=892
+  _globals['_SPAN']._serialized_end=926
+  _globals['_DETOKENIZEREQUEST']._serialized_start=928
+  _globals['_DETOKENIZEREQUEST']._serialized_end=981
+  _globals['_DETOKENIZERESPONSE']._serialized_start=983
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1017
+  _globals['_MODELSERVICE']._serialized_start=1470
+  _globals['_MODELSERVICE']._serialized_end=1796
 # @@protoc_insertion_point(module_scope)

@@ -118,6 +118,7 @@ class Model(_message.Message):
     LOAD_TIME_FIELD_NUMBER: _builtins.int
     EMBEDDING_DIMENSIONS_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
+    WHY_NO_IMAGES_FIELD_NUMBER: _builtins.int
     context_length: _builtins.int
     """The most tokens that a prompt and its answer may have together. 0 if an upstream server
     does not tell, and likewise for vocab_size and embedding_dimensions.
@@ -136,6 +137,8 @@ class Model(_message.Message):
     """The length of its embeddings."""
     parent: _builtins.str
     """For an adapter that runs beside its base, the base's main name."""
+    why_no_images: _builtins.str
+    """Why a checkpoint that was made for images is served without CAPABILITY_IMAGES."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every name that it answers to, the main one first."""
@@ -168,10 +171,11 @@ class Model(_message.Message):
         load_time: _timestamp_pb2.Timestamp | None = ...,
         embedding_dimensions: _builtins.int = ...,
         parent: _builtins.str = ...,
+        why_no_images: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "load_time", b"load_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "defaults", b"defaults", "dtype", b"dtype", "embedding_dimensions", b"embedding_dimensions", "end_token_ids", b"end_token_ids", "load_time", b"load_time", "model_fingerprint", b"model_fingerprint", "names", b"names", "numerics_id", b"numerics_id", "parent", b"parent", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "defaults", b"defaults", "dtype", b"dtype", "embedding_dimensions", b"embedding_dimensions", "end_token_ids", b"end_token_ids", "load_time", b"load_time", "model_fingerprint", b"model_fingerprint", "names", b"names", "numerics_id", b"numerics_id", "parent", b"parent", "vocab_size", b"vocab_size", "why_no_images", b"why_no_images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

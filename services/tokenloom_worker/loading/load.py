@@ -76,6 +76,7 @@ def serve_checkpoint(
     checkpoint.model, on_gpu = None, checkpoint.placement.on_gpu
     _warn_of_idle_options(checkpoint, backend, settings)
     info.capabilities.extend([*backend.capabilities, *_text_capabilities(checkpoint)])
+    info.why_no_images = backend.why_no_images
     info.numerics_id = short_digest(f"{backend.numerics} {loaded_dtype}")
     size, info.context_length = _allocate_cache(
         backend, info.context_length, checkpoint.placement, settings

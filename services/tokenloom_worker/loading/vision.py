@@ -71,13 +71,14 @@ def _load(checkpoint: Checkpoint, most_images: int | None) -> Vision:
     with ThreadPoolExecutor(1) as thread:  # this one must keep torch's threads
         numerics = thread.submit(tower.numerics).result()
     return_freed_memory()
+    pad_id = getattr(text_config, "pad_token_id", None) or 0  # Gemma 4's layers look it up too
     return Vision(
         processor=processor,
         tower=tower,
         use=use,
         numerics_id=short_digest(numerics + processor.settings),
         token_id=config.image_token_id,
-        filler_id=getattr(text_config, "pad_token_id", None) or 0,
+        filler_id=pad_id if 0 <= pad_id < text_config.vocab_size else 0,
         width=text_config.hidden_size,
         most_images=most_images,
         longest_run=processor.usual_tokens if use.both_ways_layers else 0,

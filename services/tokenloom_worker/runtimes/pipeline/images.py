@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tokenloom import TokenloomError
+from tokenloom.internal.images import count_images, images_of
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
-from tokenloom.v1.generate_pb2 import Chat
+from tokenloom.v1.generate_pb2 import Chat, Image
 from tokenloom_worker.checkpoint.faults import one_line
 from tokenloom_worker.images import decoding
 from tokenloom_worker.prompt_images import PlacedImage, PromptImages
@@ -32,7 +33,7 @@ _IMAGE_BYTES = 2**19  # processing an image takes about as long as tokenizing th
 class ImageFile(NamedTuple):
     """A request's image. It copies no bytes."""
 
-    message: Any  # the Image
+    image: Image
     field: str
 
 
@@ -52,13 +53,9 @@ class Shown(NamedTuple):
     outlines: list[_Outline]
 
 
-def has_images(chat: Chat) -> bool:
-    return any(message.images for message in chat.messages)
-
-
 def work_bytes(chat: Chat) -> int:
     """What its images add to a Ticket. A small file can hold many pixels."""
-    return _IMAGE_BYTES * sum(len(message.images) for message in chat.messages)
+    return _IMAGE_BYTES * count_images(chat)
 
 
 class ImageReader:
@@ -73,11 +70,7 @@ class ImageReader:
 
     def encode(self, chat: Chat, salt: str = "", room: int = MAX_TOKENS) -> tuple[list[int], Shown]:
         """Raises TooManyTokensError as soon as the tokens are known to exceed `room`."""
-        files = [
-            ImageFile(image, f"messages[{turn}].images[{index}]")
-            for turn, message in enumerate(chat.messages)
-            for index, image in enumerate(message.images)
-        ]
+        files = [ImageFile(image, field) for field, image in images_of(chat)]
         if (most := self.vision.most_images) and len(files) > most:
             problem = f"have {len(files)} images, and this model takes {most} (--max-images)"
             raise invalid("messages", problem)
@@ -116,7 +109,7 @@ class ImageReader:
         return placed
 
     def process(self, file: ImageFile) -> "Processed":
-        image = decoding.decode(file.message.data, file.field)
+        image = decoding.decode(file.image.data, file.field)
         try:
             return self.vision.processor.process(image)
         except MemoryError:
@@ -125,7 +118,7 @@ class ImageReader:
             raise _refused(file, one_line(error)) from error
 
     def _digest(self, file: ImageFile, salt: str) -> bytes:
-        content = hashlib.sha256(file.message.data).digest()
+        content = hashlib.sha256(file.image.data).digest()
         return hashlib.sha256(content + f"{self.vision.numerics_id} {salt}".encode()).digest()
 
     def _outline(self, digest: bytes, file: ImageFile) -> _Outline:

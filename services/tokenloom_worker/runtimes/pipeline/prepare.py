@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 from tokenloom import TokenloomError
+from tokenloom.internal.images import count_images
 from tokenloom.internal.parameters import SCALAR_TYPES, value_of
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid, quoted
@@ -18,7 +19,7 @@ from tokenloom_worker.engine.sequence import Guide, GuideError, SamplingParams, 
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host import parameters
 from tokenloom_worker.runtimes.pipeline.answer import grammar_field
-from tokenloom_worker.runtimes.pipeline.images import ImageFile, Shown, has_images
+from tokenloom_worker.runtimes.pipeline.images import ImageFile, Shown
 from tokenloom_worker.runtimes.pipeline.schemas import shape_leniently
 from tokenloom_worker.runtimes.pipeline.served import adapter_id
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
@@ -145,7 +146,7 @@ def _encode_with_images(
     spec: pb.GenerationSpec, model: TextModel, room: int
 ) -> tuple[list[int], Shown | None]:
     """Gives nothing for a request without images."""
-    if not (model.images and has_images(spec.chat)):
+    if not (model.images and count_images(spec.chat)):
         return [], None
     if spec.logprobs.prompt:
         raise invalid("prompt_logprobs", "are not defined for images", Reason.UNSUPPORTED_PARAMETER)

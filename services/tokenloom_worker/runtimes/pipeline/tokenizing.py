@@ -4,13 +4,14 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
+from tokenloom.internal.images import count_images
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom_worker.host.admission import CallLimit
 from tokenloom_worker.host.parameters import check_known_fields, check_token_ids
 from tokenloom_worker.host.threads import TextPool, Ticket, current_owner
-from tokenloom_worker.runtimes.pipeline.images import ImageReader, has_images, work_bytes
+from tokenloom_worker.runtimes.pipeline.images import ImageReader, work_bytes
 from tokenloom_worker.runtimes.pipeline.served import ServedModel, embeddings_only
 from tokenloom_worker.text.tokenizer import MAX_TOKENS, TooManyTokensError
 from tokenloom_worker.text.windows import UnsplittableError, decode_in_windows
@@ -62,7 +63,7 @@ class Tokenizing:
     def _encode(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         tokenizer, most = self._model.tokenizer, _MAX_SPANS if request.with_spans else MAX_TOKENS
         try:
-            if self._images and has_images(request.chat):
+            if self._images and count_images(request.chat):
                 ids, _ = self._images.encode(request.chat, room=most)
             else:
                 ids = encode_input(self._model, request, most)

@@ -7,6 +7,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 
+from tokenloom.internal.images import parts_of
 from tokenloom.v1.generate_pb2 import Chat
 from tokenloom_worker.text.chat.templates import Template, Turn, try_render
 
@@ -39,11 +40,8 @@ class ImageMarks:
     def place(self, chat: Chat, turns: list[Turn]) -> None:
         """`turns` has one for each message."""
         for message, turn in zip(chat.messages, turns, strict=True):
-            text, pieces, done = message.content.encode(), [], 0
-            for image in message.images:
-                pieces += text[done : image.offset].decode(), f"{self._mark}{self._count}x"
-                done, self._count = image.offset, self._count + 1
-            turn["content"] = "".join([*pieces, text[done:].decode()])
+            parts = parts_of(message)
+            turn["content"] = "".join(p if isinstance(p, str) else self._new_mark() for p in parts)
 
     def render(self, turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
         """Raises if the template leaves an image out, in whatever form it is given."""
@@ -58,6 +56,10 @@ class ImageMarks:
             if len(pieces) == self._count + 1:
                 return self._expanded(pieces)
         return self._expanded(render(plain).split(self._syntax.token))
+
+    def _new_mark(self) -> str:
+        self._count += 1
+        return f"{self._mark}{self._count - 1}x"
 
     def _forms(self, turns: list[Turn]) -> Iterator[list[Turn]]:
         for roles_with_parts in (("user", "tool"), ("user",), ()):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import OrderedDict
 from contextlib import closing
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Features:
         return features
 
     def _encode(self, file: ImageFile, rows: int, abandoned: threading.Event) -> Floats:
-        vision = self._reader.vision
+        vision, started = self._reader.vision, time.monotonic()
         try:
             inputs = self._reader.process(file).inputs
             with closing(Pacer(self._turns, abandoned)) as pacer:
@@ -97,4 +98,5 @@ class Features:
             log.exception("the vision tower failed")
             message = f"the model's vision tower failed on {file.field}: {one_line(error)}"
             raise Reason.MODEL_FAILED.error(message) from error
+        log.info("encoded an image of %d tokens in %.1f s", rows, time.monotonic() - started)
         return features
