@@ -148,7 +148,8 @@ FAMILIES = {
             "max_soft_tokens": 70,
         },
         "processor": {"image_seq_length": 70},
-        "tokens": _GEMMA_TOKENS,
+        "tokens": _GEMMA_TOKENS
+        | {f"{name}_token": f"<{name}>" for name in ("audio", "boa", "eoa")},
     },
 }
 

@@ -1,11 +1,13 @@
 """Loads what a checkpoint needs to take images. Where that fails, it still serves text."""
 
 import logging
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import transformers
+from PIL import Image
 
 from tokenloom_service.findings import Fault, Finding
 from tokenloom_worker.checkpoint.config import Kind
@@ -25,6 +27,7 @@ from tokenloom_worker.resources import GIB, return_freed_memory
 log = logging.getLogger(__name__)
 
 CHECK = "images"
+_TRIAL_SIZE = (256, 32)  # a strip, of which processors make few tiles
 
 
 def load_vision(checkpoint: Checkpoint, most_images: int | None) -> tuple[Vision | None, str]:
@@ -35,14 +38,16 @@ def load_vision(checkpoint: Checkpoint, most_images: int | None) -> tuple[Vision
     if most_images == 0:
         return None, "--max-images is 0"
     try:
-        return _load(checkpoint, most_images), ""
+        with warnings.catch_warnings():  # the model is built with no text layers
+            warnings.filterwarnings("ignore", "Initializing zero-element tensors")
+            return _load(checkpoint, most_images), ""
     except UnsupportedError as lack:
         return None, str(lack)
     except Fault as fault:
         return None, fault.finding.message
     except Exception as error:  # transformers' code can raise anything, and text must go on
         log.debug("could not load the vision half", exc_info=True)
-        return None, f"its processor or tower did not load: {one_line(error)}"
+        return None, f"its processor or tower does not work: {one_line(error)}"
 
 
 def finding_on(vision: Vision | None, why_no_images: str) -> Finding | None:
@@ -62,6 +67,8 @@ def _load(checkpoint: Checkpoint, most_images: int | None) -> Vision:
     if not any((folder / name).exists() for name in SETTINGS_FILES):
         raise UnsupportedError(f"it has no {SETTINGS_FILES[0]}")
     processor = Processor(folder, config, checkpoint.text.pretrained)
+    if config.image_token_id not in processor.process(Image.new("RGB", _TRIAL_SIZE)).token_ids:
+        raise UnsupportedError("its processor does not write the image_token_id of its config")
     # A CPU computes in float32, as the tuned decoder does.
     dtype = checkpoint.model.dtype if placement.on_gpu else torch.float32
     _check_outline(checkpoint, dtype)

@@ -29,18 +29,22 @@ def turn(*parts, role="user", **fields):
 
 @pytest.fixture(scope="module")
 def seeing(tmp_path_factory):
-    """Two replicas with different numbers of threads. Only the last test uses the second."""
+    """Two replicas with different numbers of threads. `client` knows only of the first."""
     folder = tmp_path_factory.mktemp("seeing")
     save_vision_checkpoint(folder, "qwen3_vl")
     with Cluster() as cluster:
         options = folder, "--max-images", 3, "--threads"
-        workers = [cluster.worker(*options, threads, command=WORKER) for threads in (1, 2)]
-        for worker in workers:
-            worker.logged("registered with")
+        own, shared = cluster.registry().address, cluster.registry().address
+        workers = [
+            cluster.worker(*options, 1, command=WORKER),
+            cluster.worker(*options, 2, "--registry", shared, command=WORKER),
+        ]
+        for worker, registry in zip(workers, (own, shared), strict=True):
+            worker.logged(f"registered with {registry}")
         yield SimpleNamespace(
             cluster=cluster,
             workers=workers,
-            client=cluster.client(workers[0].address),
+            client=cluster.client(own),
             encodings=lambda: workers[0].log.count("encoded an image"),
         )
 

@@ -25,17 +25,18 @@ class Crew:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self._enlisting = threading.Lock()
         self._pool = ThreadPoolExecutor(threads, "tower", self.enlist)
 
     def enlist(self) -> None:
         """Makes the calling thread such a thread, for good."""
-        if torch.get_num_threads() > 1:
-            torch.set_num_threads(1)
-            # That also set the number with which any new thread begins.
-            (
-                resetting := threading.Thread(target=torch.set_num_threads, args=[self.threads])
-            ).start()
-            resetting.join()
+        with self._enlisting:
+            if (usual := torch.get_num_threads()) > 1:
+                torch.set_num_threads(1)
+                # That also set the number with which any new thread begins.
+                resetting = threading.Thread(target=torch.set_num_threads, args=[usual])
+                resetting.start()
+                resetting.join()
 
     def run(self, pieces: Sequence[Callable[[], object]]) -> None:
         first, *others = pieces

@@ -12,8 +12,8 @@ from tokenloom_worker.models.spec import UnsupportedError
 _KNOWN_INPUTS = frozenset(
     """
     attention_mask cache cache_position deepstack_visual_embeds input_ids inputs_embeds kwargs
-    output_attentions output_hidden_states past_key_values per_layer_inputs position_ids
-    return_dict use_cache visual_pos_masks
+    logits_to_keep output_attentions output_hidden_states past_key_values per_layer_inputs
+    position_ids return_dict use_cache visual_pos_masks
     """.split()  # noqa: SIM905
 )
 
