@@ -229,7 +229,7 @@ def greedy_in_transformers(model, inputs, tokens):
     return output.sequences[0, -tokens:].tolist(), logprobs
 
 
-def answers(model, chats, tokens=12, **limits):
+def answers(model, chats, tokens=12, adapter=None, **limits):
     """For each user's turn, run together: its prompt, and its tokens with their logprobs."""
     text, events = TextModel(model), SimpleQueue()
     spec = {
@@ -242,6 +242,7 @@ def answers(model, chats, tokens=12, **limits):
     engine = Engine(runner_for(model), scheduler_for(model), events.put, events.put)
     drawn = {sequence: [] for sequence in prepared}
     for sequence in prepared:
+        sequence.adapter = adapter
         engine.add(sequence)
 
     def supply(sequence, images):

@@ -12,6 +12,7 @@ from PIL import Image
 from tokenloom_service.findings import Fault, Finding
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.checkpoint.faults import one_line
+from tokenloom_worker.checkpoint.lora.files import changes_the_tower
 from tokenloom_worker.checkpoint.quant import quantised
 from tokenloom_worker.checkpoint.tensors import FileTensors
 from tokenloom_worker.loading import sizing
@@ -98,6 +99,9 @@ def _check_backend(checkpoint: Checkpoint) -> None:
         raise UnsupportedError("the checkpoint's own code is used only for text")
     if type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise UnsupportedError(f"transformers has no image-to-text class for {config.model_type}")
+    if any(changes_the_tower(files.tensors) for files in checkpoint.stored.files[1:]):
+        remedy = "Merge it with peft's merge_and_unload"
+        raise UnsupportedError(f"its adapter changes the vision tower. {remedy}")
     if checkpoint.why_not_tuned:
         return
     if placement.ranks > 1:
@@ -122,10 +126,3 @@ def _check_outline(checkpoint: Checkpoint, dtype: torch.dtype) -> None:
     pending = 0 if checkpoint.why_not_tuned else checkpoint.model.packed_bytes()
     if not sizing.fits_in_memory(size + pending):
         raise UnsupportedError(f"there is no room for its tower, of {size / GIB:.3g} GiB")
-    parts = outline.base_model.named_children()
-    own = {name for name, part in parts if part is not outline.get_decoder()}
-    for files in checkpoint.stored.files[1:]:
-        if changed := [name for name in files.tensors if own.intersection(name.split("."))]:
-            raise UnsupportedError(
-                f"its adapter changes {changed[0]}. Merge it first, with peft's merge_and_unload"
-            )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.adapters import listed, loaded, trained_lora
 from harness.checkpoints import served
 from harness.vision import (
     FAMILIES,
@@ -11,6 +12,7 @@ from harness.vision import (
     picture,
     save_vision_checkpoint,
 )
+from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES
 
 TWO_IMAGES = ("Is ", picture(1), " like ", picture(2, 24, 48), "?")
 QUICK = ("qwen3_vl", "gemma3")
@@ -50,3 +52,21 @@ def test_greedy_answers_equal_transformers(tmp_path, family, engine):
     assert answers(blind, chats[1:2]) == others[:1]
     for name in ("model_fingerprint", "numerics_id"):
         assert getattr(blind.info, name) == getattr(model.info, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["tuned", "transformers"])
+def test_an_adapter_sees_images_unless_it_changes_the_tower(tmp_path, engine):
+    reference = save_vision_checkpoint(tmp_path / "base", "idefics3")
+    peft = trained_lora(tmp_path / "text", reference, target_modules=r".*text_model.*\.v_proj")
+    trained_lora(tmp_path / "both", reference, target_modules=["v_proj"])
+    adapters = listed(text=tmp_path / "text", both=tmp_path / "both")
+    model = served(tmp_path / "base", engine=engine, adapters=adapters)
+
+    inputs = inputs_in_transformers(model.backend.vision.processor._processor, TWO_IMAGES)
+    [(_, tokens)] = answers(model, [TWO_IMAGES], adapter=loaded(model)["text"])
+    _, logprobs = greedy_in_transformers(peft, inputs, 12)
+    assert [logprob for _, logprob in tokens] == pytest.approx(logprobs, abs=1e-3)
+    text, both = (adapter.info for adapter in model.adapters)
+    assert CAPABILITY_IMAGES in text.capabilities and CAPABILITY_IMAGES not in both.capabilities
+    assert "changes the vision tower" in both.why_no_images

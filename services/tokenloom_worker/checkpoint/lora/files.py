@@ -4,6 +4,7 @@ import json
 import math
 import mmap
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,9 +16,9 @@ WEIGHTS = "adapter_model.safetensors"
 VALUE_BYTES = {"F32": 4, "BF16": 2, "F16": 2}
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_WRAPPERS = re.compile(r"^((model|language_model)\.)*")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
 # No token of text passes through these parts of a model that also sees or hears.
-_NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|\w*(vision|audio)\w*|multi_modal_projector)\.")
+_NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|\w*(vision|audio)\w*|multi_modal_projector|connector)\.")
 _TABLE = re.compile(r"(^|\.)(lm_head|embed_out|output|output_layer)$")
 _ROUTED = re.compile(r"\.(experts|router)(\.|$)|\.(mlp|block_sparse_moe)\.gate$")
 _MOST_HEADER_BYTES = 100_000_000  # as in the safetensors library
@@ -62,6 +63,10 @@ def bare_name(module: str) -> str:
 
 def may_be_adapted(module: str) -> bool:
     return not any(kind.search(module) for kind in (_NOT_FOR_TEXT, _TABLE, _ROUTED))
+
+
+def changes_the_tower(tensors: Iterable[str]) -> bool:
+    return any(_NOT_FOR_TEXT.search(name) and "audio" not in name for name in tensors)
 
 
 def read_config(folder: Path) -> LoraConfig:

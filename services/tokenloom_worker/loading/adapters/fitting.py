@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tokenloom.v1.model_pb2 import Model
+from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, Model
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.faults import blaming
 from tokenloom_worker.checkpoint.lora.files import Shapes
@@ -27,6 +27,9 @@ def describe(adapter: StoredAdapter, base: Model) -> ServedAdapter:
     info.CopyFrom(base)
     info.names[:], info.parent = adapter.names, base.names[0]
     info.model_fingerprint = short_digest(f"{base.model_fingerprint} lora {adapter.digest}")
+    if adapter.changes_the_tower and CAPABILITY_IMAGES in info.capabilities:
+        info.capabilities.remove(CAPABILITY_IMAGES)
+        info.why_no_images = "it changes the vision tower. Merge it with peft's merge_and_unload"
     return ServedAdapter(info, adapter.size, adapter.read)
 
 

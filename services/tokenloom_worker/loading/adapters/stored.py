@@ -42,6 +42,7 @@ class StoredAdapter:
     shapes: files.Shapes
     prefix: str  # with which it begins a module's bare name
     rank: int  # the highest
+    changes_the_tower: bool  # only its pairs for text are ever applied
     copy: tuple[BinaryIO, int] | None  # a file, and where the copy starts in it
 
     def read(self) -> dict[str, Pair]:
@@ -97,6 +98,7 @@ class Intake:
             shapes=self._shapes.setdefault(repr(shapes), shapes),
             prefix=first.module.removesuffix(module),
             rank=max(pair.a.shape[0] for pair in stored.values()),
+            changes_the_tower=files.changes_the_tower(tensors),
             copy=self._keep(data, names[0]),
         )
 
