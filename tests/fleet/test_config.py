@@ -226,6 +226,13 @@ def test_a_vllm_command_line(invoke, capsys):
     assert list(invoke(line="--api-key k org/m").models) == ["org/m"]  # as TGI's
 
 
+@pytest.mark.parametrize(
+    "limit", ['{"image": 2, "video": 0}', '{"image": {"count": 2}}', "image=2"]
+)
+def test_vllms_limit_on_images(invoke, limit):
+    assert invoke(line=f"org/m --limit-mm-per-prompt '{limit}'").values["max_images"] == 2
+
+
 @pytest.mark.parametrize("flags", ["--pipeline-parallel-size 2", "--lora-modules a", "--seed 3"])
 def test_what_cannot_be_honoured_of_vllm_is_refused_by_name(invoke, flags):
     with pytest.raises(ServiceError, match=flags.split()[0]):

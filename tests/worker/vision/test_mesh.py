@@ -113,16 +113,19 @@ def test_refusals_come_before_any_encoding(seeing, parts, options, reason, cause
     assert (refusal.value.reason, seeing.encodings()) == (reason, before)
 
 
-def test_a_stream_with_images_fails_over_with_the_same_tokens(seeing):
+def test_a_stream_with_images_fails_over_and_resumes_with_the_same_tokens(seeing):
     client = seeing.cluster.client()
     eventually(lambda: len(client.workers()) == 2)
     chat = [turn("Is ", picture(20), " like ", picture(21, 40, 64), "?")]
     options = {"seed": 1, "temperature": 1, "max_tokens": 380, "ignore_eos": True, "logprobs": 0}
     whole = seeing.client.chat(chat, **options).result()
 
-    generation = client.chat(chat, **options)
+    generation = client.chat(chat, resumable=True, **options)
     list(islice(generation, 5))
+    last_event_id = generation.last_event_id
     next(w for w in seeing.workers if w.address == generation.accepted.worker_address).kill()
     moved = generation.result()
     assert generation.moves and not moved.inexact
     assert (moved.token_ids, moved.logprobs) == (whole.token_ids, whole.logprobs)
+    rest = client.chat(chat, last_event_id=last_event_id, **options)
+    assert [id_ for delta in rest for id_ in delta.token_ids] == whole.token_ids[5:]

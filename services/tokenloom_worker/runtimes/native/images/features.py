@@ -19,6 +19,7 @@ from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.engine.thread import ModelThread
 from tokenloom_worker.host.threads import FairPool, Ticket
 from tokenloom_worker.prompt_images import PlacedImage
+from tokenloom_worker.resources import return_freed_memory
 from tokenloom_worker.runtimes.native.images.turns import AbandonedError, Pacer, Turns
 from tokenloom_worker.runtimes.pipeline.images import ImageFile, ImageReader
 
@@ -98,5 +99,7 @@ class Features:
             log.exception("the vision tower failed")
             message = f"the model's vision tower failed on {file.field}: {one_line(error)}"
             raise Reason.MODEL_FAILED.error(message) from error
+        finally:
+            return_freed_memory()
         log.info("encoded an image of %d tokens in %.1f s", rows, time.monotonic() - started)
         return features
