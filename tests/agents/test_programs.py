@@ -8,15 +8,17 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 
-from harness.cluster import ROOT, Cluster, eventually, free_port
+from harness.cluster import ROOT, TOKENLOOM, Cluster, eventually, free_port
 from harness.stub_worker import script
 from harness.tools import call
+from tests.support.pictures import RED
 from tests.support.programs import require
+from tests.support.scripted_upstream import DONE, ScriptedUpstream, chunk, saying
 
 pytestmark = pytest.mark.slow
 
@@ -48,15 +50,22 @@ features.plugins = false
 
 
 @pytest.fixture(scope="module")
-def gateway(tmp_path_factory):
+def seeing_engine():
+    with closing(ScriptedUpstream()) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory, seeing_engine):
     require(PYTHON)
     with Cluster() as cluster:
         names = f"{MODEL},{KNOWN_TO_CODEX}"
         cluster.worker("--name", names, "--max-model-len", CONTEXT, "--blocks", 20_000)
         cluster.worker("--model", "short", "--max-model-len", 128)
+        cluster.worker("--upstream", seeing_engine.url, command=[*TOKENLOOM, "worker", "sees"])
         store = cluster.store(tmp_path_factory.mktemp("store"))
         gateway = cluster.gateway("--api-keys", KEY, "--store", store.address)
-        eventually(lambda: len(list(gateway.openai(KEY).models.list())) == 3, seconds=200)
+        eventually(lambda: len(list(gateway.openai(KEY).models.list())) == 4, seconds=200)
         yield gateway
 
 
@@ -141,6 +150,29 @@ def test_claude_code(run, gateway, tmp_path):
 
     assert (first["result"], second["result"]) == ("It costs 42", "You are welcome")
     assert second["usage"]["cache_read_input_tokens"] > 20 * second["usage"]["input_tokens"]
+
+
+@pytest.mark.parametrize("agent", ["codex", "claude"])
+def test_an_agent_looks_at_a_screenshot(agent, run, codex, gateway, seeing_engine, tmp_path):
+    (shot := tmp_path / "shot.png").write_bytes(RED)
+    tool, field = ("view_image", "path") if agent == "codex" else ("Read", "file_path")
+    function = {"name": tool, "arguments": json.dumps({field: str(shot)})}
+    look = [chunk(tool_calls=[{"index": 0, "id": "a", "function": function}], finish="tool_calls")]
+
+    def reply(body):
+        if all(turn["role"] != "tool" for turn in body["messages"]):
+            return [*look, DONE]
+        return saying("A picture" if "data:image/" in json.dumps(body["messages"]) else "Nothing")
+
+    seeing_engine.reply = reply
+    if agent == "codex":
+        answer, _ = codex("-m", "sees", "Look")
+    else:
+        launcher = PACKAGES / "@anthropic-ai/claude-code/cli-wrapper.cjs"
+        where = {"ANTHROPIC_BASE_URL": gateway.url, "ANTHROPIC_AUTH_TOKEN": KEY}
+        answer = run("node", launcher, "--print", "Look", ANTHROPIC_MODEL="sees", **where)
+
+    assert answer.strip() == "A picture"
 
 
 SDKS = {

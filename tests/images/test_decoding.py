@@ -55,7 +55,7 @@ def test_it_looks_as_a_viewer_shows_it(name):
 
     rewritten = Image.open(BytesIO(as_plain_file(data, "it")))
 
-    assert rewritten.format in ("PNG", "JPEG")
+    assert rewritten.format in ("PNG", "JPEG", "MPO")  # which is a JPEG with more after its end
     for image in (decode(data, "it"), rewritten.convert("RGB")):
         assert (image.mode, image.size) == ("RGB", check(data, "it"))
         assert image.getpixel((3, 3)) == pytest.approx(colour, abs=3)

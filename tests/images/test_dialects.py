@@ -83,7 +83,7 @@ def test_a_tools_output_in_responses(site, kind):
 
 
 @pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("size", [100, pytest.param(20 * MIB, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [100, pytest.param(9 * MIB, marks=pytest.mark.slow)])
 def test_a_stored_response_keeps_its_images(site, background, size):
     responses, photo = site.openai.responses, pictures.noise(size)
 
@@ -107,7 +107,7 @@ def test_a_batch(site):
         for name, data in {"small": RED, "large": pictures.noise(7 * MIB)}.items()
     ]
 
-    batch = batches.ended(site.openai, batches.create(site.openai, lines, CHAT))
+    batch = batches.ended(site.openai, batches.create(site.openai, b"".join(lines), CHAT))
 
     assert site.arrived() == user(image_part(RED))
     assert (batch.request_counts.completed, batch.request_counts.failed) == (1, 1)

@@ -10,8 +10,10 @@ import pytest
 from harness import vocabulary
 from harness.cluster import ROOT, STUB_WORKER, TOKENLOOM, eventually
 from harness.formats import FORMATS
+from harness.streams import RawStream
 from tests.release.caller import outcome
 from tests.release.trees import RELEASES, TreeCluster, export, require_commit
+from tests.support.pictures import RED, image_part, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -195,6 +197,17 @@ def test_an_older_worker_refuses_what_it_would_get_wrong_and_serves_the_rest(sha
     for path, body, newer in requests:
         assert post(path, body).status_code == 200
         assert post(path, body | newer).json()["error"]["code"] == "unsupported_parameter"
+    # A gRPC caller may reach the worker with no check of ours before it.
+    turns = [{"role": "user", "content": "Hi", "images": [{"data": RED}]}]
+    with RawStream(shared.client.workers()[0].address) as stream:
+        stream.start(1, {"chat": {"messages": turns}})
+        assert stream.next(1).failed.reason == "unsupported_parameter"
+    for path in ("/v1/chat/completions", "/v1/tokenize"):
+        error = post(path, {"messages": user(image_part(RED))}).json()["error"]
+        assert (error["code"], error["param"]) == (
+            "unsupported_parameter",
+            "messages[0].content[0]",
+        )
 
 
 @pytest.mark.parametrize("source", ["old", "new"])

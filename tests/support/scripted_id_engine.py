@@ -82,6 +82,9 @@ class ScriptedIdEngine:
         text = self.tokenizer.decode(body["tokens"], skip_special_tokens=skips)
         return {"text" if self.kind == "sglang" else "prompt": text}
 
+    def chat(self, body):
+        return [{"choices": [{"delta": {"content": "In text."}, "finish_reason": "stop"}]}]
+
     def problem_with(self, body):
         if not isinstance(body.get("prompt"), list):
             return "prompt is not valid"
@@ -166,8 +169,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.path not in ("/v1/completions", "/v1/chat/completions"):
             self._reply(404, {"detail": "Not Found"})
         elif body.get("messages"):
-            answer = {"delta": {"content": "In text."}, "finish_reason": "stop"}
-            self._stream([{"choices": [answer]}])
+            self._stream(engine.chat(body))
         elif problem := engine.problem_with(body):
             self._reply(400, {"error": {"message": problem, "code": 400}})
         elif engine.refusals:

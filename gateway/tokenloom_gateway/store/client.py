@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
@@ -23,6 +24,7 @@ Channel = grpc.aio.Channel
 
 PATIENCE_SECONDS = 10.0  # enough for a store to restart
 _SILENCE_SECONDS = 6
+_WRITTEN_BYTES_A_SECOND = 2 * 2**20  # at worst. A response with images may have 60 MiB
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 2
 _OPTIONS = (
@@ -86,14 +88,15 @@ class StoreClient:
     async def call(
         self,
         method_on: Callable[[Channel], Callable[..., Awaitable[Reply]]],
-        request: object,
+        request: Message,
         patience: float = PATIENCE_SECONDS,
     ) -> Reply:
+        timeout = _SILENCE_SECONDS + request.ByteSize() / _WRITTEN_BYTES_A_SECOND
         deadline = time.monotonic() + patience
         while True:
             method = method_on(self._channels[replica := self._current])
             try:
-                return await method(request, timeout=_SILENCE_SECONDS, metadata=self._metadata)
+                return await method(request, timeout=timeout, metadata=self._metadata)
             except grpc.aio.AioRpcError as error:
                 await self._prepare_retry(replica, _failure_of(error), deadline)
 

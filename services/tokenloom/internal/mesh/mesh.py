@@ -140,6 +140,11 @@ class Mesh:
     def tokenize(
         self, request: TokenizeRequest, timeout: float | None = None
     ) -> Future[TokenizeResponse]:
+        if (
+            images.count_images(request.chat)
+            and (model := self.describe(request.model)).capabilities
+        ):
+            images.check_chat(request.chat, model)  # an older worker could not name the cause
         return self._call(request, lambda channel: ModelServiceStub(channel).Tokenize, timeout)
 
     def detokenize(self, request: DetokenizeRequest) -> Future[DetokenizeResponse]:

@@ -88,7 +88,7 @@ class ImageFetcher:
         except aiohttp.ClientSSLError as error:
             problem = f"the TLS handshake failed: {error.os_error}"
         except aiohttp.ClientConnectorError as error:
-            problem = str(describe_connect_error(error))
+            problem = describe_connect_error(error) or "it cannot be reached"
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, zlib.error):
             problem = "its reply was damaged or cut short"
         raise _failed(field, url, problem)
