@@ -153,7 +153,9 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
         vocab_size=len(TOKENS),
         model_fingerprint=weights or settings.model,
         numerics_id=numerics,
-        capabilities=model_pb2.Capability.values()[1:],
+        capabilities=[
+            c for c in model_pb2.Capability.values()[1:] if c != model_pb2.CAPABILITY_IMAGES
+        ],
         defaults=default_parameters({}, len(TOKENS)),
         end_token_ids=[EOS, END_OF_TURN],
         embedding_dimensions=width,
@@ -164,7 +166,9 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
     chat_format = ChatFormat(JinjaTemplate(pretrained), tokenizer)
     # A real backend's module would import torch, which takes seconds.
     ranks = SimpleNamespace(lost=lambda: None, count=1)
-    backend = SimpleNamespace(network=network, encoder=None, device_runner=None, ranks=ranks)
+    backend = SimpleNamespace(
+        network=network, encoder=None, device_runner=None, ranks=ranks, vision=None
+    )
     max_running, step_tokens = settings.batch_limits(on_gpu=False)
     return LoadedModel(
         info=info,

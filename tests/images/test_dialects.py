@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from io import BytesIO
 
 import anthropic
@@ -10,7 +11,7 @@ import pytest
 from PIL import Image
 
 from harness import batches, stored_mesh
-from harness.cluster import run
+from harness.cluster import ROOT, run
 from tests.support import pictures
 from tests.support.pictures import BLUE, RED, data_url, encoded, image_part, text_part, user
 from tests.support.scripted_upstream import Status
@@ -209,6 +210,19 @@ def test_only_images_may_make_a_request_larger(site):
     assert refusal(image_part(large), image_part(large)) == (413, "33554432")
     with pytest.raises(TokenloomError, match="25165824 bytes of images"):
         site.client.chat(user(large, large), model="sees")
+
+
+def test_the_examples_in_the_docs(site, tmp_path, monkeypatch, capsys):
+    """They need a model that sees, which the other pages' examples are not run against."""
+    (tmp_path / "cat.jpg").write_bytes(RED)
+    monkeypatch.chdir(tmp_path)
+
+    for example in re.findall(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL):
+        program = example.replace("localhost:50051", site.gateway.grpc_address)
+        exec(program.replace("localhost:8000", site.gateway.address).replace("MODEL", "sees"), {})
+        assert site.arrived() == user(image_part(RED), text_part("What is it?"))
+
+    assert capsys.readouterr().out == "Hello there\n" * 2
 
 
 def test_the_chat_command(site, tmp_path):

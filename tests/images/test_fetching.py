@@ -61,14 +61,6 @@ def test_a_host_that_stalls(site):
         ask(site, site.web.offer("/never", None))
 
 
-def test_no_host_is_listed_by_default(mesh, site):
-    reply = mesh.gateway.post(
-        "/v1/chat/completions", {"messages": user(image_part(site.other.offer("/a", RED)))}
-    )
-
-    assert reply.json()["error"]["code"] == "image_host_not_allowed"
-
-
 def test_a_stream_is_not_resumed_with_other_bytes(site):
     url = f"{site.gateway.url}/v1/chat/completions"
     messages = user(image_part(site.web.offer("/changing", RED)))
@@ -87,6 +79,7 @@ def test_a_stream_is_not_resumed_with_other_bytes(site):
 def test_hosts_as_people_write_them():
     listed = "CDN.example.com, https://b.example/,c.example:9000,[::1]:81"
 
+    assert not GatewaySettings().image_addresses()
     assert GatewaySettings(image_hosts=listed).image_addresses() == {
         *(("cdn.example.com", 80), ("cdn.example.com", 443)),
         *(("b.example", 443), ("c.example", 9000), ("::1", 81)),

@@ -80,8 +80,8 @@ def test_ollama_takes_images_beside_the_text_and_in_a_tools_turn():
 
 
 def test_without_pillow_a_file_goes_as_it_is(monkeypatch):
-    monkeypatch.setitem(sys.modules, "PIL", None)
     start = chat_start(user(claiming(9000, 9000)), {})
+    monkeypatch.setitem(sys.modules, "PIL", None)
 
     assert images.with_plain_images(start) == start
 
