@@ -164,7 +164,9 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
     chat_format = ChatFormat(JinjaTemplate(pretrained), tokenizer)
     # A real backend's module would import torch, which takes seconds.
     ranks = SimpleNamespace(lost=lambda: None, count=1)
-    backend = SimpleNamespace(network=network, encoder=None, device_runner=None, ranks=ranks)
+    backend = SimpleNamespace(
+        network=network, encoder=None, device_runner=None, ranks=ranks, vision=None
+    )
     max_running, step_tokens = settings.batch_limits(on_gpu=False)
     return LoadedModel(
         info=info,
