@@ -13,6 +13,14 @@ PENDING = -1
 Floats: TypeAlias = Any  # a float32 NumPy array; the scheduler must not import NumPy
 
 
+class PromptedIds(list[int]):
+    """An input to embed that begins with a prompt, which the encoder reads but does not pool."""
+
+    def __init__(self, ids: Sequence[int], unpooled: int) -> None:
+        super().__init__(ids)
+        self.unpooled = unpooled
+
+
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 

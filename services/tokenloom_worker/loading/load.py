@@ -88,6 +88,7 @@ def serve_checkpoint(
         engine=_engine_config(backend, size, on_gpu, settings),
         on_gpu=on_gpu,
         non_finite=overflow.finding,
+        prompts=pooling.prompts_of(checkpoint),
         scoring=scoring,
     )
     vector = startup_check.trial_embedding(model)

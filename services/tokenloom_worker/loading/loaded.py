@@ -1,13 +1,14 @@
 """What loading hands to a runtime. Importing this module does not import torch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.findings import Finding
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.text.chat.format import ChatFormat
+from tokenloom_worker.text.prompts import Prompts
 from tokenloom_worker.text.scoring.inputs import PairFormat
 from tokenloom_worker.text.scoring.token_pairs import TokenPairs
 from tokenloom_worker.text.tokenizer import Tokenizer
@@ -62,4 +63,5 @@ class LoadedModel:
     on_gpu: bool
     non_finite: Finding  # what to tell the user if the model gives NaN or infinite values
     adapters: Sequence[ServedAdapter] = ()
+    prompts: Prompts = field(default_factory=Prompts)
     scoring: Scoring | None = None

@@ -82,6 +82,26 @@ def test_every_pooling_and_module_matches(tiny_bert, tmp_path, include_prompt):
         served(tmp_path)
 
 
+@pytest.mark.parametrize("include_prompt", [True, False])
+def test_a_request_chooses_among_the_checkpoints_prompts(tiny_bert, tmp_path, include_prompt):
+    steps = modules.Transformer(str(tiny_bert)), modules.Pooling(16, include_prompt=include_prompt)
+    prompts = {"query": "the query is: ", "passage": "text: ", "topic": "what is it about? "}
+    reference = SentenceTransformer(modules=steps, prompts=prompts, default_prompt_name="topic")
+    reference.save(str(tmp_path), create_model_card=False)
+    model = served(tmp_path)
+
+    for fields, expected in [
+        ({}, reference.encode(TEXTS)),
+        ({"input_type": "query"}, reference.encode_query(TEXTS)),
+        ({"input_type": "search_document"}, reference.encode(TEXTS, prompt_name="passage")),
+        ({"prompt_name": "document"}, reference.encode(TEXTS, prompt_name="document")),
+        ({"prompt_name": "topic", "input_type": "query"}, reference.encode(TEXTS)),
+    ]:
+        np.testing.assert_allclose(embed(model, **fields), expected, atol=1e-4, err_msg=str(fields))
+    with pytest.raises(TokenloomError, match="query, document, passage, topic, not 'title'"):
+        embed(model, prompt_name="title")
+
+
 def test_a_plain_encoder_is_mean_pooled_and_never_made_to_generate(tiny_bert):
     model = served(tiny_bert)
     expected = SentenceTransformer(str(tiny_bert)).encode(TEXTS, normalize_embeddings=True)

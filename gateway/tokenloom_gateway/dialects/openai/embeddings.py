@@ -50,6 +50,8 @@ class EmbeddingBody(BaseModel):
     truncate_prompt_tokens: TokensToKeep | None = None
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
+    prompt_name: str | None = None
+    input_type: str | None = None
     timeout: Number | None = None
 
     @property
@@ -74,7 +76,9 @@ class EmbeddingBody(BaseModel):
         """A field stays unset where it asks for nothing, so that an older worker can answer."""
         keep = self.truncate_prompt_tokens or None
         cuts = self.truncate or keep is not None
-        request = embed_request(self.input, self.model, self.dimensions, cuts)
+        request = embed_request(
+            self.input, self.model, self.dimensions, cuts, self.prompt_name, self.input_type
+        )
         if keep is not None and keep < ALL_TOKENS:
             request.max_tokens = max(keep, 0)
         request.keep_end = cuts and self.truncation_side == "left"

@@ -13,7 +13,9 @@ from tokenloom_worker.checkpoint.config import is_classifier, modules_in, traine
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.loading.checkpoint import Checkpoint
+from tokenloom_worker.models.hf.classifier import Classifier
 from tokenloom_worker.models.hf.encoder import POOLINGS, Encoder, normalize
+from tokenloom_worker.text.prompts import Prompts
 from tokenloom_worker.text.scoring.token_pairs import TokenPairs
 
 # Older checkpoints have a flag for each pooling. Their results are joined in this order.
@@ -43,7 +45,7 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder:
     folder = checkpoint.source.first_with("modules.json")
     if is_classifier(checkpoint.config):
         checkpoint.config.use_cache = False
-        return Encoder(checkpoint.model, has_head=True)
+        return Classifier(checkpoint.model)
     if not (steps := modules_in(folder)):
         return Encoder(checkpoint.model)
     with blaming("pooling", folder / "modules.json", we_parse=True):
@@ -52,19 +54,24 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder:
         if not (pooling := read_json(steps[1][1] / "config.json")):
             raise FileNotFoundError(steps[1][1] / "config.json")
         general = read_json(folder / "config_sentence_transformers.json")
-        prompt = general.get("prompts", {}).get(general.get("default_prompt_name"), "")
-        tokenizer, unpooled = checkpoint.text.tokenizer, 0
-        if prompt and not pooling.get("include_prompt", True):
-            unpooled = len(tokenizer.prefix) + len(tokenizer.encode(prompt))
         return Encoder(
             checkpoint.model,
             poolings=_poolings(pooling),
             after_pooling=[_after_pooling(kind, path) for kind, path in steps[2:]],
-            prompt=prompt,
             lower_case=bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case")),
-            unpooled_tokens=unpooled,
             dimensions=general.get("truncate_dim"),
         )
+
+
+def prompts_of(checkpoint: Checkpoint) -> Prompts:
+    folder = checkpoint.source.first_with("modules.json")
+    if not (pooling := dict(modules_in(folder)).get("Pooling")):
+        return Prompts()
+    general = read_json(path := folder / "config_sentence_transformers.json")
+    with blaming("pooling", path, we_parse=True):
+        are_pooled = read_json(pooling / "config.json").get("include_prompt", True)
+        by_name = dict(general.get("prompts") or {})
+        return Prompts(by_name, general.get("default_prompt_name"), are_pooled)
 
 
 def with_token_types(encoder: Encoder, pairs: TokenPairs) -> Encoder:

@@ -6,6 +6,7 @@ import torch
 
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.encoder import TunedEncoder, free_layers
+from tokenloom_worker.models.hf.classifier import Classifier
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.models.spec import UnsupportedError
 
@@ -17,6 +18,8 @@ _TOLERANCE = 1e-4  # of the largest state. Rounding alone gives about a hundredt
 
 def build(checkpoint: Checkpoint, encoder: Encoder) -> TunedEncoder | None:
     """None if transformers is to run it. Otherwise this frees the layers of `encoder.module`."""
+    if isinstance(encoder, Classifier) and not encoder.head:
+        return None
     body = encoder.module.base_model
     try:
         tuned = TunedEncoder(body, checkpoint.placement.threads)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_worker.batch import Floats
+from tokenloom_worker.batch import Floats, PromptedIds
 from tokenloom_worker.models.encoder import Batch, TunedEncoder
 from tokenloom_worker.models.hf.torch_step import joined, torch_step
 
@@ -33,9 +33,9 @@ def normalize(vectors: Tensor) -> Tensor:
     return functional.normalize(vectors, dim=-1)
 
 
-def _padded(rows: Batch) -> Tensor:
+def padded(rows: Batch, pad: int = 0) -> Tensor:
     longest = max(map(len, rows))
-    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows])
+    return torch.tensor([[*row, *[pad] * (longest - len(row))] for row in rows])
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,10 @@ class Encoder:
     module: Any
     poolings: Sequence[str] = ("mean",)
     after_pooling: Sequence[Callable[[Tensor], Tensor]] = (normalize,)
-    prompt: str = ""  # goes before every text
     lower_case: bool = False
-    unpooled_tokens: int = 0  # at the start of each input
     dimensions: int | None = None  # keeps only the first so many
     tuned: TunedEncoder | None = None  # runs in place of `module`
+    token_types: Callable[[Sequence[int]], list[int]] | None = None  # for a model that reads pairs
 
     @property
     def unit_length(self) -> bool:
@@ -57,13 +56,17 @@ class Encoder:
 
     def embed(self, inputs: Sequence[Sequence[int]]) -> Floats:
         """[inputs, dimensions]"""
-        first_only = set(self.poolings) == {"cls"} and not self.unpooled_tokens
-        states = self.states(inputs, first_only=first_only)
+        unpooled = [ids.unpooled if isinstance(ids, PromptedIds) else 0 for ids in inputs]
+        first_only = set(self.poolings) == {"cls"} and not any(unpooled)
+        states = self.states(inputs, self.types_of(inputs), first_only)
         with torch_step():  # pooling is left to the CPU
-            vectors = torch.stack([self._pool(own) for own in states])
+            vectors = torch.stack([*map(self._pool, states, unpooled)])
             for step in self.after_pooling:
                 vectors = step(vectors)
             return joined([vectors[:, : self.dimensions]])
+
+    def types_of(self, inputs: Batch) -> Batch | None:
+        return [*map(self.token_types, inputs)] if self.token_types else None
 
     def states(
         self, inputs: Batch, token_types: Batch | None = None, first_only: bool = False
@@ -76,10 +79,10 @@ class Encoder:
         given = {"input_ids": inputs, "attention_mask": masks, "token_type_ids": token_types}
         device = next(self.module.parameters()).device
         with torch_step(device):
-            padded = {name: _padded(rows).to(device) for name, rows in given.items() if rows}
-            states = self.module(**padded)[0].float().cpu()
+            tensors = {name: padded(rows).to(device) for name, rows in given.items() if rows}
+            states = self.module(**tensors)[0].float().cpu()
             return [states[i, : 1 if first_only else len(ids)] for i, ids in enumerate(inputs)]
 
-    def _pool(self, states: Tensor) -> Tensor:
-        skipped = min(self.unpooled_tokens, len(states) - 1)
+    def _pool(self, states: Tensor, unpooled: int) -> Tensor:
+        skipped = min(unpooled, len(states) - 1)
         return torch.cat([POOLINGS[name](states[skipped:], skipped) for name in self.poolings])

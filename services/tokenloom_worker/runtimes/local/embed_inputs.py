@@ -7,6 +7,7 @@ from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
+from tokenloom_worker.batch import PromptedIds
 from tokenloom_worker.host import parameters
 from tokenloom_worker.host.embed_limits import check_shape, input_field
 from tokenloom_worker.loading.loaded import LoadedModel
@@ -28,13 +29,29 @@ def tokenize_inputs(request: EmbedRequest, model: LoadedModel) -> list[Ids]:
     check_shape(request, width)
     if request.HasField("max_tokens") and request.max_tokens < 1:
         raise invalid("max_tokens", "must be at least 1")
-    return [
-        array("i", _tokenize(item, input_field(request, index), request, model))
+    prompt, tokenizer = _prompt(request, model), model.tokenizer
+    inputs = (
+        _tokenize(item, prompt, input_field(request, index), request, model)
         for index, item in enumerate(request.inputs)
-    ]
+    )
+    if not prompt or model.prompts.are_pooled:
+        return [array("i", ids) for ids in inputs]
+    added = 0 if request.no_special_tokens else len(tokenizer.prefix)
+    unpooled = added + len(tokenizer.encode(prompt))
+    return [PromptedIds(ids, unpooled) for ids in inputs]
 
 
-def _tokenize(item: EmbedInput, field: str, request: EmbedRequest, model: LoadedModel) -> list[int]:
+def _prompt(request: EmbedRequest, model: LoadedModel) -> str:
+    prompt = model.prompts.chosen(request.prompt_name, request.input_type)
+    field = "prompt_name" if request.prompt_name else "input_type" if request.input_type else ""
+    if prompt and field and any(item.HasField("token_ids") for item in request.inputs):
+        raise invalid(field, "needs texts: token ids are used as they are given")
+    return prompt
+
+
+def _tokenize(
+    item: EmbedInput, prompt: str, field: str, request: EmbedRequest, model: LoadedModel
+) -> list[int]:
     limit, encoder, tokenizer = model.info.context_length, model.backend.encoder, model.tokenizer
     if request.truncate and request.HasField("max_tokens"):
         limit = min(limit, request.max_tokens)
@@ -48,8 +65,7 @@ def _tokenize(item: EmbedInput, field: str, request: EmbedRequest, model: Loaded
     if len(text) > most_chars and not request.truncate:
         raise _too_long(field, f"{len(text)} characters", limit)
     if text := text[kept(most_chars)]:
-        if encoder:
-            text = (encoder.prompt + text).lower() if encoder.lower_case else encoder.prompt + text
+        text = (prompt + text).lower() if encoder and encoder.lower_case else prompt + text
         try:
             ids = tokenizer.encode(text)
         except (UnsplittableError, TooManyTokensError) as error:
