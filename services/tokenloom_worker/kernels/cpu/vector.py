@@ -140,7 +140,7 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
-def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+def low_bits_as_exponent(_: Any, vector: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         shifted = builder.shl(builder.bitcast(vector, INTS), ir.Constant(INTS, [23] * LANES))
         return builder.bitcast(shifted, FLOATS)
@@ -201,4 +201,4 @@ def exp(x: Vector) -> Vector:
     series = splat(1 / 5040)
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, r, splat(coefficient))
-    return if_less(x, splat(-87.0), splat(0.0), series * _low_bits_as_exponent(biased))
+    return if_less(x, splat(-87.0), splat(0.0), series * low_bits_as_exponent(biased))

@@ -34,9 +34,10 @@ class EncoderGraph:
         self._program, self._packer = Program(), Packer()
         self._heads, self._table_rows = weights.heads, [len(table) for table in weights.tables]
         self._distance_bias, self._reach = None, 0
-        if weights.distance_bias is not None:  # the lanes past a span's last query read on
+        if weights.distance_bias is not None:  # the lanes past a block's last query read on
             self._reach = weights.distance_bias.shape[1] // 2
-            self._distance_bias = np.pad(weights.distance_bias.numpy().ravel(), (0, SPAN_QUERIES))
+            bias = weights.distance_bias * attention.LOG2_E
+            self._distance_bias = np.pad(bias.numpy().ravel(), (0, attention.BLOCK))
         width = weights.tables[0].shape[1]
         self._indices = np.zeros((len(weights.tables), capacity), np.int64)
         self._first_rows = np.zeros(capacity, np.int64)

@@ -2,23 +2,12 @@
 
 from typing import NamedTuple
 
-from tokenloom_worker.kernels.cpu.encoder.tile import TILE_ROWS, tile_of
+from tokenloom_worker.kernels.cpu.encoder.curves import gelu
+from tokenloom_worker.kernels.cpu.encoder.tile import TILE_ROWS, prefetch, tile_of
 from tokenloom_worker.kernels.cpu.jit import kernel
 from tokenloom_worker.kernels.cpu.program import Rows, Step, row_of
 from tokenloom_worker.kernels.cpu.structs import Floats
-from tokenloom_worker.kernels.cpu.vector import (
-    HAS_AVX512,
-    LANES,
-    Pointer,
-    Vector,
-    advance,
-    exp,
-    fma,
-    if_less,
-    load,
-    splat,
-    store,
-)
+from tokenloom_worker.kernels.cpu.vector import HAS_AVX512, LANES, Pointer, advance, load, store
 
 GROUP_COLUMNS = (4 if HAS_AVX512 else 1) * LANES  # with TILE_ROWS, three quarters of the registers
 # A task's rows, its group of weights and the next group fit in L2 together.
@@ -26,17 +15,6 @@ TASK_ROWS = 16 * TILE_ROWS
 MOST_DEPTH = 768
 
 _tile = tile_of(GROUP_COLUMNS // LANES)
-
-# log(Phi(-a)) for a in [0, 6], highest power first. A minimax fit, weighted by GELU's error.
-_LOG_TAIL = (
-    1.91747564e-05,
-    -0.000499404392,
-    0.00548717142,
-    -0.03684151,
-    -0.318133666,
-    -0.797907153,
-    -0.693146731,
-)
 
 
 class Product(NamedTuple):
@@ -70,21 +48,12 @@ def encoder_multiply(op: Product, step: Step, task: int, _: Pointer) -> None:
         out = advance(row_of(op.target, row), column), op.target.stride
         start = (advance(op.bias, column), 0) if op.bias else out
         ahead = advance(upcoming, index * pace * depth), pace
+        for own in range(end - row):
+            for offset in range(0, GROUP_COLUMNS, LANES):
+                prefetch(out[0], own * op.target.stride + offset)
         _tile(end - row, depth, left, weights, start, out, ahead)
         if op.activated:
             for done in range(row, end):
                 sums = advance(row_of(op.target, done), column)
                 for offset in range(0, GROUP_COLUMNS, LANES):
-                    store(sums, offset, _gelu(load(sums, offset)))
-
-
-@kernel
-def _gelu(x: Vector) -> Vector:
-    """x * Phi(x) = max(x, 0) - |x| * Phi(-|x|), to within about 1e-7."""
-    zero = splat(0.0)
-    size = if_less(x, zero - x, zero - x, x)
-    size = if_less(splat(6.0), size, splat(6.0), size)
-    series = splat(_LOG_TAIL[0])
-    for coefficient in _LOG_TAIL[1:]:
-        series = fma(series, size, splat(coefficient))
-    return if_less(x, zero, zero, x) - size * exp(series)
+                    store(sums, offset, gelu(load(sums, offset)))

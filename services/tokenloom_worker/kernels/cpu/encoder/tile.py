@@ -1,7 +1,7 @@
 """The multiply-accumulate loop of an encoder, whose products have many rows.
 
 Unlike the decoder's loop in ../tiles.py, this one reads any strided operands and starts its sums
-from a bias, so attention copies neither keys nor values. As there, every output is one chain of
+from a bias, which suits attention too. As there, every output is one chain of
 fused multiply-adds in depth order, whatever the shape of the tile.
 """
 
@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from tokenloom_worker.kernels.cpu.formats.tile_ir import emit_prefetch
 from tokenloom_worker.kernels.cpu.jit import intrinsic
 from tokenloom_worker.kernels.cpu.vector import (
     INT32,
@@ -47,6 +48,14 @@ def tile_of(vectors: int) -> Callable[..., None]:
         return types.void(types.intp, types.intp, left, right, start, out, ahead), emit
 
     return tile
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, builder.gep(args[0], [args[1]]))
+
+    return types.void(pointer, types.intp), emit
 
 
 def _emit_tile(builder: Any, rows: int, vectors: int, depth: Any, operands: list[Any]) -> None:
