@@ -6,7 +6,7 @@ STUBS_DIR ?= services
 RELEASED ?= $(firstword $(shell git rev-parse --revs-only origin/main) $(shell git rev-parse --revs-only main) HEAD)
 PINNED := $(notdir $(wildcard tests/release/pinned/*))
 
-.PHONY: run test test-all install-agents lint stubs check-stubs check-protos check-kernels pin-release
+.PHONY: run test test-all figures install-agents lint stubs check-stubs check-protos check-kernels pin-release
 
 run: .venv/.installed
 	exec $(BIN)/tokenloom serve $(MODEL) $(ARGS)
@@ -19,6 +19,9 @@ test: .venv/.installed-dev
 
 test-all: test
 	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+figures: .venv/.installed-dev
+	exec $(BIN)/python -m benchmarks $(if $(LLAMA_CPP),--llama-cpp $(LLAMA_CPP)) $(ARGS)
 
 install-agents: .venv-agents/.installed
 

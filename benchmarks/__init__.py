@@ -1,1 +1,1 @@
-"""Run from the repository's root, one at a time: python -m benchmarks.NAME"""
+"""Measures every figure of docs/performance.md: python -m benchmarks --help"""

@@ -2,14 +2,17 @@
 
 import contextlib
 import io
+import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import psutil
 
-from harness.cluster import SMOLLM, TOKENLOOM, Cluster, Service
+from harness.cluster import SMOLLM, TOKENLOOM, Cluster, Gateway, Service, eventually
 
-REAL_WORKER = [*TOKENLOOM, "worker", SMOLLM]
+WORKER = [*TOKENLOOM, "worker"]
+REAL_WORKER = [*WORKER, SMOLLM]
 
 
 @contextlib.contextmanager
@@ -21,6 +24,15 @@ def quiet_cluster(*flags: str) -> Iterator[Cluster]:
             cluster.close()
 
 
+def gateway_for(cluster: Cluster, workers: Sequence[Service]) -> Gateway:
+    """Starts one, and waits until it lists these workers."""
+    gateway = cluster.gateway(healthy=False)
+    for worker in workers:
+        worker.logged("registered with", 600)  # a first start compiles kernels and packs weights
+    eventually(lambda: len(gateway.workers()) == len(workers))
+    return gateway
+
+
 def cpu_seconds(service: Service) -> float:
     """User and system time of all its threads, and of its children."""
     parent = psutil.Process(service.process.pid)
@@ -29,6 +41,12 @@ def cpu_seconds(service: Service) -> float:
 
 def resident_bytes(service: Service) -> int:
     return psutil.Process(service.process.pid).memory_info().rss
+
+
+def peak_bytes(pid: int) -> int:
+    """The most that a process has had resident. 0 once it has exited."""
+    peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(peak[1]) * 1024 if peak else 0
 
 
 def allow_many_connections() -> None:

@@ -1,0 +1,1 @@
+"""A check of the worst known requests against the limits: python -m benchmarks.costs"""

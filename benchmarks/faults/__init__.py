@@ -1,0 +1,1 @@
+"""What happens to streams when processes die."""

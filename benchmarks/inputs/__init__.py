@@ -1,0 +1,1 @@
+"""The models, GGUF files and adapters that the benchmarks serve."""

@@ -1,0 +1,1 @@
+"""What the mesh around the engine costs: its services, and its other callers."""

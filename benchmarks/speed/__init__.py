@@ -1,0 +1,1 @@
+"""How fast, and how accurately, the engine runs a model."""
