@@ -1,59 +1,109 @@
-"""Texts per second through the gateway, beside sentence-transformers called in this process.
+"""Embedding and reranking through the gateway, beside sentence-transformers in this process.
 
     python -m benchmarks.embeddings
 
-They take turns with the same texts. Each figure is the median of seven runs.
+They take turns with the same texts. Each figure is the median of seven runs, and
+sentence-transformers' is that of its best batch size.
 """
 
 import random
 import statistics
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
+import httpx
 import numpy as np
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from benchmarks.mesh import quiet_cluster
-from harness.cluster import TOKENLOOM
+from benchmarks.mesh import WORKER, gateway_for, quiet_cluster
+from benchmarks.section import Setup, Table, figure, ratio
 
 WORDS = ["sun", "road", "house", "tree", "water", "stone", "bird", "town", "field", "wind", "door"]
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-# Calls, texts in each, and the fewest and most words in a text.
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "which road leads to the stone house by the water"
+RUNS = 7
+
+Call = Callable[[list[str]], Any]
+
+
+class Workload(NamedTuple):
+    model: str
+    calls: int
+    texts: int  # in a call
+    words: tuple[int, int]  # the fewest and the most in a text
+    batch_sizes: tuple[int, ...]  # for sentence-transformers, whose default is 32
+
+
 WORKLOADS = {
-    "512 sentences a call": (1, 512, 5, 40),
-    "64 passages a call": (1, 64, 80, 240),
-    "32 sentences a call": (8, 32, 5, 40),
-    "1 sentence a call": (64, 1, 5, 40),
+    "Embed 512 sentences a call": Workload(EMBEDDER, 1, 512, (5, 40), (16, 32, 64)),
+    "Embed 64 passages a call": Workload(EMBEDDER, 1, 64, (80, 240), (2, 4, 8, 32)),
+    "Embed 32 sentences a call": Workload(EMBEDDER, 8, 32, (5, 40), (8, 16, 32)),
+    "Embed 1 sentence a call": Workload(EMBEDDER, 64, 1, (5, 40), (32,)),
+    "Rerank 100 passages a call": Workload(RERANKER, 1, 100, (40, 160), (4, 8, 16, 32)),
 }
 
 
-def timed(embed: Callable[[list[str]], Any], calls: list[list[str]]) -> tuple[float, Any]:
-    time.sleep(0.5)  # the other side's threads spin for a while after their work
-    started = time.perf_counter()
-    vectors = [embed(texts) for texts in calls]
-    return sum(map(len, calls)) / (time.perf_counter() - started), np.concatenate(vectors)
+def measure(setup: Setup) -> Table:
+    return list(rows(setup.sized(RUNS, smoke=1)))
 
 
-def main() -> None:
-    peer, rng = SentenceTransformer(MODEL), random.Random(0)
-    with quiet_cluster() as cluster:
-        cluster.workers(1, MODEL, command=[*TOKENLOOM, "worker"])
-        client = cluster.gateway().openai(strict=False)
+def rows(runs: int) -> Iterator[dict[str, str]]:
+    rng = random.Random(0)
+    with quiet_cluster() as cluster, httpx.Client(timeout=60) as http:
+        workers = [cluster.worker(model, command=WORKER) for model in (EMBEDDER, RERANKER)]
+        embedder, reranker = SentenceTransformer(EMBEDDER), CrossEncoder(RERANKER)
+        gateway = gateway_for(cluster, workers)
+        client = gateway.openai(strict=False)
 
-        def ours(texts: list[str]) -> list[list[float]]:
-            return [e.embedding for e in client.embeddings.create(model=MODEL, input=texts).data]
+        def embed(texts: list[str]) -> list[list[float]]:
+            reply = client.embeddings.create(model=EMBEDDER, input=texts)
+            return [entry.embedding for entry in reply.data]
 
-        for name, (count, size, fewest, most) in WORKLOADS.items():
+        def rerank(texts: list[str]) -> list[float]:
+            body = {"model": RERANKER, "query": QUERY, "documents": texts}
+            results = http.post(f"{gateway.url}/v1/rerank", json=body).json()["results"]
+            return [r["relevance_score"] for r in sorted(results, key=lambda r: r["index"])]
+
+        def predict(texts: list[str], batch_size: int) -> Any:
+            return reranker.predict([(QUERY, text) for text in texts], batch_size=batch_size)
+
+        sides = {EMBEDDER: (embed, embedder.encode), RERANKER: (rerank, predict)}
+        for name, workload in WORKLOADS.items():
             calls = [
-                [" ".join(rng.choices(WORDS, k=rng.randint(fewest, most))) for _ in range(size)]
-                for _ in range(count)
+                [" ".join(rng.choices(WORDS, k=rng.randint(*workload.words))) for _ in range(count)]
+                for count in [workload.texts] * workload.calls
             ]
-            runs = [[timed(embed, calls) for embed in (ours, peer.encode)] for _ in range(7)]
-            mine, theirs = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
-            cosine = (runs[0][0][1] * runs[0][1][1]).sum(axis=1).min()
-            print(f"{name}: {mine:.0f}, {theirs:.0f} ({mine / theirs:.2f}x), cosine {cosine:.7f}")
+            ours, peer = sides[workload.model]
+            peers = {size: partial(peer, batch_size=size) for size in workload.batch_sizes}
+            yield {"Workload": name, **_compare(ours, peers, calls, runs)}
+
+
+def _compare(
+    ours: Call, peers: dict[int, Call], calls: list[list[str]], runs: int
+) -> dict[str, str]:
+    speeds = {size: max(_timed(peer, calls)[0] for _ in range(2)) for size, peer in peers.items()}
+    best = max(speeds, key=speeds.__getitem__)
+    turns = [[_timed(call, calls) for call in (ours, peers[best])] for _ in range(runs)]
+    mine, theirs = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+    return {
+        "Texts/s": figure(mine),
+        "sentence-transformers": figure(theirs),
+        "Its batch size": str(best),
+        "Ratio": ratio(mine / theirs),
+        "Largest difference": f"{np.abs(turns[0][0][1] - turns[0][1][1]).max():.0e}",
+    }
+
+
+def _timed(call: Call, calls: list[list[str]]) -> tuple[float, Any]:
+    time.sleep(0.1)  # the other side's threads spin for a while after their work
+    started = time.perf_counter()
+    outputs = [call(texts) for texts in calls]
+    return sum(map(len, calls)) / (time.perf_counter() - started), np.concatenate(outputs)
 
 
 if __name__ == "__main__":
-    main()
+    for row in rows(RUNS):
+        print(", ".join(f"{heading}: {cell}" for heading, cell in row.items()), flush=True)

@@ -74,21 +74,17 @@ class TunedEncoder:
         """Each input's last hidden states: [tokens, width], or with `first_only` [1, width]."""
         lengths = [len(ids) for ids in inputs]
         if sum(lengths) > self._graph.capacity and (half := len(inputs) // 2):
-            return [
-                states
+            left, right = (
+                self.states(inputs[part], token_types and token_types[part], first_only)
                 for part in (slice(half), slice(half, None))
-                for states in self.states(
-                    inputs[part], token_types and token_types[part], first_only
-                )
-            ]
+            )
+            return left + right
         ids = _flat(inputs)
-        types = [_flat(token_types) if token_types else np.zeros_like(ids)] * self._has_types
-        rows = self._graph.forward(
-            [ids, *types, self._positions(ids, lengths)], lengths, first_only
-        )
-        return list(
-            torch.from_numpy(rows).split_with_sizes([1] * len(lengths) if first_only else lengths)
-        )
+        indices = [ids, self._positions(ids, lengths)]
+        if self._has_types:
+            indices.insert(1, _flat(token_types) if token_types else np.zeros_like(ids))
+        rows = torch.from_numpy(self._graph.forward(indices, lengths, first_only))
+        return list(rows.split_with_sizes([1] * len(lengths) if first_only else lengths))
 
     def _positions(self, ids: NDArray[np.int64], lengths: list[int]) -> NDArray[np.int64]:
         counts = np.ones_like(ids) if self._pad_id is None else ids != self._pad_id

@@ -36,4 +36,6 @@ def build(checkpoint: Checkpoint, encoder: Encoder) -> TunedEncoder | None:
         )
         return None
     free_layers(body)
+    # torch now only pools. Its idle threads would spin on the cores that the next batch needs.
+    torch.set_num_threads(1)
     return tuned

@@ -1,4 +1,4 @@
-"""Runs padded batches through an encoder, on the model's thread."""
+"""Runs batches through an encoder, on the model's thread."""
 
 import asyncio
 import logging

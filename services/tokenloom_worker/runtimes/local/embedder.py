@@ -17,6 +17,7 @@ from tokenloom_worker.runtimes.local.embed_inputs import Ids, tokenize_inputs
 from tokenloom_worker.runtimes.local.errors import error_for
 
 _BATCH_TOKENS = 512  # padding included; a larger batch gains a CPU nothing
+_PACKED_TOKENS = 768  # the tuned encoder takes no longer over these
 _INLINE_VALUES = 16_384  # fewer values are quicker to pack than to hand to a thread
 
 Compute = Callable[[list[Ids], Owner, bool], Awaitable[Floats]]
@@ -58,7 +59,9 @@ class Embedder:
     async def _in_batches(
         self, compute: Compute, inputs: list[Ids], owner: Owner, unnormalized: bool
     ) -> Floats:
-        batches = list(_group_by_length(inputs, self.batches.max_inputs))
+        encoder, most = self._model.backend.encoder, self.batches.max_inputs
+        packs = encoder and encoder.tuned
+        batches = list(_group_in_order(inputs) if packs else _group_by_length(inputs, most))
         parts = [await compute([inputs[i] for i in b], owner, unnormalized) for b in batches]
         return np.concatenate(parts, dtype=np.float32)[np.argsort(np.concatenate(batches))]
 
@@ -88,3 +91,14 @@ def _group_by_length(inputs: list[Ids], most: int) -> Iterator[list[int]]:
         count = min(most, max(1, _BATCH_TOKENS // len(inputs[order[0]])))
         yield order[:count]
         del order[:count]
+
+
+def _group_in_order(inputs: list[Ids]) -> Iterator[list[int]]:
+    """Indexes of inputs for the tuned encoder, which has no padding."""
+    first = tokens = 0
+    for index, ids in enumerate(inputs):
+        if tokens and tokens + len(ids) > _PACKED_TOKENS:
+            yield list(range(first, index))
+            first, tokens = index, 0
+        tokens += len(ids)
+    yield list(range(first, len(inputs)))
