@@ -32,11 +32,12 @@ from tokenloom_worker.checkpoint.defaults import default_parameters
 from tokenloom_worker.host.life_cycle import run_worker
 from tokenloom_worker.kernels.cpu.sampling.softmax import softmax_numerators
 from tokenloom_worker.kv_cache import CacheSpec, LayerGroup, Pool
-from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
+from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel, Scoring
 from tokenloom_worker.server import runtime_for
 from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.text.chat.format import ChatFormat
 from tokenloom_worker.text.chat.templates import JinjaTemplate
+from tokenloom_worker.text.scoring.template_pairs import PairTemplate, TemplatePairs
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 OPEN, CLOSE = b"<<", b">>"
@@ -177,6 +178,25 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
     )
 
 
+def with_scores(model):
+    """Gives a loaded stub scores: how much likelier "y" is than "n". It has one label, YES."""
+    template = jinja2.Template(vocabulary.CHATML)
+    pretrained = SimpleNamespace(apply_chat_template=lambda t, **_: template.render(messages=t))
+    pairs = TemplatePairs(PairTemplate(pretrained, ""), model.tokenizer)
+    model.info.capabilities.extend([model_pb2.CAPABILITY_RERANK, model_pb2.CAPABILITY_CLASSIFY])
+    scoring = Scoring(
+        pairs=pairs,
+        texts=SimpleNamespace(alone=lambda text, cutting: pairs.beside("?", "", cutting)(text)),
+        labels=["YES"],
+        pair_activation=np.tanh,
+        label_activation=np.tanh,
+        instruction="",
+        max_tokens=None,
+        answer_ids=tuple(vocabulary.byte_ids("yn")),
+    )
+    return replace(model, scoring=scoring)
+
+
 def with_pools(model, spec):
     """Gives a loaded stub windows or states. Its answers stay the same."""
     sizes = {"window_blocks": 400, "state_slots": 4 * model.engine.max_running}
@@ -194,6 +214,7 @@ def main(
     blocks: Annotated[int, typer.Option()] = 0,
     width: Annotated[int, typer.Option()] = 16,
     thinks: Annotated[bool, typer.Option()] = True,
+    scores: Annotated[bool, typer.Option()] = False,
     full_layers: Annotated[bool, typer.Option()] = True,
     window: Annotated[int, typer.Option()] = 0,
     state_values: Annotated[int, typer.Option()] = 0,
@@ -205,7 +226,7 @@ def main(
         )
         if window or state_values:
             loaded = with_pools(loaded, cache_spec(full_layers, window, state_values))
-        return runtime_for(loaded, settings)
+        return runtime_for(with_scores(loaded) if scores else loaded, settings)
 
     settings = build(WorkerSettings, values, model=model)
     run_service("worker", lambda on_ready: run_worker(settings, on_ready, open_runtime), settings)

@@ -53,7 +53,7 @@ def gateway(tmp_path_factory):
     with Cluster() as cluster:
         names = f"{MODEL},{KNOWN_TO_CODEX}"
         cluster.worker("--name", names, "--max-model-len", CONTEXT, "--blocks", 20_000)
-        cluster.worker("--model", "short", "--max-model-len", 128)
+        cluster.worker("--model", "short", "--max-model-len", 128, "--scores")
         store = cluster.store(tmp_path_factory.mktemp("store"))
         gateway = cluster.gateway("--api-keys", KEY, "--store", store.address)
         eventually(lambda: len(list(gateway.openai(KEY).models.list())) == 3, seconds=200)
@@ -171,3 +171,14 @@ def test_sdk(converse, sdk, route):
 @pytest.mark.parametrize("route", ["chat", "messages"])
 def test_litellm_knows_a_full_context(converse, route):
     assert "ContextWindowExceededError" in converse("litellm", route, "short", fails=True)
+
+
+def test_langchain_and_litellm_rerank(run, gateway):
+    documents = ["a pear", "a plum", "x" * 500, "a fig"]
+    body = {"model": "short", "query": "fruit", "documents": documents, "top_n": 3}
+    expected = gateway.post("/v1/rerank", body, headers={"x-api-key": KEY}).json()["results"]
+
+    output = run(PYTHON, PROGRAMS / "reranking.py", gateway.url, KEY, "short", "fruit", *documents)
+
+    ranking = [[result["document"]["text"], result["relevance_score"]] for result in expected]
+    assert json.loads(output.splitlines()[-1]) == [ranking] * 3

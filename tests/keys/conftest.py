@@ -18,7 +18,8 @@ def site(tmp_path_factory):
     path = KeysFile(tmp_path_factory.mktemp("keys") / "keys.yaml").write(**TEAMS)
     with Cluster() as cluster:
         for name in ("small", "big"):
-            cluster.worker("--model", name, "--name", f"org/{name},{name},{name}-alias,either")
+            names = f"org/{name},{name},{name}-alias,either"
+            cluster.worker("--model", name, "--name", names, "--scores")
         cluster.collector = cluster.enter_context(closing(Collector()))
         cluster.env = {"OTEL_BSP_SCHEDULE_DELAY": "50"}
         cluster.door = cluster.gateway(

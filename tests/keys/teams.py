@@ -11,7 +11,7 @@ from tokenloom.v1.generate_pb2 import Grant
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub
 
 ORIGIN = "https://app.example"
-POOR_TEAMS = 4
+POOR_TEAMS = 5
 # A test that spends a limit has a team to itself.
 TEAMS = {
     "red": {},

@@ -49,6 +49,9 @@ def check_facts(facts):
         ("/v1/completions", {"prompt": ["a", "b"], "n": 2}),
         ("/v1/responses", {"input": "Hi"}),
         ("/v1/embeddings", {"input": "Hi"}),
+        ("/v2/rerank", {"query": "Hi", "documents": ["a"]}),
+        ("/rerank", {"query": "Hi", "texts": ["a"]}),
+        ("/classify", {"input": "Hi"}),
         ("/v1/messages", CHAT),
         ("/generate_stream", {"inputs": "Hi"}),
     ],
@@ -92,12 +95,13 @@ def test_grpcurl_shows_the_trailers(site, spent):
     assert b"ResourceExhausted" in ran.stderr and b"x-ratelimit-limit-tokens: 10" in ran.stdout
 
 
-def test_embeddings_and_cancelled_answers_are_charged(site):
-    embeds, leaves = site.poor_team(), site.poor_team()
+def test_embeddings_scores_and_cancelled_answers_are_charged(site):
+    teams = embeds, reranks, leaves = [site.poor_team() for _ in range(3)]
+    site.grpc(reranks).rerank("Hi", [LONG], model="big")
     site.grpc(embeds).embed([LONG], model="big")
     site.grpc(leaves).complete(LONG, model="big").cancel()
 
-    assert [complete(site.door, name).status_code for name in (embeds, leaves)] == [429, 429]
+    assert [complete(site.door, name).status_code for name in teams] == [429] * 3
 
 
 def test_a_refused_request_costs_nothing(site):
@@ -161,6 +165,7 @@ def test_a_request_is_admitted_whole_and_each_choice_takes_a_place(site):
         ("/v1/completions", {"prompt": "a", "max_tokens": 4000, "timeout": 0.05}),
         ("/v1/embeddings", {"input": "x" * 5000}),
         ("/v1/embeddings", {"input": "a", "model": "nothing"}),
+        ("/v1/score", {"queries": "a", "documents": "x" * 5000}),
     ],
 )
 def test_a_failure_frees_its_place(site, path, body):

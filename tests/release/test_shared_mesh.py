@@ -186,6 +186,8 @@ def test_an_older_worker_refuses_what_it_would_get_wrong_and_serves_the_rest(sha
     shared.open("new", "old")
     requests = [
         ("/v1/completions", {"prompt": "Hi"}, {"add_special_tokens": False}),
+        ("/v1/embeddings", {"input": "Hi"}, {"input_type": "query"}),
+        ("/v1/embeddings", {"input": "Hi"}, {"prompt_name": "query"}),
         ("/v1/completions", {"prompt": "Hi", "truncate_prompt_tokens": 2, "echo": True}, RIGHT),
         ("/v1/tokenize", {"prompt": "Hi"}, {"add_special_tokens": False}),
         ("/v1/embeddings", {"input": "Hi", "truncate_prompt_tokens": -1}, {"normalize": False}),
@@ -195,6 +197,7 @@ def test_an_older_worker_refuses_what_it_would_get_wrong_and_serves_the_rest(sha
     for path, body, newer in requests:
         assert post(path, body).status_code == 200
         assert post(path, body | newer).json()["error"]["code"] == "unsupported_parameter"
+    assert post("/classify", {"input": "Hi"}).json()["error"]["code"] == "unsupported_operation"
 
 
 @pytest.mark.parametrize("source", ["old", "new"])

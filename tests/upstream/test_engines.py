@@ -212,3 +212,25 @@ def test_sglang_offers_what_its_model_can_and_takes_anthropics_budget_as_a_hint(
     assert capabilities(site, embeds) == {"EMBED"}
     assert capabilities(site, chats) & {"CHAT", "EMBED"} == {"CHAT"}
     assert (reply.status_code, reply.headers[IGNORED_HEADER]) == (200, "thinking.budget_tokens")
+
+
+@pytest.mark.slow
+def test_vllm_reranks_and_what_it_is_not_sent_is_refused_by_name(site, ending, plain):
+    model = site.scripted(ending, owned_by="vllm", routes=["rerank"])
+    results = [{"index": 1, "relevance_score": 0.75}, {"index": 0, "relevance_score": 0.25}]
+    model.server.reply = Status(200, {"results": results, "usage": {"total_tokens": 9}})
+    body = {"model": model.name, "query": "q", "documents": ["a", "b"]}
+
+    def refusal(**fields):
+        return site.http.post("/v2/rerank", body | fields).json()["message"]
+
+    reply = site.http.post("/v2/rerank", body).json()
+
+    assert (reply["results"], reply["usage"]["total_tokens"]) == (results, 9)
+    assert model.server.seen[-1].body["truncate_prompt_tokens"] == -1
+    assert capabilities(site, model) == {"RERANK"}
+    assert refusal(max_chunks_per_doc=2).startswith("max_chunks_per_doc is not supported")
+    assert "one score for each of 3" in refusal(documents=["a", "b", "c"])
+    assert "cannot rerank" in refusal(model=plain.name)
+    model.server.reply = Status(400, {"message": "This model's maximum context length is 9"})
+    assert refusal().startswith("documents too long for the context")

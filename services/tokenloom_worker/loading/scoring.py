@@ -56,7 +56,8 @@ def scoring_of(checkpoint: Checkpoint, name: str) -> Scoring | None:
     is_causal = checkpoint.kind == Kind.CAUSAL
     is_qwen3 = is_causal and config.model_type == "qwen3" and bool(_QWEN3_NAME.search(name))
     answers = is_causal and ("LogitScore" in modules or text.only_reranks or is_qwen3)
-    if not (answers or is_classifier(config) or (is_cross_encoder and "Pooling" in modules)):
+    has_head = is_classifier(config) or _last_dense(modules).get("module_output_name") == "scores"
+    if not (answers or has_head):
         return None
     with blaming("scoring", f"the tokenizer and the settings in {folder}", we_parse=True):
         settings = read_json(folder / "sentence_bert_config.json")
@@ -105,8 +106,12 @@ def _in_template(
 def _labels(config: Any, modules: dict[str, Any]) -> list[str]:
     if is_classifier(config):
         return [str(config.id2label[index]) for index in range(config.num_labels)]
-    count = read_json(modules["Dense"] / "config.json")["out_features"]  # of the last one
-    return [f"LABEL_{index}" for index in range(count)]
+    return [f"LABEL_{index}" for index in range(_last_dense(modules)["out_features"])]
+
+
+def _last_dense(modules: dict[str, Any]) -> dict[str, Any]:
+    """The settings of what is the head, in a cross-encoder that is made of modules."""
+    return dict(read_json(modules["Dense"] / "config.json")) if "Dense" in modules else {}
 
 
 def _answer_ids(checkpoint: Checkpoint, modules: dict[str, Any]) -> tuple[int, ...]:

@@ -109,10 +109,16 @@ async def _only_able(mesh: Mesh, wanted: ScoreRequest) -> str:
     return bases[0].names[0] if len(bases) == 1 and not is_default else ""
 
 
+def _base_url_hint(path: str) -> str:
+    doubled = path.rstrip("/") == "/v1/v2/rerank"
+    return "This client adds /v2 itself, so its base URL must not end in /v1" if doubled else ""
+
+
 DIALECTS = [
     Dialect(
         routes=_cohere_routes,
         error_body=replies.error_body,
+        base_url_hint=_base_url_hint,
         model_routes=("/v1/rerank", "/v2/rerank"),
     ),
     Dialect(

@@ -22,6 +22,7 @@ from tokenloom_worker.text.tokenizer import TooManyTokensError
 from tokenloom_worker.text.windows import UnsplittableError
 
 MAX_TOKENS = 2**22  # in a request, with a query counted for each of its documents
+_MAX_CHUNKS = 10_000  # of all documents together
 _MAX_VALUES = 2**23  # the reply must fit in one message
 
 # Gives the inputs' logits, as [inputs, labels], and how many of their tokens were cached.
@@ -77,7 +78,7 @@ def _tokenize(request: ScoreRequest, model: LoadedModel) -> list[list[Ids]]:
         chunks=request.max_chunks or 1,
     )
     inputs_of: Callable[[str], list[Ids]] = partial(scoring.texts.alone, cutting=cutting)
-    by_text, tokens = [], 0
+    by_text, tokens, chunks = [], 0, 0
     for index, text in enumerate(request.texts):
         if scoring.pairs and index < len(request.queries):
             with _blaming(query_field(request, index), cutting):
@@ -89,6 +90,8 @@ def _tokenize(request: ScoreRequest, model: LoadedModel) -> list[list[Ids]]:
         if (tokens := tokens + sum(map(len, inputs))) > MAX_TOKENS:
             problem = f"may have {MAX_TOKENS} tokens in all, with a query counted for each document"
             raise invalid("texts", problem)
+        if (chunks := chunks + len(inputs)) > _MAX_CHUNKS:
+            raise invalid("texts", f"may make {_MAX_CHUNKS} chunks in all")
         if model.tokenizer.size > model.info.vocab_size:
             _check_embedded(inputs, model, field)
     return by_text

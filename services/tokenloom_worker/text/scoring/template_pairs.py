@@ -50,6 +50,7 @@ class TemplatePairs:
         self.takes_instruction = _INSTRUCTION in template.example
         self._template = template
         self._tokenizer = tokenizer
+        self._own_tokens = len(tokenizer.encode(template.render("", "", "")))
         one, other = (tokenizer.encode(template.render(t, t, "")) for t in ("0", "1 2 3 4"))
         same = takewhile(lambda ids: ids[0] == ids[1], zip(one[::-1], other[::-1], strict=False))
         self._closing = [id_ for id_, _ in same][::-1]  # what an input ends with, even if it is cut
@@ -59,6 +60,10 @@ class TemplatePairs:
         query = cutting.shortened(query, is_query=True)
         instruction = escaper.hide(instruction)
         own = len(escaper.encode(self._render("", "", instruction)))
+        if instruction and own + 2 > cutting.limit >= self._own_tokens + 2:
+            raise invalid(
+                "instruction", "is too long: it leaves no room for a query and a document"
+            )
         room, asked = cutting.room(own), plain_ids(tokenizer, query)
         cutting.check(own + len(asked) - _MERGED_TOKENS)
 
