@@ -19,7 +19,7 @@ from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
 from tokenloom_worker.loading.adapters import fitting
 from tokenloom_worker.loading.adapters.stored import StoredAdapter
-from tokenloom_worker.loading.backends import pooling, tuned
+from tokenloom_worker.loading.backends import pooling, tuned, tuned_encoder
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
@@ -132,9 +132,11 @@ def _build_backend(
 ) -> Backend:
     cache_dtype = _cache_dtype(checkpoint, settings)
     if checkpoint.why_not_tuned:
+        if encoder := tuned_encoder.build(checkpoint, settings.engine):
+            return encoder
         from tokenloom_worker.loading.backends import hf  # its imports take most of a second
 
-        return hf.build(checkpoint, adapters, may_tune=settings.engine != "transformers")
+        return hf.build(checkpoint, adapters)
     placement = checkpoint.placement
     limits = tuned.Limits(context, settings.batch_limits(placement.on_gpu)[1], cache_dtype)
     weights, stored, targets = checkpoint.model, checkpoint.stored, None

@@ -125,10 +125,11 @@ def _family_of(body: Any) -> _Family:
         raise UnsupportedError(f"the {type(body).__name__} architecture")
     head_dim = config.hidden_size // config.num_attention_heads
     activation = getattr(config, family.activation)
+    dtypes = {weight.dtype for weight in body.parameters()}
     lacks = {
         "kernels for a GPU": body.device.type != "cpu",
-        "weights other than float32": getattr(config, "quantization_config", None)
-        or any(weight.dtype != torch.float32 for weight in body.parameters()),
+        "kernels for quantised weights": getattr(config, "quantization_config", None),
+        "kernels for 16-bit weights, which --dtype float32 would widen": dtypes != {torch.float32},
         "causal attention": getattr(config, "is_decoder", False),
         f"the activation {activation}": activation != "gelu",
         f"heads of {head_dim} dimensions": head_dim % HEAD_MULTIPLE,

@@ -53,7 +53,8 @@ def test_minilm_matches_and_only_embeds():
 
     cosines = (embed(model) * SentenceTransformer(MINILM).encode(TEXTS)).sum(axis=1)
 
-    assert cosines.min() > 0.9999
+    assert model.backend.encoder.tuned
+    assert cosines.min() > 0.999999
     assert (model.info.context_length, model.info.embedding_dimensions) == (256, 384)
     with pytest.raises(TokenloomError, match="embeddings only"):
         ask(model, lambda runtime: runtime.generate(pb.Start(spec={"prompt": "a"}), None))

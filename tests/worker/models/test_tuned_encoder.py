@@ -13,6 +13,7 @@ import transformers
 
 from harness.checkpoints import served
 from harness.cluster import ROOT
+from tokenloom_service.process import ServiceError
 from tokenloom_worker.kernels.cpu.encoder.curves import gelu
 from tokenloom_worker.kernels.cpu.vector import LANES, floats_at, load, store
 from tokenloom_worker.models import encoder
@@ -112,7 +113,8 @@ def test_gelu_is_accurate():
 def test_packed_batches_are_small_and_hold_every_input_once():
     inputs = [[0] * length for length in (900, 700, 68, 1, 767, 2)]
 
-    assert list(_group_in_order(inputs)) == [[0], [1, 2], [3, 4], [5]]
+    assert list(_group_in_order(inputs)) == [[0], [1], [2, 3], [4], [5]]
+    assert [len(batch) for batch in _group_in_order([[0] * 25] * 32)] == [16, 16]
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +132,7 @@ def saved(tmp_path_factory):
 
 def test_it_serves_unless_the_engine_or_the_dtype_rules_it_out(saved):
     folder, inputs = saved(), drawn(99)
-    tuned, plain = served(folder), served(folder, engine="transformers")
+    tuned, plain = served(folder, engine="tuned"), served(folder, engine="transformers")
 
     assert tuned.backend.description == "the tuned encoder"
     assert not plain.backend.encoder.tuned
@@ -141,10 +143,13 @@ def test_it_serves_unless_the_engine_or_the_dtype_rules_it_out(saved):
 
 
 def test_transformers_serves_what_the_kernels_lack(saved, caplog):
+    folder = saved(hidden_act="relu")
     caplog.set_level("INFO")
 
-    assert not served(saved(hidden_act="relu")).backend.encoder.tuned
+    assert not served(folder).backend.encoder.tuned
     assert "lacks the activation relu" in caplog.text
+    with pytest.raises(ServiceError, match="--engine tuned needs the tuned encoder, which lacks"):
+        served(folder, engine="tuned")
 
 
 def test_transformers_serves_if_the_states_differ_at_start_up(saved, monkeypatch, caplog):
@@ -153,7 +158,7 @@ def test_transformers_serves_if_the_states_differ_at_start_up(saved, monkeypatch
     model = served(saved())
 
     assert not model.backend.encoder.tuned
-    assert "states differ" in caplog.text
+    assert "differs from transformers" in caplog.text
     assert np.isfinite(model.backend.encoder.embed([[1, 2]])).all()
 
 

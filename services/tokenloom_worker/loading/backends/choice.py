@@ -17,6 +17,8 @@ def why_not_tuned(
     config: Any, kind: Kind, placement: Placement, engine: str, quantize: str, known_lack: str = ""
 ) -> str:
     """Empty if the tuned decoder is to run it. Refuses options that transformers cannot honour."""
+    if (kind, engine) == (Kind.ENCODER, "tuned"):  # tuned_encoder.py honours or refuses that
+        engine = "auto"
     needs = _needs(placement, engine, quantize)
     if engine == "transformers":
         if option := next(iter(needs), None):

@@ -1,7 +1,6 @@
 """Runs a model in transformers, in the fastest way that computes it correctly."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.config import Kind
 from tokenloom_worker.loading.adapters.fitting import targets_of
 from tokenloom_worker.loading.adapters.stored import StoredAdapter
-from tokenloom_worker.loading.backends import pooling, tuned_encoder
+from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf import generic
@@ -25,9 +24,7 @@ from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_p
 _REVISION = 3
 
 
-def build(
-    checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = (), may_tune: bool = True
-) -> Backend:
+def build(checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = ()) -> Backend:
     model, placement = checkpoint.model, checkpoint.placement
     targets = targets_of(adapters, adaptable_shapes(model)) if adapters else None
     if not placement.on_gpu:
@@ -43,8 +40,6 @@ def build(
 
     if checkpoint.kind == Kind.ENCODER:
         encoder = pooling.encoder_of(checkpoint)
-        if may_tune and (tuned := tuned_encoder.build(checkpoint, encoder)):
-            return backend("the tuned encoder", encoder=replace(encoder, tuned=tuned))
         if not placement.on_gpu:
             anchor = checkpoint.text.tokenizer.anchor
             pack_weights(model, lambda: len(encoder.embed([anchor])) == 1)

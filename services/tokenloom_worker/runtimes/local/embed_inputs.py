@@ -1,4 +1,4 @@
-"""Validates and tokenizes an EmbedRequest. This runs on a thread, since tokenizing can be slow."""
+"""Validates and tokenizes an EmbedRequest. Most run on a thread, since tokenizing can be slow."""
 
 from array import array
 from collections.abc import Sequence

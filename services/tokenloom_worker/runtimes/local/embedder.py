@@ -1,5 +1,6 @@
 """Answers Embed a small batch at a time, so that a large request holds no other up for long."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Protocol
@@ -19,6 +20,7 @@ from tokenloom_worker.runtimes.local.errors import error_for
 _BATCH_TOKENS = 512  # padding included; a larger batch gains a CPU nothing
 _PACKED_TOKENS = 768  # the tuned encoder takes no longer over these
 _INLINE_VALUES = 16_384  # fewer values are quicker to pack than to hand to a thread
+_INLINE_BYTES = 1024  # likewise, to tokenize one text
 
 Compute = Callable[[list[Ids], Owner, bool], Awaitable[Floats]]
 
@@ -45,7 +47,10 @@ class Embedder:
         """`compute` stands in for `batches.embed`."""
         compute = compute or self.batches.embed
         owner, tokenize = current_owner(), partial(tokenize_inputs, request, self._model)
-        inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
+        if len(request.inputs) == 1 and request.ByteSize() <= _INLINE_BYTES:
+            inputs = tokenize()
+        else:
+            inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
         vectors = await self._in_batches(compute, inputs, owner, request.unnormalized)
         if vectors.size <= _INLINE_VALUES:
             return self._response(request, inputs, vectors)
@@ -95,9 +100,11 @@ def _group_by_length(inputs: list[Ids], most: int) -> Iterator[list[int]]:
 
 def _group_in_order(inputs: list[Ids]) -> Iterator[list[int]]:
     """Indexes of inputs for the tuned encoder, which has no padding."""
-    first = tokens = 0
+    total, first, tokens = sum(map(len, inputs)), 0, 0
+    # Batches are of equal size, because even a small one reads all the weights.
+    enough = total / math.ceil(total / _PACKED_TOKENS)
     for index, ids in enumerate(inputs):
-        if tokens and tokens + len(ids) > _PACKED_TOKENS:
+        if tokens >= enough or (tokens and tokens + len(ids) > _PACKED_TOKENS):
             yield list(range(first, index))
             first, tokens = index, 0
         tokens += len(ids)
