@@ -19,7 +19,7 @@ from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.loading import sizing, startup_check
 from tokenloom_worker.loading.adapters import fitting
 from tokenloom_worker.loading.adapters.stored import StoredAdapter
-from tokenloom_worker.loading.backends import pooling, tuned
+from tokenloom_worker.loading.backends import pooling, tuned, tuned_encoder
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
@@ -95,6 +95,7 @@ def serve_checkpoint(
         engine=_engine_config(backend, size, on_gpu, settings),
         on_gpu=on_gpu,
         non_finite=overflow.finding,
+        prompts=pooling.prompts_of(checkpoint),
         scoring=scoring,
     )
     vector = startup_check.trial_embedding(model)
@@ -139,9 +140,11 @@ def _build_backend(
 ) -> Backend:
     cache_dtype, images = _cache_dtype(checkpoint, settings), vision.use if vision else None
     if checkpoint.why_not_tuned:
+        if encoder := tuned_encoder.build(checkpoint, settings.engine):
+            return encoder
         from tokenloom_worker.loading.backends import hf  # its imports take most of a second
 
-        return hf.build(checkpoint, adapters, images, may_tune=settings.engine != "transformers")
+        return hf.build(checkpoint, adapters, images)
     placement = checkpoint.placement
     limits = tuned.Limits(
         context, _batch_limits(settings, placement.on_gpu, vision)[1], cache_dtype

@@ -74,21 +74,17 @@ class TunedEncoder:
         """Each input's last hidden states: [tokens, width], or with `first_only` [1, width]."""
         lengths = [len(ids) for ids in inputs]
         if sum(lengths) > self._graph.capacity and (half := len(inputs) // 2):
-            return [
-                states
+            left, right = (
+                self.states(inputs[part], token_types and token_types[part], first_only)
                 for part in (slice(half), slice(half, None))
-                for states in self.states(
-                    inputs[part], token_types and token_types[part], first_only
-                )
-            ]
+            )
+            return left + right
         ids = _flat(inputs)
-        types = [_flat(token_types) if token_types else np.zeros_like(ids)] * self._has_types
-        rows = self._graph.forward(
-            [ids, *types, self._positions(ids, lengths)], lengths, first_only
-        )
-        return list(
-            torch.from_numpy(rows).split_with_sizes([1] * len(lengths) if first_only else lengths)
-        )
+        indices = [ids, self._positions(ids, lengths)]
+        if self._has_types:
+            indices.insert(1, _flat(token_types) if token_types else np.zeros_like(ids))
+        rows = torch.from_numpy(self._graph.forward(indices, lengths, first_only))
+        return list(rows.split_with_sizes([1] * len(lengths) if first_only else lengths))
 
     def _positions(self, ids: NDArray[np.int64], lengths: list[int]) -> NDArray[np.int64]:
         counts = np.ones_like(ids) if self._pad_id is None else ids != self._pad_id
@@ -129,10 +125,11 @@ def _family_of(body: Any) -> _Family:
         raise UnsupportedError(f"the {type(body).__name__} architecture")
     head_dim = config.hidden_size // config.num_attention_heads
     activation = getattr(config, family.activation)
+    dtypes = {weight.dtype for weight in body.parameters()}
     lacks = {
         "kernels for a GPU": body.device.type != "cpu",
-        "weights other than float32": getattr(config, "quantization_config", None)
-        or any(weight.dtype != torch.float32 for weight in body.parameters()),
+        "kernels for quantised weights": getattr(config, "quantization_config", None),
+        "kernels for 16-bit weights, which --dtype float32 would widen": dtypes != {torch.float32},
         "causal attention": getattr(config, "is_decoder", False),
         f"the activation {activation}": activation != "gelu",
         f"heads of {head_dim} dimensions": head_dim % HEAD_MULTIPLE,

@@ -1,5 +1,6 @@
 """Answers Embed a small batch at a time, so that a large request holds no other up for long."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Protocol
@@ -17,7 +18,9 @@ from tokenloom_worker.runtimes.local.embed_inputs import Ids, tokenize_inputs
 from tokenloom_worker.runtimes.local.errors import error_for
 
 _BATCH_TOKENS = 512  # padding included; a larger batch gains a CPU nothing
+_PACKED_TOKENS = 768  # the tuned encoder takes no longer over these
 _INLINE_VALUES = 16_384  # fewer values are quicker to pack than to hand to a thread
+_INLINE_BYTES = 1024  # likewise, to tokenize one text
 
 Compute = Callable[[list[Ids], Owner, bool], Awaitable[Floats]]
 
@@ -44,7 +47,10 @@ class Embedder:
         """`compute` stands in for `batches.embed`."""
         compute = compute or self.batches.embed
         owner, tokenize = current_owner(), partial(tokenize_inputs, request, self._model)
-        inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
+        if len(request.inputs) == 1 and request.ByteSize() <= _INLINE_BYTES:
+            inputs = tokenize()
+        else:
+            inputs = await self._threads.run(Ticket(owner, request.ByteSize()), tokenize)
         vectors = await self._in_batches(compute, inputs, owner, request.unnormalized)
         if vectors.size <= _INLINE_VALUES:
             return self._response(request, inputs, vectors)
@@ -58,7 +64,9 @@ class Embedder:
     async def _in_batches(
         self, compute: Compute, inputs: list[Ids], owner: Owner, unnormalized: bool
     ) -> Floats:
-        batches = list(_group_by_length(inputs, self.batches.max_inputs))
+        encoder, most = self._model.backend.encoder, self.batches.max_inputs
+        packs = encoder and encoder.tuned
+        batches = list(_group_in_order(inputs) if packs else _group_by_length(inputs, most))
         parts = [await compute([inputs[i] for i in b], owner, unnormalized) for b in batches]
         return np.concatenate(parts, dtype=np.float32)[np.argsort(np.concatenate(batches))]
 
@@ -88,3 +96,16 @@ def _group_by_length(inputs: list[Ids], most: int) -> Iterator[list[int]]:
         count = min(most, max(1, _BATCH_TOKENS // len(inputs[order[0]])))
         yield order[:count]
         del order[:count]
+
+
+def _group_in_order(inputs: list[Ids]) -> Iterator[list[int]]:
+    """Indexes of inputs for the tuned encoder, which has no padding."""
+    total, first, tokens = sum(map(len, inputs)), 0, 0
+    # Batches are of equal size, because even a small one reads all the weights.
+    enough = total / math.ceil(total / _PACKED_TOKENS)
+    for index, ids in enumerate(inputs):
+        if tokens >= enough or (tokens and tokens + len(ids) > _PACKED_TOKENS):
+            yield list(range(first, index))
+            first, tokens = index, 0
+        tokens += len(ids)
+    yield list(range(first, len(inputs)))
