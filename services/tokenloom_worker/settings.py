@@ -142,6 +142,7 @@ class WorkerSettings(Traced, MeshServer):
         "The most images in a request. With 0, a vision model's tower is not loaded.",
         scope=Scope.OWN_ENGINE,
         min=0,
+        group=Group.MODEL,
     )
     chat_template: str | None = option(
         None,

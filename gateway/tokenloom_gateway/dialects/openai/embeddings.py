@@ -39,20 +39,35 @@ def _as_inputs(inputs: Any) -> list[str | list[int]]:
 
 class EmbeddingBody(BaseModel):
     model: str | None = None
+    """Optional while only one model is served, or with `--default-model`."""
     input: Annotated[list[str | list[int]], PlainValidator(_as_inputs, SpeltPrompts)]
+    """A string, this model's token ids, or a list of either."""
     encoding_format: Literal["float", "base64"] = "float"
+    """`base64` packs the numbers as `embed_dtype` and `endianness` say."""
     embed_dtype: vectors.Dtype = "float32"
+    """For `base64`. The `openai` client decodes only the default."""
     endianness: Literal["native", "little", "big"] = "little"
+    """For `base64`."""
     dimensions: Integer | None = None
+    """Keeps only this many values, and restores unit length."""
     normalize: bool | None = also("normalize", "use_activation")
+    """Whether to scale to unit length. By default the checkpoint decides."""
     embd_normalize: Annotated[Integer, Field(ge=_NO_NORM, le=1000)] | None = None
+    """As in llama.cpp: -1 for no scaling, 0 for the range of int16, or the p of a p-norm."""
     truncate: bool = False
+    """Cuts an input to the model's context. Otherwise a longer input is refused."""
     truncate_prompt_tokens: TokensToKeep | None = None
+    """Cuts a longer input to this many tokens. -1 keeps as many as fit."""
     truncation_side: Literal["left", "right"] = "right"
+    """`left` cuts the start of an input, and not its end."""
     add_special_tokens: bool = True
+    """False leaves out the tokens that the tokenizer adds, such as `[CLS]`."""
     prompt_name: str | None = None
+    """Puts the checkpoint's prompt of this name before each text."""
     input_type: str | None = None
+    """Picks the checkpoint's prompt for a `query` or for a `document`."""
     timeout: Number | None = None
+    """Seconds after which the request fails."""
 
     @property
     def norm(self) -> int | None:

@@ -41,6 +41,7 @@ class TokenizeBody(ChatBody):
 
 class DetokenizeBody(BaseModel):
     model: str | None = None
+    """Optional while only one model is served, or with `--default-model`."""
     tokens: Ids
     """Token ids."""
 

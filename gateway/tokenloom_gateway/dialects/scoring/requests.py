@@ -47,12 +47,19 @@ class ScoringBody(BaseModel):
     NAMES: ClassVar[dict[str, str]]
 
     model: str | None = None
+    """Optional while only one served model can do the job."""
     truncate: bool = False
+    """Whether an input that is too long is cut, or else refused."""
     truncate_prompt_tokens: TokensToKeep | None = None
+    """Cuts a longer input to this many tokens. -1 keeps as many as fit."""
     truncation_side: _Side | None = also("truncation_side", "truncation_direction")
+    """`left` cuts the start of an input, and not its end."""
     use_activation: bool = True
+    """False gives logits."""
     raw_scores: bool = False
+    """True gives logits."""
     timeout: Number | None = None
+    """Seconds after which the request fails."""
 
     def request(self) -> ScoreRequest:
         raise NotImplementedError
@@ -90,6 +97,7 @@ class ClassifyBody(ScoringBody):
     NAMES: ClassVar = {"texts": "input"}
 
     input: _Inputs
+    """The texts to classify."""
 
     def request(self) -> ScoreRequest:
         return self._request([], self.input)
@@ -97,8 +105,11 @@ class ClassifyBody(ScoringBody):
 
 class _PairsBody(ScoringBody):
     instruction: str | None = also("instruction", "instruct")
+    """Replaces the checkpoint's default prompt."""
     max_tokens_per_doc: _Count | None = None
+    """Reads at most this many tokens of each document."""
     max_chunks_per_doc: _Count | None = None
+    """Splits a long document into at most this many chunks, and takes the best score."""
 
     def _request(self, queries: Sequence[str], texts: Sequence[str]) -> ScoreRequest:
         request = super()._request(queries, texts)
@@ -116,9 +127,11 @@ class ScoreBody(_PairsBody):
     NAMES: ClassVar = {"queries": "queries", "texts": "documents"}
 
     queries: _Inputs = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    """One query, or one for each document."""
     documents: _Inputs = Field(
         validation_alias=AliasChoices("documents", "text_2", "data_2", "items")
     )
+    """The texts to score."""
 
     def request(self) -> ScoreRequest:
         if not self.queries:  # the worker would classify
@@ -132,12 +145,17 @@ class RerankBody(_PairsBody):
     NAMES: ClassVar = {"queries": "query", "texts": "documents"}
 
     query: str
+    """What the documents are ranked for."""
     documents: Annotated[
         list[str | Json], PlainValidator(_as_documents, list[str | Json]), _LIMITED
     ]
+    """Strings, or objects with a `text` or with the `rank_fields`."""
     top_n: _Count | None = None
+    """Gives only this many of the best results."""
     return_documents: bool | None = None
+    """Whether each result repeats its document."""
     rank_fields: Annotated[Texts, at_most(_MAX_RANK_FIELDS)] | None = None
+    """The fields of a document that the model reads."""
     truncate: bool = Field(True, validation_alias=AliasChoices("truncate", "truncation"))
 
     def request(self) -> ScoreRequest:
@@ -150,9 +168,13 @@ class TeiRerankBody(_PairsBody):
     NAMES: ClassVar = {"queries": "query", "texts": "texts"}
 
     query: str
+    """What the texts are ranked for."""
     texts: _Inputs
+    """TEI's name for the documents."""
     top_n: _Count | None = None
+    """Gives only this many of the best results."""
     return_text: bool = False
+    """Whether each result repeats its text."""
 
     def request(self) -> ScoreRequest:
         return self._request([self.query], self.texts)
