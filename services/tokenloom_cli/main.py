@@ -51,10 +51,13 @@ def main(
 
 def run() -> None:
     try:
-        translation = translate("".join(sys.argv[1:2]), sys.argv[2:], _valued_flags_of_serve)
+        _run("".join(sys.argv[1:2]), sys.argv[2:])
     except ServiceError as error:
         sys.exit(f"error: {error}")
-    if translation is None:
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if (translation := translate(command, arguments, _valued_flags_of_serve)) is None:
         app(prog_name="tokenloom")
         return
     for note in translation.notes:
