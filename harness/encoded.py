@@ -49,7 +49,9 @@ def run(record, x, width, threads=2):
     source, out = graph.rows(x.shape[1]), graph.rows(width)
     source.values[:, : x.shape[1]] = x
     record(graph, source, out)
-    step = Step(np.array([1, len(x), 0, 0, 0, 0]), np.arange(len(x)), *[None] * 11)
+    step = Step(
+        np.array([1, len(x), 0, 0, 0, 0]), np.arange(len(x)), *[None] * (len(Step._fields) - 2)
+    )
     Executor(threads, graph._program.scratch_floats).run(graph._program.cut(), step)
     return torch.from_numpy(out.values[:, :width].copy())
 

@@ -28,6 +28,7 @@ from tokenloom_worker.resources import GIB, return_freed_memory
 log = logging.getLogger(__name__)
 
 CHECK = "images"
+_IN_TRANSFORMERS = "Pass --engine transformers"
 _TRIAL_SIZE = (256, 32)  # a strip, of which processors make few tiles
 
 
@@ -76,6 +77,12 @@ def _load(checkpoint: Checkpoint, most_images: int | None) -> Vision:
     source = FileTensors(stored.files[0], quantised.packing_of(config))
     model = towers.read_without_text(config, source, dtype, placement.device)
     tower, use = towers.Tower(model, placement.threads), image_use(config, model)
+    if use.rope_axes and not checkpoint.why_not_tuned:
+        ropes = (attention.rope for attention in checkpoint.model.spec.attentions())
+        if any(rope and len(rope.frequencies) != len(use.rope_axes) for rope in ropes):
+            raise UnsupportedError(
+                f"the tuned decoder lacks its RoPE for images. {_IN_TRANSFORMERS}"
+            )
     with ThreadPoolExecutor(1) as thread:  # this one must keep torch's threads
         numerics = thread.submit(tower.numerics).result()
     return_freed_memory()
@@ -112,7 +119,7 @@ def _check_backend(checkpoint: Checkpoint) -> None:
         lack = "images beside an indexer"
     else:
         return
-    raise UnsupportedError(f"the tuned decoder lacks {lack}. Pass --engine transformers")
+    raise UnsupportedError(f"the tuned decoder lacks {lack}. {_IN_TRANSFORMERS}")
 
 
 def _check_outline(checkpoint: Checkpoint, dtype: torch.dtype) -> None:
