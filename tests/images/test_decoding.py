@@ -1,6 +1,7 @@
 """Files as phones and screens make them, and files that must be refused."""
 
 from io import BytesIO
+from unittest.mock import Mock
 
 import pytest
 from PIL import Image, ImageOps
@@ -12,6 +13,8 @@ from tokenloom.internal.requests import chat_start
 from tokenloom.internal.routing.prefixes import prefixes_of
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, Model
+from tokenloom_gateway.keys.key import Key
+from tokenloom_gateway.keys.meter import Meter
 from tokenloom_worker.images.decoding import check, decode
 from tokenloom_worker.images.plain import as_plain_file
 
@@ -139,3 +142,12 @@ def test_questions_about_one_image_begin_alike_for_routing():
 
     assert max(first & prefixes("Why?", RED)).length >= 1024
     assert not first & prefixes("What?", FILES["jpeg"][0])
+
+
+def test_a_key_is_not_charged_for_an_images_bytes():
+    usage = Mock(in_flight=0, prompt_tokens=0, adjustment=0)
+    start = chat_start([{"role": "user", "content": [RED + bytes(2**20)]}], {})
+
+    Meter(start, Key(caller=""), usage, str).accepted(pb.Accepted())  # as by an outside engine
+
+    assert 1024 <= usage.adjustment < 1100
