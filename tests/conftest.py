@@ -65,7 +65,7 @@ def cluster():
 def mesh():
     """A registry, one stub worker and a gateway, for tests that break none of them."""
     with Cluster() as cluster:
-        worker = cluster.worker("--model", "test/stub")
+        worker = cluster.worker("--model", "test/stub", "--scores")
         gateway = cluster.gateway("--sse-ping-interval", 0.3)
         yield SimpleNamespace(
             registry=cluster.addresses,

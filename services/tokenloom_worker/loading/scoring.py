@@ -32,11 +32,11 @@ _QWEN3_TEMPLATE = (
 
 
 def _sigmoid(logits: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -logits))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def _softmax(logits: Floats) -> Floats:
-    return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))  # type: ignore[no-any-return]
+    return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
 _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {

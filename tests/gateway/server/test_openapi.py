@@ -22,6 +22,11 @@ ALL_DETAILS = {
     "best_of": 2,
 }
 BODIES = {
+    "/v1/rerank": {"query": "a", "documents": ["b", {"text": "c"}]},
+    "/v2/rerank": {"query": "a", "documents": ["b"]},
+    "/rerank": {"query": "a", "texts": ["b"], "return_text": True},
+    "/v1/score": {"queries": "a", "documents": ["b"]},
+    "/classify": {"input": "a"},
     "/v1/chat/completions": BUSY | {"tools": TOOLS, "logprobs": True, "top_logprobs": 1},
     "/v1/completions": {"prompt": "Hi", "echo": True, "logprobs": 1},
     "/v1/responses": {"input": script(BUSY_ANSWER), "tools": [{"type": "function", **FUNCTION}]},

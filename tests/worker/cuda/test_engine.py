@@ -11,7 +11,7 @@ from harness.engine import all_outputs
 from tests.support.gpu import DEVICE, moved_to_gpu
 from tokenloom.internal import requests
 from tokenloom_worker.batch import PENDING
-from tokenloom_worker.engine.outputs import Sampled, Scored
+from tokenloom_worker.engine.outputs import Read, Sampled, Scored
 from tokenloom_worker.engine.sampling.adjustments import adjustments_for
 from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw
 from tokenloom_worker.engine.sampling.sampler import sample
@@ -79,12 +79,15 @@ def test_a_mixed_batch_gets_the_cpus_tokens_and_scores_with_steps_planned_ahead(
             Sequence([9] * 6, SamplingParams(max_tokens=6, logit_bias={9: 99}), credit=9),
         ]
         sequences[0].credit = 9
+        sequences.append(Sequence(range(30, 35), SamplingParams(max_tokens=1), credit=1))
+        sequences[-1].picked_ids = (40, 41)
         outputs = [o for own in all_outputs(model, sequences, step_tokens=16) for o in own]
         scores = [o.score for o in outputs if isinstance(o, Sampled) and o.score]
         scores += [s for o in outputs if isinstance(o, Scored) for s in o.scores[1:]]
         scores += [other for score in scores for other in score.top]
         tokens = [o.token_id for o in outputs if isinstance(o, Sampled)]
-        return tokens + [s.token_id for s in scores], [s.logprob for s in scores]
+        [picked] = [o.logits for o in outputs if isinstance(o, Read)]
+        return tokens + [s.token_id for s in scores], [*picked, *(s.logprob for s in scores)]
 
     (tokens, logprobs), (expected_tokens, expected_logprobs) = run(gpu), run(cpu)
 

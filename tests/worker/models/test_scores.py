@@ -27,6 +27,8 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.embed_pb2 import ScoreRequest
 from tokenloom.v1.generate_pb2 import Start
 from tokenloom_service.process import ServiceError
+from tokenloom_worker.doctor.examine import examine
+from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.text.scoring.inputs import Cutting
 
 
@@ -242,3 +244,29 @@ def test_a_request_that_repeats_a_long_query_too_often_is_refused(bert, monkeypa
 
     with pytest.raises(TokenloomError, match="1000 tokens in all"):
         reply(bert[0], LONG, ["a"] * 100)
+
+
+@pytest.mark.slow
+def test_an_adapter_reranks_beside_its_base(tmp_path):
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(save_qwen(tmp_path / "base"))
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "lora")
+    save_checkpoint(tmp_path / "merged", tuned.merge_and_unload(), qwen_tokenizer(PAIR_TEMPLATE))
+    model = served(tmp_path / "base", adapters=f"mine={tmp_path / 'lora'}")
+
+    request = ScoreRequest(model="mine", queries=[QUERY], texts=DOCUMENTS)
+    response = ask(model, lambda runtime: runtime.score(request))
+
+    expected = CrossEncoder(str(tmp_path / "merged")).predict([(QUERY, d) for d in DOCUMENTS])
+    np.testing.assert_allclose([row.values[0] for row in response.scores], expected, atol=1e-4)
+    assert response.model == "mine" and abs(scores(model, QUERY, DOCUMENTS) - expected).max() > 1e-3
+
+
+def test_the_doctor_passes_both_kinds_of_reranker(tmp_path):
+    for folder in (save_bert(tmp_path / "bert"), save_qwen(tmp_path / "qwen")):
+        findings = list(examine(WorkerSettings(model=str(folder), device="cpu")))
+
+        assert not [finding for finding in findings if finding.blame]
+        assert any("agrees with plain transformers" in finding.message for finding in findings)

@@ -76,7 +76,7 @@ class ScoringBody(BaseModel):
     def _request(self, queries: Sequence[str], texts: Sequence[str]) -> ScoreRequest:
         keep = self.truncate_prompt_tokens or None
         return ScoreRequest(
-            model=self.model,
+            model=self.model or "",
             queries=queries,
             texts=texts,
             truncate=self.truncate or keep is not None,

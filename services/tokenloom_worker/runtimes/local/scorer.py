@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom import TokenloomError
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
-from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse
+from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse, Scores
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.outputs import NOT_FINITE
 from tokenloom_worker.fairness import Owner
@@ -50,7 +50,7 @@ class Scorer:
             activation = scoring.pair_activation if request.queries else scoring.label_activation
             scores = activation(scores)
         return ScoreResponse(
-            scores=[{"values": row} for row in scores.tolist()],
+            scores=[Scores(values=row) for row in scores.tolist()],
             labels=[] if request.queries else scoring.labels,
             prompt_tokens=sum(map(len, inputs)),
             cached_tokens=cached,

@@ -1,6 +1,6 @@
 """Answers Score through the upstream's /rerank, which has Jina's shape."""
 
-from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse
+from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse, Scores
 from tokenloom_worker.host.score_limits import check_request
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
@@ -23,7 +23,7 @@ async def rerank(
     if scores.keys() != set(range(count)):
         raise broken(f"{connection.name} did not give one score for each of {count} documents")
     return ScoreResponse(
-        scores=[{"values": [scores[index]]} for index in range(count)],
+        scores=[Scores(values=[scores[index]]) for index in range(count)],
         prompt_tokens=reply.usage.prompt_tokens or reply.usage.total_tokens,
         model=upstream.info.names[0],
     )

@@ -33,7 +33,7 @@ def test_models(mesh):
     assert [model.id for model in mesh.openai.models.list()] == ["test/stub", "stub"]
     assert mesh.openai.models.retrieve("test/stub").max_model_len == 4096
     able = {*mesh.openai.models.retrieve("stub").capabilities}
-    assert {"chat", "completion", "tools"} <= able and not {"images", "rerank"} & able
+    assert {"chat", "completion", "tools", "rerank"} <= able and "images" not in able
     assert mesh.gateway.get("/v1/models/test/stub").json()["id"] == "test/stub"
     with pytest.raises(openai.NotFoundError, match="test/stub"):
         mesh.openai.models.retrieve("gpt-4")
