@@ -87,8 +87,8 @@ class TunedEncoder:
         return list(rows.split_with_sizes([1] * len(lengths) if first_only else lengths))
 
     def _positions(self, ids: NDArray[np.int64], lengths: list[int]) -> NDArray[np.int64]:
-        counts = np.ones_like(ids) if self._pad_id is None else ids != self._pad_id
-        earlier = counts.cumsum() - counts
+        counts: NDArray[Any] = np.ones_like(ids) if self._pad_id is None else ids != self._pad_id
+        earlier: NDArray[np.int64] = counts.cumsum() - counts
         earlier -= earlier[np.cumsum(lengths) - lengths].repeat(lengths)
         return earlier if self._pad_id is None else (earlier + 1) * counts + self._pad_id
 
