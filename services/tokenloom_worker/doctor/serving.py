@@ -22,7 +22,11 @@ _INT4_TOLERANCE = 0.6  # unrelated logits would differ by 1.4
 def compare(model: LoadedModel, reference: Reference) -> Finding:
     size = reference.outputs.shape[1]
     outputs = np.stack([row[:size] for row in _outputs(model, reference)])
-    error = relative_error(outputs, reference.outputs)
+    expected = reference.outputs
+    if model.scoring and not model.backend.network:
+        # One logit has no spread. Both sides get -1 and 1 as further ones, which set the scale.
+        outputs, expected = (np.append(rows, [[-1, 1]], axis=1) for rows in (outputs, expected))
+    error = relative_error(outputs, expected)
     widened = CAPABILITY_BATCH_INVARIANT in model.info.capabilities and not model.on_gpu
     full_precision = reference.dtype.itemsize == 4 and (
         model.info.dtype == "float32" or (widened and model.info.dtype == reference.lossless_dtype)

@@ -112,7 +112,7 @@ def test_each_document_may_have_its_own_query_and_all_an_instruction(bert):
 @pytest.mark.parametrize("kind", ["bert", "qwen"])
 def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     model, _ = request.getfixturevalue(kind)
-    words, room = LONG.replace(".", "") * 2, model.scoring.max_tokens
+    words, room = LONG.replace(".", "") * 3, model.scoring.max_tokens
 
     def score(text, **fields):
         return pytest.approx(scores(model, QUERY, [text], **fields)[0], abs=1e-5)
@@ -131,7 +131,7 @@ def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
 
 def test_a_document_in_chunks_has_the_score_of_its_best_chunk(bert):
     model, reference = bert
-    chunks = [f"{word} " * 60 for word in ("city", "whale", "people", "green")]  # 60 fill the room
+    chunks = [f"{word} " * 60 for word in ("whale", "city", "people", "green")]  # 60 fill the room
 
     chunked = scores(model, "who", ["a", "".join(chunks), "b"], max_chunks=3)
 
@@ -264,6 +264,7 @@ def test_an_adapter_reranks_beside_its_base(tmp_path):
     assert response.model == "mine" and abs(scores(model, QUERY, DOCUMENTS) - expected).max() > 1e-3
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_both_kinds_of_reranker(tmp_path):
     for folder in (save_bert(tmp_path / "bert"), save_qwen(tmp_path / "qwen")):
         findings = list(examine(WorkerSettings(model=str(folder), device="cpu")))

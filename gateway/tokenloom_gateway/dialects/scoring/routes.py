@@ -50,9 +50,8 @@ def _cohere_routes(context: RouteContext) -> APIRouter:
 
 def _tei_routes(context: RouteContext) -> APIRouter:
     router = APIRouter(tags=[_TAG])
-    reply, either = list[shapes.Rank] | shapes.Reranked, TeiRerankBody | RerankBody
 
-    @router.post("/rerank", **documented(reply, TgiError, either))
+    @router.post("/rerank", **documented(list[shapes.Rank], TgiError, TeiRerankBody))
     async def rerank_texts(request: Request) -> Response:
         body = await bodies.read_one_of(
             request, lambda fields: (TeiRerankBody if "texts" in fields else RerankBody, False)
