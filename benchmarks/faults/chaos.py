@@ -18,7 +18,7 @@ TITLES = {
 
 
 def measure(setup: Setup) -> Table:
-    streams, at_once, pause_seconds = setup.sized((150, 36, 5), (6, 3, 0.5), (1000, 36, 8))
+    streams, at_once, pause_seconds = setup.sized((120, 36, 4), (6, 3, 0.5), (1000, 36, 8))
     with quiet_cluster() as cluster:
         chaos = Chaos(cluster, lambda: cluster.worker(*FLAGS, command=REAL_WORKER))
         requests, loads = make_requests(streams, 32, seed=1), hostile.loads(long_tokens=2000)

@@ -18,7 +18,7 @@ TITLES = {"connection": "connection cut", "database": "database crashed"}
 
 
 def measure(setup: Setup) -> Table:
-    streams, line_count, pause_seconds = setup.sized((125, 25, 4), (5, 2, 2), (1000, 200, 8))
+    streams, line_count, pause_seconds = setup.sized((100, 20, 4), (5, 2, 2), (1000, 200, 8))
     requests, lines = list(make_requests(streams, MAX_TOKENS)), make_lines(line_count, MAX_TOKENS)
     table, expected = [], None
     for name in ("SQLite", "PostgreSQL"):

@@ -14,7 +14,7 @@ from benchmarks.section import Setup, Table
 from harness.cluster import Cluster, eventually
 from tokenloom import Client
 
-CONVERSATIONS, TURNS, AT_ONCE, WORKERS = 96, 6, 12, 4
+CONVERSATIONS, TURNS, AT_ONCE, WORKERS = 48, 6, 12, 4
 WORDS = ["river", "market", "engine", "winter", "garden", "letter", "signal", "harbour", "forest"]
 FLAGS = ["--step-seconds", 0.005, "--blocks", 20000]
 

@@ -61,7 +61,7 @@ def among_the_polite(gateway: Gateway, count: int) -> list[float]:
 
 
 def measure(setup: Setup) -> Table:
-    requests, long_tokens, settle_seconds = setup.sized((9, 7000, 3), smoke=(1, 20, 0))
+    requests, long_tokens, settle_seconds = setup.sized((7, 7000, 3), smoke=(1, 20, 0))
     loads = hostile.loads(long_tokens)
     keys = ",".join(["small", "hostile", *(f"polite{index}" for index in range(POLITE))])
     with quiet_cluster() as cluster:

@@ -53,7 +53,7 @@ def _respond(connection: http.client.HTTPConnection, store: bool) -> float:
 
 
 def batches(setup: Setup) -> Table:
-    return [_batch(lines) for lines in setup.sized((1_000, 10_000), smoke=(20,))]
+    return [_batch(lines) for lines in setup.sized((500, 5_000), smoke=(20,))]
 
 
 def _batch(lines: int) -> dict[str, str]:

@@ -21,7 +21,7 @@ def four_bits(setup: Setup) -> Table:
 
 
 def sixteen_bits(setup: Setup) -> Table:
-    runs = {"single": 2, "batch": 3, "long": 2, "read": 2}
+    runs = {"single": 2, "batch": 2, "long": 2, "read": 2}
     return compare(setup, SMOLLM, setup.gguf("135M", "f16"), runs)
 
 
