@@ -14,9 +14,6 @@ from tokenloom.v1 import generate_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# Another replica may be of a newer release, or run another engine.
-UNSUPPORTED = ("unsupported_parameter", "unsupported_operation")
-
 # In a message, the names of models follow this. A gateway replaces them for a key with `models`.
 MODELS_SERVED = "; these are: "
 _MOST_NAMED = 20  # a worker may have a thousand adapters
@@ -91,9 +88,9 @@ def internal(error: Exception) -> TokenloomError:
     return Reason.INTERNAL_ERROR.error(message)
 
 
-def check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_REQUEST_BYTES:
-        message = f"the request is larger than the limit of {MAX_REQUEST_BYTES} bytes"
+def check_size(size_bytes: int, limit_bytes: int = MAX_REQUEST_BYTES) -> None:
+    if size_bytes > limit_bytes:
+        message = f"the request is larger than the limit of {limit_bytes} bytes"
         raise Reason.REQUEST_TOO_LARGE.error(message)
 
 
