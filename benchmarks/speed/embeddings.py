@@ -1,15 +1,9 @@
-"""Embedding and reranking through the gateway, beside sentence-transformers in this process.
-
-    python -m benchmarks.embeddings
-
-They take turns with the same texts. Each figure is the median of seven runs, and
-sentence-transformers' is that of its best batch size.
-"""
+"""Embedding and reranking through the gateway, beside sentence-transformers in this process."""
 
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +18,7 @@ WORDS = ["sun", "road", "house", "tree", "water", "stone", "bird", "town", "fiel
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "which road leads to the stone house by the water"
-RUNS = 7
+RUNS = 5
 
 Call = Callable[[list[str]], Any]
 
@@ -47,11 +41,7 @@ WORKLOADS = {
 
 
 def measure(setup: Setup) -> Table:
-    return list(rows(setup.sized(RUNS, smoke=1)))
-
-
-def rows(runs: int) -> Iterator[dict[str, str]]:
-    rng = random.Random(0)
+    rng, runs, table = random.Random(0), setup.sized(RUNS, smoke=1), []
     with quiet_cluster() as cluster, httpx.Client(timeout=60) as http:
         workers = [cluster.worker(model, command=WORKER) for model in (EMBEDDER, RERANKER)]
         embedder, reranker = SentenceTransformer(EMBEDDER), CrossEncoder(RERANKER)
@@ -74,17 +64,20 @@ def rows(runs: int) -> Iterator[dict[str, str]]:
         for name, workload in WORKLOADS.items():
             calls = [
                 [" ".join(rng.choices(WORDS, k=rng.randint(*workload.words))) for _ in range(count)]
-                for count in [workload.texts] * workload.calls
+                for count in [setup.sized(workload.texts, smoke=2)] * setup.sized(workload.calls, 1)
             ]
             ours, peer = sides[workload.model]
             peers = {size: partial(peer, batch_size=size) for size in workload.batch_sizes}
-            yield {"Workload": name, **_compare(ours, peers, calls, runs)}
+            table.append({"Workload": name} | _compare(ours, peers, calls, runs))
+    return table
 
 
 def _compare(
     ours: Call, peers: dict[int, Call], calls: list[list[str]], runs: int
 ) -> dict[str, str]:
-    speeds = {size: max(_timed(peer, calls)[0] for _ in range(2)) for size, peer in peers.items()}
+    for call in (ours, *peers.values()):  # a first call is slow
+        call(calls[0][:2])
+    speeds = {size: _timed(peer, calls)[0] for size, peer in peers.items()}
     best = max(speeds, key=speeds.__getitem__)
     turns = [[_timed(call, calls) for call in (ours, peers[best])] for _ in range(runs)]
     mine, theirs = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
@@ -102,8 +95,3 @@ def _timed(call: Call, calls: list[list[str]]) -> tuple[float, Any]:
     started = time.perf_counter()
     outputs = [call(texts) for texts in calls]
     return sum(map(len, calls)) / (time.perf_counter() - started), np.concatenate(outputs)
-
-
-if __name__ == "__main__":
-    for row in rows(RUNS):
-        print(", ".join(f"{heading}: {cell}" for heading, cell in row.items()), flush=True)

@@ -1,7 +1,4 @@
-"""What a photo costs its own request, and a stream that runs meanwhile.
-
-python -m benchmarks.images
-"""
+"""What a photo costs its own request, and a stream that runs meanwhile."""
 
 import base64
 import threading
@@ -9,8 +6,8 @@ import time
 from itertools import pairwise
 
 import tokenloom
-from benchmarks.mesh import quiet_cluster
-from harness.cluster import TOKENLOOM
+from benchmarks.mesh import WORKER, quiet_cluster
+from benchmarks.section import Setup, Table, figure
 from harness.vision import SMOLVLM, picture
 
 
@@ -41,17 +38,19 @@ def gaps_beside(client: tokenloom.Client, image: bytes) -> tuple[float, list[flo
     return seconds, sorted(later - earlier for earlier, later in pairwise(times))
 
 
-def main() -> None:
+def measure(setup: Setup) -> Table:
+    size = setup.sized((1024, 768), smoke=(1024, 64))  # 13 tiles, or 5
     with quiet_cluster() as cluster:
-        cluster.workers(1, SMOLVLM, command=[*TOKENLOOM, "worker"])
-        client, photo = cluster.client(), picture(0, 1024, 768)  # 13 tiles
-        for name, question in (("first", "What is this?"), ("second", "What colour is it?")):
-            print(f"{name} question: {first_token_seconds(client, photo, question):.2f} s")
-        seconds, gaps = gaps_beside(client, picture(1, 1024, 768))
-        middle, longest = 1000 * gaps[len(gaps) // 2], 1000 * gaps[-1]
-        print(f"beside a stream: {seconds:.2f} s")
-        print(f"that stream's gaps: median {middle:.0f} ms, longest {longest:.0f} ms")
-
-
-if __name__ == "__main__":
-    main()
+        cluster.workers(1, SMOLVLM, command=WORKER)
+        client, photo = cluster.client(), picture(0, *size)
+        first = first_token_seconds(client, photo, "What is this?")
+        second = first_token_seconds(client, photo, "What colour is it?")
+        beside, gaps = gaps_beside(client, picture(1, *size))
+    figures = {
+        "The first token about a new photo": f"{figure(first)} s",
+        "The first token of a second question about it": f"{figure(second)} s",
+        "The first token about a new photo, beside a running stream": f"{figure(beside)} s",
+        "That stream's median gap": f"{1000 * gaps[len(gaps) // 2]:,.0f} ms",
+        "Its longest gap": f"{1000 * gaps[-1]:,.0f} ms",
+    }
+    return [{"What": name, "Result": value} for name, value in figures.items()]
