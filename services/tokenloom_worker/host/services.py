@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tokenloom.internal import images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import CALLER_METADATA, current_caller
@@ -10,6 +11,7 @@ from tokenloom.internal.rpc.failures import Context, reports_failures
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
+from tokenloom.v1.generate_pb2 import Chat
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse, StandByRequest, StandByResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -38,7 +40,9 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._host.monitor.unary("Tokenize", context):
-            return await self._receive(request, context).tokenize(request)
+            runtime = self._receive(request, context)
+            images.check_chat(request.chat, self._host.model_named(request.model))
+            return await runtime.tokenize(request)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
@@ -80,5 +84,5 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         current_caller.set(metadata.get(CALLER_METADATA, b"").decode(errors="replace"))
         runtime = self._host.runtime_for(request.model)
-        failures.check_size(request.ByteSize())
+        images.check_sizes(request, getattr(request, "chat", Chat()))
         return runtime

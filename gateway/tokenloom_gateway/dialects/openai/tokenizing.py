@@ -27,7 +27,9 @@ class TokenizeBody(ChatBody):
     """A prompt, or what would be sent to /v1/chat/completions."""
 
     prompt: str | None = None
+    """A raw prompt. Nothing is cut, so `truncate_prompt_tokens` is refused."""
     messages: Messages = []  # noqa: RUF012 (pydantic copies it)
+    """A chat, in place of `prompt`."""
 
     @property
     def is_templated(self) -> bool:
@@ -39,14 +41,16 @@ class TokenizeBody(ChatBody):
 
 class DetokenizeBody(BaseModel):
     model: str | None = None
+    """Optional while only one model is served, or with `--default-model`."""
     tokens: Ids
+    """Token ids."""
 
 
 async def tokenize(request: Request, mesh: Mesh, body: TokenizeBody) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise invalid("prompt", "or messages is required, and not both")
     with naming_fields(body.field_names()):
-        ids = (await tokens_of(request, mesh, body.text, body.options)).token_ids
+        ids = (await tokens_of(request, mesh, body.text, body.options, body=body)).token_ids
     limit = (await describe(mesh, body.model)).context_length
     tokens = LongList(lambda: ids, batch=8192)
     return await json_response(shapes.Tokens(tokens=tokens, count=len(ids), max_model_len=limit))
