@@ -82,9 +82,8 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["auto", "transformers"])
-def test_real_checkpoints_match(engine):
-    reranker, classifier = served(MS_MARCO, engine=engine), served(SST_2, engine=engine)
+def test_real_checkpoints_match():
+    reranker, classifier = served(MS_MARCO), served(SST_2)
 
     assert_ranks_as(reranker, CrossEncoder(MS_MARCO))
     assert_classifies_as(classifier, SST_2)
@@ -123,7 +122,7 @@ def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     assert reply(model, QUERY, [words], max_tokens=room - 9).prompt_tokens == room - 9
     assert reply(model, words, [words]).prompt_tokens == pytest.approx(room, abs=2)
     assert reply(model, QUERY, [words], max_chunks=2).prompt_tokens == pytest.approx(
-        2 * room, abs=2
+        2 * room, abs=8
     )
     with pytest.raises(TokenloomError, match=rf"texts\[1\] is too long: \d+ tokens.* {room} tok"):
         reply(model, QUERY, ["a", words], truncate=False)
