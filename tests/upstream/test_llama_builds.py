@@ -15,7 +15,7 @@ from tokenloom_worker.runtimes.upstream import engines
 from tokenloom_worker.runtimes.upstream.address import Address
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
-from tokenloom_worker.runtimes.upstream.ids.dialect import Ask
+from tokenloom_worker.runtimes.upstream.ids.dialect import DrawRequest
 from tokenloom_worker.runtimes.upstream.ids.llama_cpp import LlamaCpp
 from tokenloom_worker.runtimes.upstream.translation.replies import ListedModel
 from tokenloom_worker.text.tokenizer import Tokenizer
@@ -42,7 +42,9 @@ def drawn_from(events):
             listed, engine = ListedModel(id="m"), engines.LLAMA_CPP
             upstream = Upstream(listed=listed, engine=engine, info=Model(), slots=1)
             dialect = LlamaCpp(connection, upstream, Tokenizer(vocabulary.pretrained()))
-            ask = Ask(context=byte_ids("x"), most=20, parameters=neutral_parameters(), seed=0)
+            ask = DrawRequest(
+                context=byte_ids("x"), max_tokens=20, parameters=neutral_parameters(), seed=0
+            )
             return [drawn.token_id async for step in dialect.draw(ask) for drawn in step.tokens]
 
     return asyncio.run(draw())

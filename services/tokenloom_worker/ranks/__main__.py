@@ -13,32 +13,32 @@ from tokenloom_worker import resources
 from tokenloom_worker.ranks.followers import CAUSE_SECONDS
 
 
-def main(index: int, count: int, line_fd: int, meeting_fd: int) -> None:
+def main(index: int, count: int, pipe_fd: int, rendezvous_fd: int) -> None:
     threading.Thread(target=_end_with_rank_0, daemon=True).start()
-    # After that thread, because importing torch takes seconds.
+    # Imported after that thread starts, because importing torch takes seconds.
     from tokenloom_worker.ranks.group import ExchangeError, Ranks
 
-    line = Connection(line_fd)
+    pipe = Connection(pipe_fd)
     try:
-        part, device = line.recv()(ranks := Ranks(index, count))
+        part, device = pipe.recv()(ranks := Ranks(index, count))
         gc.collect()
         gc.freeze()  # a full collection here would hold every rank up
         resources.return_freed_memory()
-        line.send(None)
-        line.recv()
-        ranks.connect(meeting_fd, device)
+        pipe.send(None)
+        pipe.recv()
+        ranks.connect(rendezvous_fd, device)
         while True:
-            work, arguments, options = line.recv()
+            work, arguments, options = pipe.recv()
             work(part, *arguments, **options)
     except Fault as fault:
         last = fault.finding
     except Exception as error:
         if isinstance(error, ExchangeError):
-            time.sleep(CAUSE_SECONDS)  # so that the true cause is told first
+            time.sleep(CAUSE_SECONDS)  # so that rank 0 hears the true cause first
         last = Finding("ranks", f"{type(error).__name__}: {error}", "", SETUP)
     with suppress(OSError):
-        line.send(last)
-    os._exit(1)  # an orderly exit would wait for the others
+        pipe.send(last)
+    os._exit(1)  # an orderly exit would wait for the other ranks
 
 
 def _end_with_rank_0() -> None:

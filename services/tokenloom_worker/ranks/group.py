@@ -16,15 +16,15 @@ Part = TypeVar("Part")
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-# A first start compiles kernels between exchanges. Once it serves, --stall-timeout is the limit.
-_PATIENCE = timedelta(minutes=30)
+# A first start compiles kernels between collectives. While serving, --stall-timeout is the limit.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
-# torch 2.13 has renamed it.
+# torch 2.13 renamed all_gather_into_tensor.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Ranks:
-    """All of them, as rank `index` sees them. By default there is only one."""
+    """All the ranks, as rank `index` sees them. By default there is only one rank."""
 
     def __init__(self, index: int = 0, count: int = 1, followers: Followers | None = None) -> None:
         self.index, self.count = index, count
@@ -35,17 +35,17 @@ class Ranks:
         """How another rank ended, if one has."""
         return self._followers.loss if self._followers else None
 
-    def connect(self, meeting_fd: int, device: torch.device) -> None:
+    def connect(self, rendezvous_fd: int, device: torch.device) -> None:
         """The ranks find each other through a file that they all have open."""
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self._device, on_gpu = device, device.type == "cuda"
         with nullcontext() if on_gpu else _batch_threads():
             dist.init_process_group(
                 "nccl" if on_gpu else "gloo",
-                store=dist.FileStore(f"/proc/self/fd/{meeting_fd}", self.count),  # type: ignore[attr-defined]
+                store=dist.FileStore(f"/proc/self/fd/{rendezvous_fd}", self.count),  # type: ignore[attr-defined]
                 rank=self.index,
                 world_size=self.count,
-                timeout=_PATIENCE,
+                timeout=_COLLECTIVE_TIMEOUT,
                 device_id=device if on_gpu else None,
             )
 
@@ -64,16 +64,19 @@ class Ranks:
             return work(part, *arguments, **options)
         except Exception as error:
             self._followers.raise_if_lost()
-            # Even a failed allocation is the end: the others are further on in the step.
+            # Even a failed allocation is fatal, since the other ranks have gone on with the step.
             raise DeviceLostError(f"{type(error).__name__}: {error}") from error
 
     def prepare_to_join(self, part: torch.Tensor) -> None:
-        """Sets memory aside: a step must not run out of it, and CUDA graphs keep its address."""
+        """Reserves `join`'s buffer.
+
+        A step must not run out of memory, and CUDA graphs keep the buffer's address.
+        """
         if (size := self.count * part.nbytes) > len(self._scratch):
             self._scratch = part.new_empty(size, dtype=torch.uint8)
 
     def join(self, part: torch.Tensor, whole: torch.Tensor) -> None:
-        """Copies every rank's [rows, width] into `whole`, side by side, as far as that reaches."""
+        """All-gathers every rank's [rows, width] side by side into `whole`, up to its width."""
         parts = self._scratch[: self.count * part.nbytes].view(part.dtype).view(-1, *part.shape)
         with _exchanging():
             if part.is_cuda:
@@ -101,7 +104,7 @@ class Ranks:
 
 
 class ExchangeError(Exception):
-    """Usually no more than the echo of another rank's end."""
+    """A collective failed, usually only because another rank has ended."""
 
 
 @contextmanager
@@ -114,10 +117,10 @@ def _exchanging() -> Iterator[None]:
 
 @contextmanager
 def _batch_threads() -> Iterator[None]:
-    """Threads that start in here do not preempt whoever wakes them.
+    """Threads that start in this block do not preempt the thread that wakes them.
 
-    gloo's would, and then spin on a lock which that thread holds. Without a spare core, that
-    makes an exchange three times as slow.
+    gloo's threads otherwise would, and then spin on a lock which the waker holds. Without a spare
+    core, that makes a collective three times as slow.
     """
     policy, priority = os.sched_getscheduler(0), os.sched_getparam(0)
     with suppress(OSError):  # some sandboxes have one policy only

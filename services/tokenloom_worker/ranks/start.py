@@ -26,8 +26,8 @@ def start_ranks(
         part = build_own(ranks := Ranks(0, count, followers))
         followers.wait_until_ready()
         followers.send("connect")
-        ranks.connect(followers.meeting_fd, device)
+        ranks.connect(followers.rendezvous_fd, device)
     except BaseException:
-        followers.dismiss()
+        followers.stop()
         raise
     return part

@@ -66,7 +66,7 @@ class Roster:
         return callers > 0, sequence.priority, callers, requests
 
     def weakness(self, running: Sequence) -> tuple[Claim, int]:
-        """The running sequence for which this is greatest gives way first."""
+        """Of the running sequences, the one with the greatest weakness is preempted first."""
         return self.claim(running, running), running.order
 
     def contest(self, waiting: Sequence, running: Sequence) -> int:

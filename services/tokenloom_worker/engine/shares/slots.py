@@ -10,7 +10,7 @@ from itertools import islice
 from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.sequence import Sequence
-from tokenloom_worker.engine.shares.readers import Readers
+from tokenloom_worker.engine.shares.readers import Prefills
 from tokenloom_worker.engine.shares.roster import Roster
 from tokenloom_worker.fairness import Owner
 
@@ -60,7 +60,10 @@ class Slots:
         self.queue(sequence)
 
     def grow(self, sequence: Sequence) -> None:
-        """Finds blocks for a running sequence's new tokens. May preempt any sequence, even this."""
+        """Finds blocks for a running sequence's new tokens.
+
+        May preempt any sequence, even itself.
+        """
         while sequence.blocks and not self._cache.grow(sequence):
             self.preempt(max(self.roster.running, key=self.roster.weakness))
 
@@ -75,37 +78,37 @@ class Slots:
         cache = self._cache
         resting = sum(cache.weight(sequence) for sequence in roster.waiting if sequence.generated)
         spare = cache.pool.size // 2 - cache.used - resting if cache.shares_prefixes else -1
-        readers, passed = self._readers(), set[Owner]()
+        prefills, passed = self._prefills(), set[Owner]()
         blocked = False  # a better claim is waiting for room, which no other claim may then take
         overtaking = False
         for sequence in roster.candidates(spare < 0, passed):
             caller = sequence.owner.caller
             if blocked and not roster.slots_of(caller):
                 continue
-            if readers.hold_up(sequence):
+            if prefills.should_wait(sequence):
                 passed.add(sequence.owner)
                 continue
             more = 0 if sequence.generated else cache.weight(sequence)
-            if self._place(sequence, takes_turns=more <= spare, among_its_own=blocked):
-                readers, spare, sequence.overtook = self._readers(), spare - more, overtaking
+            if self._place(sequence, takes_turns=more <= spare, within_caller=blocked):
+                prefills, spare, sequence.overtook = self._prefills(), spare - more, overtaking
             elif not blocked and len(roster.running) < self._max_running and self._hoards(sequence):
                 overtaking = True
                 sequence.steps_passed_over += not roster.slots_of(caller)
             else:
                 blocked = True
 
-    def _readers(self) -> Readers:
-        return Readers(self.roster.running, self._step_tokens, self._cache)
+    def _prefills(self) -> Prefills:
+        return Prefills(self.roster.running, self._step_tokens, self._cache)
 
-    def _place(self, sequence: Sequence, takes_turns: bool, among_its_own: bool) -> bool:
-        """With `among_its_own`, the sequence can only replace another of the same caller."""
+    def _place(self, sequence: Sequence, takes_turns: bool, within_caller: bool) -> bool:
+        """With `within_caller`, the sequence can only replace another of the same caller."""
         roster, caller = self.roster, sequence.owner.caller
-        has_slot = not among_its_own and len(roster.running) < self._max_running
+        has_slot = not within_caller and len(roster.running) < self._max_running
         if not (has_slot and self._cache.take(sequence)):
             rivals = [
                 other
                 for other in roster.running
-                if (not among_its_own or other.owner.caller == caller) and other not in self._spared
+                if (not within_caller or other.owner.caller == caller) and other not in self._spared
             ]
             if victims := self._victims(sequence, rivals, has_slot):
                 for victim in victims:
@@ -126,7 +129,7 @@ class Slots:
         """The rivals to preempt for `sequence`. Empty if preemption would not make room."""
         roster, victims = self.roster, list[Sequence]()
         shortages = self._cache.shortages(sequence)
-        with ExitStack() as supposing:
+        with ExitStack() as uncounted:
             while not (victims and all(s.would_end(without=victims) for s in shortages)):
                 only_lacks_blocks = has_slot or victims
                 rivals = [other for other in rivals if other not in victims[-1:]]
@@ -139,7 +142,7 @@ class Slots:
                 if not (weaker and all(s.might_end(victims + weaker) for s in shortages)):
                     return []
                 victims.append(max(weaker, key=roster.weakness))
-                supposing.enter_context(roster.not_counting(victims[-1]))
+                uncounted.enter_context(roster.not_counting(victims[-1]))
         return victims
 
     def _end_a_turn(self, sequence: Sequence, rivals: list[Sequence]) -> bool:

@@ -1,4 +1,4 @@
-"""A worker's KV blocks, as they leave and enter its cache. The pools are the engine thread's.
+"""Exports and imports a worker's KV blocks. Only the engine's thread may touch the pools.
 
 A resume needs every block of the full pool, but only the context's tail in the other pools: the
 blocks of the last window, and one recurrent state.
@@ -28,7 +28,7 @@ Copies = dict[Pool, dict[int, bytes]]  # by their index in the context
 
 @dataclass
 class Export:
-    digests: list[bytes]  # of the full blocks that the cache has of a sequence
+    digests: list[bytes]  # of the sequence's full blocks that are in the cache
     copies: Copies = field(default_factory=lambda: {pool: {} for pool in Pool})
     resumable: int | None = None  # set if the copies complete a tail, which ends at this block
 
@@ -60,7 +60,7 @@ class Blocks:
         self.movable = whole and largest <= _MOST_BLOCK_BYTES
 
     def tail_bytes(self, blocks: int) -> int:
-        """What moves a standby's tail on by so many blocks."""
+        """The bytes to send in order to advance a standby's tail by `blocks`."""
         return sum(min(blocks, n) * self.sizes[pool] for pool, (_, n) in self._tails.items())
 
     def usable(self, reply: StandByResponse) -> int:
@@ -93,7 +93,7 @@ class Blocks:
             pool = manager.pool
             most = int(share * pool.size)
             if copies[Pool.FULL]:
-                pool.renew(pool.find(digests), now)  # or they could evict the context's head
+                pool.renew(pool.find(digests), now)  # or the new copies could evict the head
             self._import(Pool.FULL, pool, digests, copies[Pool.FULL], most, now)
             pool.renew(held := pool.find(digests), now)
             reply.held_blocks, reply.full = len(held), not _has_room(pool, most, now)

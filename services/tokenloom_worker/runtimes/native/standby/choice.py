@@ -23,7 +23,7 @@ class StandbyChoice:
     def __init__(self, model: Model, adapters: Iterable[Model] = ()) -> None:
         self.peers: Peers | None = None
         self.link: StandbyLink | None = None
-        # At the last look there were replicas, or may have been, but none could stand by.
+        # True if the last look found replicas, or failed, and no replica could stand by.
         self.none_is_able = False
         self._model = model
         self._adapter_ids = set(map(adapter_id, adapters))
@@ -32,7 +32,7 @@ class StandbyChoice:
         self._told = ""
 
     async def find(self, draining: bool) -> StandbyLink | None:
-        """Before a drain any replica will do, since it can compute what it cannot be given."""
+        """During a drain any replica will do, as it can compute the blocks that it cannot take."""
         now, pause = time.monotonic(), _DRAINING_LOOK_SECONDS if draining else _LOOK_SECONDS
         if self.link or not self.peers or now - self._looked_at < pause:
             return self.link
@@ -54,7 +54,7 @@ class StandbyChoice:
         return bool(adapter and self.link and adapter not in self.link.adapter_ids)
 
     def confirm(self) -> None:
-        """The standby has answered. Told no sooner, so that one that never does is told of once."""
+        """Logs the standby once it has answered, so that a dead standby is logged only once."""
         assert self.link
         self._tell(logging.INFO, f"{self.link.worker.address} stands by for long contexts")
 

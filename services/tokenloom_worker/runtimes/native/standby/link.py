@@ -30,7 +30,7 @@ _COPY_THREADS, _PREFILL_THREADS = 8, 32
 
 
 class StandbyLink:
-    """Its calls raise TokenloomError. They run on threads, which also copy and sum the bytes."""
+    """Its calls raise TokenloomError. They run on threads, as do the copies and checksums."""
 
     def __init__(self, worker: Worker, channel: grpc.Channel) -> None:
         self.worker = worker
@@ -43,7 +43,7 @@ class StandbyLink:
         self._prefilling = ThreadPoolExecutor(_PREFILL_THREADS, "prefill")
 
     async def while_it_lives(self, work: Coroutine[Any, Any, None]) -> None:
-        """Gives `work` up if the standby is frozen or out of reach. A busy one answers probes."""
+        """Cancels `work` if the standby is frozen or unreachable. A busy standby answers probes."""
         task = asyncio.create_task(work)
         probe = partial(self._describe, DescribeRequest(), timeout=_PROBE_SECONDS)
         try:

@@ -1,4 +1,4 @@
-"""Copies as they travel: checksummed, in requests of a bounded size, and a state in pieces."""
+"""KV blocks on the wire: checksummed, in requests of a bounded size, with a state in pieces."""
 
 import threading
 import time
@@ -34,7 +34,7 @@ def checksum(digest: bytes, data: bytes, pool: Pool = Pool.FULL, piece: int = 0)
 
 
 def in_messages(export: Export) -> list[list[Part]]:
-    """At least one message, since even an empty one renews the standby's copies."""
+    """At least one message, since even an empty message renews the standby's copies."""
     messages: list[list[Part]] = [[]]
     size = 0
     for pool, blocks in export.copies.items():
@@ -112,7 +112,7 @@ class Assembly:
         return copies
 
     def forget_stale(self) -> None:
-        """A sender that died has left pieces behind."""
+        """Drops the pieces that a dead sender has left behind."""
         oldest = time.monotonic() - FORGET_SECONDS
         with self._lock:
             latest = list(self._unfinished.items())[-self._most :]

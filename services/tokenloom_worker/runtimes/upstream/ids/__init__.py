@@ -1,1 +1,1 @@
-"""An outside engine that is spoken to in token ids, while the worker keeps the text to itself."""
+"""Exchanges token ids with an outside engine, while the worker does all the text handling."""

@@ -1,4 +1,4 @@
-"""Proves that the engine means by each token id what the worker's tokenizer does."""
+"""Checks that each token id means the same to the engine as to the worker's tokenizer."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ from tokenloom.internal.parameters import neutral_parameters
 from tokenloom.internal.rpc.failures import quoted
 from tokenloom.v1.generate_pb2 import Chat
 from tokenloom_worker.runtimes.upstream.errors import Disagreement
-from tokenloom_worker.runtimes.upstream.ids.dialect import Ask, Dialect
+from tokenloom_worker.runtimes.upstream.ids.dialect import Dialect, DrawRequest
 from tokenloom_worker.runtimes.upstream.ids.fragments import is_text
 from tokenloom_worker.text.chat.format import EXAMPLE, ChatFormat
 from tokenloom_worker.text.tokenizer import Tokenizer
@@ -20,19 +20,21 @@ _FIRST_TOKENS = 3  # engines differ over the space that SentencePiece puts befor
 _SLICE_TOKENS = 1024
 
 
-async def prove(dialect: Dialect, tokenizer: Tokenizer, vocab_size: int) -> None:
+async def check_vocabulary(dialect: Dialect, tokenizer: Tokenizer, vocab_size: int) -> None:
     ours, theirs = tokenizer.encode(_SAMPLE), await dialect.encode(_SAMPLE)
     if (tail := ours[_FIRST_TOKENS:]) != theirs[-len(tail) :]:
         raise Disagreement(f"it encodes a sample as {_brief(theirs)}, and not as {_brief(ours)}")
-    # The others have no text by themselves. The sample has some.
+    # Tokens that hold part of a character cannot be compared as text. The sample covers some.
     ids = await asyncio.to_thread(
         lambda: [id_ for id_ in range(vocab_size) if is_text(tokenizer.token_bytes(id_))]
     )
     for begin in range(0, len(ids), _SLICE_TOKENS):
         await _compare(dialect, tokenizer, ids[begin : begin + _SLICE_TOKENS])
-    if dialect.proves_ids_by_generating:
-        ask = Ask(context=ours[:_FIRST_TOKENS], most=1, parameters=neutral_parameters(), seed=0)
-        async with aclosing(dialect.draw(ask)) as steps:
+    if dialect.needs_test_request:
+        request = DrawRequest(
+            context=ours[:_FIRST_TOKENS], max_tokens=1, parameters=neutral_parameters(), seed=0
+        )
+        async with aclosing(dialect.draw(request)) as steps:
             if not [drawn async for step in steps for drawn in step.tokens]:
                 raise Disagreement("it returns no token ids, so it is probably too old")
 
@@ -40,13 +42,14 @@ async def prove(dialect: Dialect, tokenizer: Tokenizer, vocab_size: int) -> None
 async def has_another_template(
     dialect: Dialect, tokenizer: Tokenizer, chat_format: ChatFormat
 ) -> bool:
-    """Whether the engine is known to render the simplest chat otherwise than the worker does."""
+    """Whether the engine is known to render the simplest chat differently from the worker."""
     try:
         theirs = await dialect.render([{"role": m.role, "content": m.content} for m in EXAMPLE])
     except TokenloomError:  # older releases cannot tell, and a base model has no template
         return False
     bos = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id])
-    # A template may print the date, so ours is rendered anew, and a time zone's digits may differ.
+    # A template may print the date. So ours is rendered now, and digits are ignored, since time
+    # zones may differ.
     ours = tokenizer.decode(chat_format.encode(Chat(messages=EXAMPLE)))
     ours, theirs = (re.sub(r"\d", "", _bare(text).removeprefix(bos)) for text in (ours, theirs))
     return ours != theirs

@@ -1,4 +1,4 @@
-"""Decides whether the engine is spoken to in token ids or in text. This module stays light."""
+"""Decides whether to send the engine token ids or text. This module imports little."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"[\w-][\w.-]*/[\w.-]+")
-_SEARCH_SECONDS = 60  # for a tokenizer that nobody asked for, where the hub may be out of reach
+_SEARCH_SECONDS = 60  # for a guessed tokenizer, since the hub may be out of reach
 _LIST_SECONDS = 10
 _ID_ENGINES = (engines.LLAMA_CPP, engines.VLLM, engines.SGLANG)
 
@@ -52,7 +52,7 @@ class TokenizerChoice:
                 serving = await self._try(name, upstream)
             except (TokenloomError, TimeoutError):
                 raise
-            except Exception as error:  # whatever a guess does, the engine can be served in text
+            except Exception as error:  # whatever a guess raises, text still works
                 if not isinstance(error, ServiceError):
                     log.exception("an unexpected error with the tokenizer of %s", name)
                 if named:
@@ -87,7 +87,7 @@ class TokenizerChoice:
         except TokenloomError as error:
             if error.reason == Reason.OVERLOADED:
                 raise
-            # This raises if the engine has gone. Otherwise it lacks what the proof needs.
+            # This raises if the engine has gone. If not, the engine lacks a route for the check.
             async with asyncio.timeout(_LIST_SECONDS):
                 await discovery.find_model(self._connection, upstream.listed.id, False)
             raise ServiceError(f"it cannot be compared with the engine's: {error}") from None
@@ -107,7 +107,7 @@ class TokenizerChoice:
 
 
 def _load(name: str, settings: WorkerSettings) -> "LoadedTokenizer":
-    # transformers would import torch wherever it is installed, for seconds and to no purpose.
+    # transformers would import torch if it is installed, which takes seconds and is not needed.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:

@@ -24,16 +24,16 @@ _MOST_SPREAD = 40  # between the biases of allowed tokens, so that each stays fa
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ask:
+class DrawRequest:
     """One request to the engine. An answer takes several if it is paused, updated or steered."""
 
     context: list[int]  # the prompt, and the answer so far
-    most: int
+    max_tokens: int
     parameters: pb.Parameters
     seed: int
     seeded_by_caller: bool = False
     ending_ids: Sequence[int] = ()
-    only: Sequence[int] = ()  # if there are any, no other token may be drawn
+    allowed: Sequence[int] = ()  # if not empty, no other token may be drawn
     banned: Sequence[int] = ()
     top_logprobs: int | None = None  # None: no logprobs at all
     cache_salt: str = ""
@@ -43,13 +43,13 @@ class Ask:
         return dict(self.parameters.logit_bias) | dict.fromkeys(self.banned, -MOST_BIAS)
 
 
-class Drawn(NamedTuple):
+class DrawnToken(NamedTuple):
     token_id: int
     logprob: pb.Logprob | None = None
 
 
 class Step(NamedTuple):
-    tokens: list[Drawn]
+    tokens: list[DrawnToken]
     cached_tokens: int | None = None
     # If the request is abandoned here, how long the engine needs to take it out of its slot.
     release_seconds: float = 0
@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
 class Dialect(ABC):
     spare_context = 0  # tokens of its context that the engine keeps back
-    proves_ids_by_generating = True
+    needs_test_request = True
 
     def __init__(self, connection: Connection, upstream: Upstream, tokenizer: Tokenizer) -> None:
         self._connection = connection
@@ -66,8 +66,8 @@ class Dialect(ABC):
         self._tokenizer = tokenizer
 
     @abstractmethod
-    def draw(self, ask: Ask) -> AsyncGenerator[Step]:
-        """May end before `ask.most` tokens. Closing it cancels the engine's request."""
+    def draw(self, request: DrawRequest) -> AsyncGenerator[Step]:
+        """May end before `request.max_tokens`. Closing the generator cancels the request."""
 
     @abstractmethod
     async def encode(self, text: str) -> list[int]: ...
@@ -82,22 +82,29 @@ class Dialect(ABC):
     def honours(self, name: str) -> bool:
         return TABLE[name].openai or name in self._engine.fields
 
-    def _sampling(self, ask: Ask) -> Json:
-        """Every value is sent, so that a replica with other defaults goes on alike."""
-        values = {name: value_of(ask.parameters, name) for name in SAMPLING if self.honours(name)}
+    def _sampling(self, request: DrawRequest) -> Json:
+        """Every value is sent, so that a replica with other defaults continues in the same way."""
+        values = {
+            name: value_of(request.parameters, name) for name in SAMPLING if self.honours(name)
+        }
         if not 0 < values["top_k"] < self._tokenizer.size:
             values["top_k"] = self._engine.top_k_off
         values["top_p"] = max(values["top_p"], 1e-9)  # vLLM and SGLang refuse 0
-        values["ignore_eos"] = ask.parameters.ignore_eos
-        values |= self._restriction(ask) if ask.only else _logit_bias(ask.bias)
+        values["ignore_eos"] = request.parameters.ignore_eos
+        values |= self._restriction(request) if request.allowed else _logit_bias(request.bias)
         return {self._engine.fields.get(name, name): value for name, value in values.items()}
 
-    def _restriction(self, ask: Ask) -> Json:
-        """Lifts the allowed tokens above all others. A repetition penalty would divide the lift."""
-        own = {id_: ask.parameters.logit_bias.get(id_, 0) for id_ in ask.only}
+    def _restriction(self, request: DrawRequest) -> Json:
+        """Biases the allowed tokens above all others.
+
+        A repetition penalty would shrink the bias.
+        """
+        own = {id_: request.parameters.logit_bias.get(id_, 0) for id_ in request.allowed}
         top = max(own.values())
         lifted = {id_: MOST_BIAS - min(top - bias, _MOST_SPREAD) for id_, bias in own.items()}
-        top_k = min(len(own), ask.parameters.top_k if ask.parameters.top_k > 0 else len(own))
+        top_k = min(
+            len(own), request.parameters.top_k if request.parameters.top_k > 0 else len(own)
+        )
         return _logit_bias(lifted) | {"top_k": top_k, "repetition_penalty": 1}
 
     def _logprob(self, id_: int, logprob: float, top: Sequence[pb.Logprob] = ()) -> pb.Logprob:

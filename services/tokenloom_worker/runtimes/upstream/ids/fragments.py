@@ -21,9 +21,9 @@ class Fragments:
         return _is_unfinished(b"".join(map(self._tokenizer.token_bytes, ids[-_CHARACTER_BYTES:])))
 
     def before(self, last_id: int, count: int, text: str) -> list[int] | None:
-        """The tokens that spell `text` with `last_id`, and each end inside a character.
+        """The unstreamed tokens that, followed by `last_id`, spell `text`. None if there are none.
 
-        None if there are no such tokens. If there are several ways, all give the same text.
+        Each of them ends inside a character. If there are several ways, all give the same text.
         `count` is their likely number: some builds count a whole accepted draft at its first token.
         """
         last = self._tokenizer.token_bytes(last_id) if last_id < self._tokenizer.size else b""

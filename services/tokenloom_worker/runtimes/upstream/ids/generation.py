@@ -30,7 +30,7 @@ _UNREAD_SECONDS = 1  # without credit, after which the engine's request is close
 
 
 class IdGeneration(PipelineGeneration[IdModel]):
-    """Its state changes only between waits, so its task can be cancelled and begun again."""
+    """Its state changes only between awaits, so its task can be cancelled and started again."""
 
     def __init__(
         self,
@@ -42,10 +42,10 @@ class IdGeneration(PipelineGeneration[IdModel]):
         places: Places,
     ) -> None:
         super().__init__(start, timeline, model)
-        self.sent = False  # it has a place
+        self.sent = False  # true while it has a slot in the engine
         self.silent_ticks = 0
         self._shared, self._places = shared, places
-        self._changed = asyncio.Event()  # `credit` or `held`
+        self._changed = asyncio.Event()  # set when `credit` or `held` changes
         self._placed_at = 0.0
         self._cached_tokens: int | None = None
         self._launch(self._prepare(preparer))
@@ -132,9 +132,9 @@ class IdGeneration(PipelineGeneration[IdModel]):
         prepared = self.prepared
         assert prepared
         sequence, transcript = prepared.sequence, prepared.transcript
-        async with aclosing(self._writer.tokens(self._hear)) as tokens:
+        async with aclosing(self._writer.tokens(self._on_step)) as tokens:
             async for token_id, logprob in tokens:
-                if (self.held or self.credit <= 0) and not await self._await_the_reader():
+                if (self.held or self.credit <= 0) and not await self._await_credit():
                     self.sent = False
                     self._places.leave(sequence)
                     return
@@ -147,8 +147,8 @@ class IdGeneration(PipelineGeneration[IdModel]):
                 if self.ended:
                     return
 
-    async def _await_the_reader(self) -> bool:
-        """False if the reader is so slow that another generation should have the place."""
+    async def _await_credit(self) -> bool:
+        """False if the reader is so slow that another generation should have the slot."""
         while self.held or self.credit <= 0:
             self._changed.clear()
             try:
@@ -160,7 +160,7 @@ class IdGeneration(PipelineGeneration[IdModel]):
                     return False
         return True
 
-    def _hear(self, step: Step) -> None:
+    def _on_step(self, step: Step) -> None:
         self.silent_ticks = 0
         if self._cached_tokens is None and self._writer.requests == 1:
             self._cached_tokens = step.cached_tokens

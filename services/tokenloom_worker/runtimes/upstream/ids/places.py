@@ -1,4 +1,4 @@
-"""Shares the engine's places out among generations, by the same claims as on our own engine."""
+"""Shares the outside engine's slots among generations, by the same claims as our own engine."""
 
 import asyncio
 from typing import Protocol
@@ -7,12 +7,12 @@ from tokenloom_worker.engine.sequence import Sequence
 from tokenloom_worker.engine.shares.roster import Roster
 
 
-class Tenant(Protocol):
+class SlotHolder(Protocol):
     def run(self) -> None:
-        """It has got a place."""
+        """Called when the generation gets a slot."""
 
     def halt(self) -> None:
-        """Its place has gone to a better claim, and it waits for another."""
+        """Called when the slot goes to a better claim. The generation then waits for another."""
 
 
 class Places:
@@ -21,18 +21,18 @@ class Places:
     def __init__(self, size: int) -> None:
         self._size = size
         self._roster = Roster()
-        self._tenants: dict[Sequence, Tenant] = {}
+        self._holders: dict[Sequence, SlotHolder] = {}
         self._due = False
 
-    def ask(self, sequence: Sequence, tenant: Tenant) -> None:
-        if sequence not in self._tenants:
-            self._tenants[sequence] = tenant
+    def ask(self, sequence: Sequence, holder: SlotHolder) -> None:
+        if sequence not in self._holders:
+            self._holders[sequence] = holder
             self._roster.line_up(sequence, resumed=sequence.generated > 0)
             self._roster.waiting[sequence] = None
             self._share_soon()
 
     def leave(self, sequence: Sequence) -> None:
-        if not self._tenants.pop(sequence, None):
+        if not self._holders.pop(sequence, None):
             return
         if sequence in self._roster.waiting:
             del self._roster.waiting[sequence]
@@ -54,7 +54,7 @@ class Places:
                     continue
                 roster.leave(weakest)
                 roster.waiting[weakest] = None
-                self._tenants[weakest].halt()
+                self._holders[weakest].halt()
                 weakest = None
             roster.enter(sequence)
-            self._tenants[sequence].run()
+            self._holders[sequence].run()

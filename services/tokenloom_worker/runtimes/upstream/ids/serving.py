@@ -22,7 +22,7 @@ from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-_PROOF_SECONDS = 60
+_CHECK_SECONDS = 60
 
 
 class IdServing:
@@ -41,7 +41,7 @@ class IdServing:
 
 
 class LoadedTokenizer:
-    """Make it off the event loop. Raises a Fault if the files cannot be loaded."""
+    """Construct this off the event loop. Raises a Fault if the files cannot be loaded."""
 
     def __init__(self, name: str, settings: WorkerSettings) -> None:
         self._name = name
@@ -71,12 +71,12 @@ class LoadedTokenizer:
         return self._last[1]
 
     async def _check(self, model: IdModel) -> None:
-        async with asyncio.timeout(_PROOF_SECONDS):
-            await agreement.prove(model.dialect, model.tokenizer, model.info.vocab_size)
+        async with asyncio.timeout(_CHECK_SECONDS):
+            await agreement.check_vocabulary(model.dialect, model.tokenizer, model.info.vocab_size)
             differs = await agreement.has_another_template(
                 model.dialect, model.tokenizer, model.chat_format
             )
-        # A tokenizer that nobody asked for must not change the prompts that the engine gets.
+        # A guessed tokenizer must not change the prompts that the engine gets.
         if not self._named and (differs or not self._files.text.pretrained.chat_template):
             raise Disagreement("it has another chat template")
         if differs:

@@ -16,15 +16,15 @@ from tokenloom_worker.engine.sequence import Guide, GuideError
 _MOST_LISTED = 1000  # vLLM takes 1,024 allowed tokens
 _MOST_BANS = 3  # where too many tokens are allowed to list them, this many are banned one by one
 _MOST_REJECTIONS = 8
-_MOST_STEERED = 16  # tokens in a row, after which the engine may try by itself again
+_MOST_STEERED = 16  # tokens in a row, after which the engine runs freely again
 
 Mask = NDArray[np.uint8] | None
 
 
-class Limits(NamedTuple):
-    """For the next token only."""
+class Constraint(NamedTuple):
+    """Applies to the next token only."""
 
-    only: list[int]
+    allowed: list[int]
     banned: list[int]
 
 
@@ -36,7 +36,7 @@ class Steering:
         self._mask: asyncio.Future[Mask] | None = None
         self._steered = 0
 
-    async def limits(self, too_early: list[int]) -> Limits | None:
+    async def constraint(self, too_early: list[int]) -> Constraint | None:
         """None lets the engine run freely. `too_early` are tokens that may not come yet."""
         if len(self.rejected) >= _MOST_REJECTIONS:
             raise GuideError(f"the engine drew {len(self.rejected)} tokens that it was told not to")
@@ -50,11 +50,11 @@ class Steering:
             return None
         self._steered += 1
         if allowed is not None and (few or len(self.rejected) > _MOST_BANS):
-            return Limits(allowed[:_MOST_LISTED].tolist(), [])  # low ids are the common tokens
-        return Limits([], [*self.rejected, *too_early])
+            return Constraint(allowed[:_MOST_LISTED].tolist(), [])  # low ids are the common tokens
+        return Constraint([], [*self.rejected, *too_early])
 
     async def admits(self, token_id: int, too_early: list[int]) -> bool:
-        """An engine may have more rows of logits than the tokenizer has tokens."""
+        """Notes a rejection too. An engine may draw an id beyond the tokenizer's vocabulary."""
         mask, (byte, bit) = await self._allowed(), divmod(token_id, 8)
         fits = token_id < self._vocab_size and token_id not in too_early
         if fits and (mask is None or (byte < len(mask) and mask[byte] >> bit & 1)):
@@ -71,7 +71,8 @@ class Steering:
     async def _allowed(self) -> Mask:
         if not self._guide:
             return None
-        # A mask can take long. It outlives a cancelled wait, so two threads never share the guide.
+        # A mask can take long. Its future outlives a cancelled wait, so two threads never share the
+        # guide.
         if not self._mask:
             self._mask = asyncio.get_running_loop().run_in_executor(None, self._guide.allowed)
         return await asyncio.shield(self._mask)

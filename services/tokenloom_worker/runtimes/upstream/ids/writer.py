@@ -11,12 +11,12 @@ from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared
 from tokenloom_worker.runtimes.upstream.errors import broken
 from tokenloom_worker.runtimes.upstream.health import Health
-from tokenloom_worker.runtimes.upstream.ids.dialect import Ask, Drawn, Step
+from tokenloom_worker.runtimes.upstream.ids.dialect import DrawnToken, DrawRequest, Step
 from tokenloom_worker.runtimes.upstream.ids.model import IdModel
-from tokenloom_worker.runtimes.upstream.ids.steering import Limits, Steering
+from tokenloom_worker.runtimes.upstream.ids.steering import Constraint, Steering
 
 _BUSY_SECONDS = 0.25
-_RANDOM_SEED = 2**32 - 1  # llama.cpp's seeds have 32 bits, and this one means none
+_RANDOM_SEED = 2**32 - 1  # llama.cpp's seeds have 32 bits, and this value means "random"
 
 
 class Writer:
@@ -31,17 +31,17 @@ class Writer:
         self._steering = Steering(prepared.sequence.guide, model.info.vocab_size)
         self._release_seconds = 0.0
 
-    async def tokens(self, hear: Callable[[Step], None]) -> AsyncGenerator[Drawn]:
-        """It never ends by itself. Call `advance` with each token before taking the next."""
+    async def tokens(self, on_step: Callable[[Step], None]) -> AsyncGenerator[DrawnToken]:
+        """Never ends by itself. Call `advance` with each token before taking the next."""
         while True:
-            limits = await self._steering.limits(self._too_early())
-            if (forced := self._forced(limits)) is not None:
-                yield Drawn(forced)
+            constraint = await self._steering.constraint(self._too_early())
+            if (forced := self._forced(constraint)) is not None:
+                yield DrawnToken(forced)
                 continue
             await asyncio.sleep(self._release_seconds)
             self._release_seconds = 0
             try:
-                async with aclosing(self._ask_once(self._ask(limits), hear)) as tokens:
+                async with aclosing(self._draw_once(self._request(constraint), on_step)) as tokens:
                     async for drawn in tokens:
                         yield drawn
             except TokenloomError as error:
@@ -55,18 +55,20 @@ class Writer:
         self._steering.advance(token_id)
         self._sequence.token_ids.append(token_id)
 
-    async def _ask_once(self, ask: Ask, hear: Callable[[Step], None]) -> AsyncGenerator[Drawn]:
+    async def _draw_once(
+        self, request: DrawRequest, on_step: Callable[[Step], None]
+    ) -> AsyncGenerator[DrawnToken]:
         health, drew = self._health, False
         chosen = health.choice.chosen
         if health.ailment or not chosen or chosen.model is not self._model:
             raise Reason.UNHEALTHY.error(health.ailment or "the engine serves another model now")
         self.requests += 1
         self.answering = False
-        async with aclosing(self._model.dialect.draw(ask)) as steps:
+        async with aclosing(self._model.dialect.draw(request)) as steps:
             async for step in steps:
                 health.chunks += 1
                 self.answering = True
-                hear(step)
+                on_step(step)
                 for drawn in step.tokens:
                     drew = True
                     if not await self._steering.admits(drawn.token_id, self._too_early()):
@@ -77,7 +79,7 @@ class Writer:
             raise broken(f"{self._model.engine.name} ended a request without giving a token")
 
     async def _explained(self, error: TokenloomError) -> TokenloomError:
-        """An engine that has died may come back. One that only fails this request is avoided."""
+        """Tells a dead engine, which may come back, from a live one that failed this request."""
         if error.reason == Reason.UPSTREAM_FAILED and await self._health.is_down():
             return Reason.ENGINE_CRASHED.error(error.message)
         return error
@@ -87,25 +89,25 @@ class Writer:
         waits = self._sequence.generated < params.min_tokens and not self._prepared.grammar_field
         return list(params.ending_ids) if waits else []
 
-    def _forced(self, limits: Limits | None) -> int | None:
+    def _forced(self, constraint: Constraint | None) -> int | None:
         """The next token, if the engine has no choice to make and no logprob to give."""
-        if not (limits and limits.only) or self._sequence.top_logprobs is not None:
+        if not (constraint and constraint.allowed) or self._sequence.top_logprobs is not None:
             return None
-        ends = self._sequence.params.ending_ids.issuperset(limits.only)
-        return limits.only[0] if ends or len(limits.only) == 1 else None
+        ends = self._sequence.params.ending_ids.issuperset(constraint.allowed)
+        return constraint.allowed[0] if ends or len(constraint.allowed) == 1 else None
 
-    def _ask(self, limits: Limits | None) -> Ask:
+    def _request(self, constraint: Constraint | None) -> DrawRequest:
         sequence, params, too_early = self._sequence, self._sequence.params, self._too_early()
         last = params.min_tokens if too_early else params.max_tokens
-        return Ask(
+        return DrawRequest(
             context=sequence.token_ids.tolist(),
-            most=1 if limits else max(1, last - sequence.generated),
+            max_tokens=1 if constraint else max(1, last - sequence.generated),
             parameters=self._prepared.transcript.parameters,
             seed=self._seed(),
             seeded_by_caller=self._spec.parameters.HasField("seed"),
             ending_ids=sorted(params.ending_ids),
-            only=limits.only if limits else (),
-            banned=limits.banned if limits else too_early,
+            allowed=constraint.allowed if constraint else (),
+            banned=constraint.banned if constraint else too_early,
             top_logprobs=sequence.top_logprobs,
             cache_salt=self._spec.cache_salt,
         )
