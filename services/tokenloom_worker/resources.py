@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,6 +24,12 @@ _MEMORY_FILES = (
 )
 # A line of /proc/PID/maps for an entry of the weight cache: its addresses, then device and inode.
 _MAPPED_WEIGHTS = re.compile(r"^(\w+)-(\w+) r--s \w+ (\S+ \d+) .*/\w{32}\.(?:entry|partial)", re.M)
+
+
+def cache_folder() -> Path:
+    """Where a worker keeps what it need not compute again, beside the compiled kernels."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache / "tokenloom")
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:

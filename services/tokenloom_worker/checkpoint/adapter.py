@@ -16,7 +16,7 @@ _SECOND_NAMES = r"\.(modules_to_save|original_module)\.weight$|head\.token_adapt
 
 
 def apply_adapter(model: Any, folder: Path, files: WeightFiles) -> tuple[Any, list[Finding]]:
-    import peft  # takes seconds
+    import peft  # here, because the import takes seconds
 
     with blaming("adapter", f"the adapter in {folder}", _WRONG_BASE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about tied layers and missing keys, both handled here
@@ -74,7 +74,7 @@ def _prepare_vocabulary(model: Any, config: Any, files: WeightFiles) -> None:
         if not tied:
             message = f"the adapter adds {rows - before} tokens, but holds no embeddings for them"
             raise Fault("adapter", message, "Train it with embed_tokens in modules_to_save.")
-        with files.state_dict(table.weight.dtype) as state:  # in training, the two were one
+        with files.state_dict(table.weight.dtype) as state:  # in training, the two were one tensor
             table.weight.copy_(state[min(whole, key=lambda n: "modules_to_save" in n)][...])
     trained_apart = any("lora_" in n for n in (*in_table, *in_head)) or (
         whole and config.modules_to_save
@@ -90,7 +90,7 @@ def _stored_for(wanted: Any, model: Any, files: WeightFiles) -> list[str]:
 
 
 def _finish_replicating(model: Any, ranges: list[tuple[int, int]]) -> None:
-    """peft lets the copies share their base's weights, and does not list the copies' types."""
+    """peft lets a copied layer share its source's weights, and does not list the copy's type."""
     for key in ("layer_types", "no_rope_layers"):
         if kinds := getattr(model.config, key, None):
             setattr(model.config, key, [kind for start, end in ranges for kind in kinds[start:end]])

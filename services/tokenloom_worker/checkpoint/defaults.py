@@ -12,7 +12,7 @@ from tokenloom_worker.checkpoint.faults import read_json
 from tokenloom_worker.checkpoint.resolve import Source
 
 _PARAMETER_BY_KEY = {row.config_key: name for name, row in TABLE.items() if row.config_key}
-# Keys that would change an answer in transformers, with the value that does not.
+# Keys that would change an answer in transformers, each with its neutral value.
 _NOT_APPLIED = {
     "bad_words_ids": [],
     "no_repeat_ngram_size": 0,
@@ -31,7 +31,7 @@ def read(
         return dict(read_json(path))
     if from_gguf:
         return from_gguf()
-    # Before that file existed, the settings stood in config.json, often with all their defaults.
+    # Older checkpoints keep these settings in config.json, often with every default spelt out.
     stored = read_json(source.folder / "config.json")
     return {k: v for k, v in stored.items() if (k, v) not in (("do_sample", False), ("top_k", 50))}
 
@@ -55,7 +55,7 @@ def default_parameters(generation_config: dict[str, Any], vocab_size: int) -> Pa
 
 
 def end_token_ids(vocab_size: int, *declared: int | list[int] | None) -> list[int]:
-    """The union of what tokenizer, config and generation config declare, since they disagree."""
+    """The union of the ids in tokenizer, config and generation config, which often disagree."""
     ids = [id_ for entry in declared for id_ in (entry if isinstance(entry, list) else [entry])]
     if bad := [id_ for id_ in ids if not isinstance(id_, int | None)]:
         raise _bad(f"eos_token_id must be a token id or a list of them, not {bad[0]!r}")

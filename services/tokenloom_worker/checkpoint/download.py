@@ -31,7 +31,7 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt"]
-# The hub's client names a partial file for the process that writes it, so none can be resumed.
+# The hub's client gives each process's partial file a new name, so no download can be resumed.
 _PARTIAL = re.compile(r"(?P<etag>[^.]+)\.[0-9a-f]{8}\.incomplete")
 _ABANDONED_SECONDS = 600
 _DISK_CAUSES = (faults.FULL_DISK, faults.READ_ONLY, faults.NO_ACCESS)
@@ -43,11 +43,11 @@ _REMEDY_BY_STATUS = {
 
 class Snapshot(NamedTuple):
     folder: Path  # or a GGUF model's first file
-    failure: Finding | None = None  # why the cache was not brought up to date: it may lack files
+    failure: Finding | None = None  # why the download failed. The cached snapshot may lack files
 
 
 def download(repo_id: str, revision: str | None, with_code: bool) -> Snapshot:
-    """A cached snapshot stands in for a failed download if it has its weights."""
+    """If the download fails, falls back on a cached snapshot that has all its weights."""
 
     def cached(folder: Path) -> Path | None:
         return folder if _has_weights(folder) else _cached_gguf(repo_id, "", folder)
@@ -56,7 +56,7 @@ def download(repo_id: str, revision: str | None, with_code: bool) -> Snapshot:
 
 
 def download_gguf(repo_id: str, tag: str, revision: str | None) -> Snapshot:
-    """Only the files of the model that `tag` names."""
+    """Fetches only the files of the model that `tag` names."""
 
     def fetch() -> Path:
         if path := _fetch_gguf(repo_id, tag, revision):
@@ -67,7 +67,7 @@ def download_gguf(repo_id: str, tag: str, revision: str | None) -> Snapshot:
 
 
 def download_text_files(repo_id: str, revision: str | None, with_code: bool) -> Path:
-    """All but the weights. A cached snapshot stands in for a failed download."""
+    """Fetches all but the weights. If the download fails, falls back on a cached snapshot."""
     fetch = partial(_fetch_small_files, repo_id, revision, with_code)
     return _download(repo_id, revision, fetch, _if_it_has_a_config).folder
 
@@ -144,7 +144,7 @@ def _fetch_small_files(repo_id: str, revision: str | None, with_code: bool) -> P
 
 
 def _fetch(repo_id: str, revision: str | None, with_code: bool) -> Path:
-    """The weights come last, so a snapshot that has its weights has the rest too."""
+    """The weights are fetched last, so a snapshot with weights has the other files too."""
     fetch = partial(_fetch_snapshot, repo_id, revision)
     folder = _fetch_small_files(repo_id, revision, with_code)
     with faults.blaming("pooling", folder / "modules.json", we_parse=True):
@@ -157,7 +157,7 @@ def _fetch(repo_id: str, revision: str | None, with_code: bool) -> Path:
         if any(folder.glob(weights)):
             break
     if not _has_weights(folder):
-        # Cut off from the hub, its client may return a partial snapshot. This raises the cause.
+        # Offline, the hub's client may return a partial snapshot. This call raises the cause.
         return _fetch_gguf(repo_id, "", revision) or folder
     return folder
 
@@ -172,7 +172,7 @@ def _fetch_gguf(repo_id: str, tag: str, revision: str | None) -> Path | None:
 
 
 def _cached(repo_id: str, revision: str | None) -> Path | None:
-    """The hub's client finds a snapshot only by a file's name, and a GGUF file's is not known."""
+    """The snapshot's folder. The hub's client would need a file's name, which GGUF leaves open."""
     cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo_id, repo_type="model")
     commit = revision or constants.DEFAULT_REVISION
     with suppress(OSError):
@@ -249,7 +249,7 @@ def _removing_own_files_on_signals() -> Iterator[None]:
 
 def _remove_own_files_and_die(number: int, _: object) -> None:
     try:
-        for file in psutil.Process().open_files():  # so never another process's
+        for file in psutil.Process().open_files():  # so another process's file is never removed
             if _PARTIAL.fullmatch((path := Path(file.path)).name):
                 path.unlink(missing_ok=True)
     finally:
@@ -259,7 +259,7 @@ def _remove_own_files_and_die(number: int, _: object) -> None:
 
 
 def _remove_abandoned_files(repo_id: str) -> None:
-    """Those of a process that was killed outright.
+    """Removes the partial files of a process that was killed outright.
 
     A live download holds the file's lock. Some shared file systems grant every lock, so the file
     must also have stopped growing.

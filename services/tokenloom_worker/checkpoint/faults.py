@@ -45,7 +45,7 @@ _NO_KERNEL = Cause(
 )
 _NO_PACKAGE = Cause("a package is missing or broken", "Install the package that it names.")
 
-# torch and the Rust libraries report a system's error only in words, so these are searched for.
+# torch and the Rust libraries report an OS error only as text, so messages are searched for these.
 _CAUSE_BY_TEXT = {
     os.strerror(errno.ENOMEM): MEMORY,
     "can't allocate memory": MEMORY,
@@ -72,9 +72,9 @@ _CAUSE_BY_TEXT = {
 def blaming(
     check: str, what: object, remedy: str = COPY_AGAIN, we_parse: bool = False
 ) -> Iterator[None]:
-    """For code that reads a checkpoint: an error with no other known cause is the checkpoint's.
+    """For code that reads a checkpoint: an error with no known cause is blamed on the checkpoint.
 
-    `we_parse` is for our own code that reads values from it, where a KeyError is not a bug.
+    Set `we_parse` where our own code parses the file, so that a KeyError is not taken for a bug.
     """
     try:
         yield
@@ -112,7 +112,7 @@ def raise_if_not_the_checkpoints(
 
 
 def outside_cause(error: BaseException) -> tuple[Cause, BaseException] | None:
-    """The cause, and the error that shows it: libraries wrap one error in another."""
+    """The cause and the error that shows it, searched for through the chain of wrapped errors."""
     for link in reversed(chain(error)):
         if isinstance(link, MemoryError):
             return MEMORY, link
@@ -121,13 +121,13 @@ def outside_cause(error: BaseException) -> tuple[Cause, BaseException] | None:
         if cause := next((c for text, c in _CAUSE_BY_TEXT.items() if text in str(link)), None):
             return cause, link
     frames = traceback.walk_tb(error.__traceback__)
-    if any(frame.f_code.co_name == "get_kernel" for frame, _ in frames):  # it raises every kind
+    if any(frame.f_code.co_name == "get_kernel" for frame, _ in frames):  # raises any type
         return _NO_KERNEL, error
     return (_NO_PACKAGE, error) if isinstance(error, ImportError) else None
 
 
 def chain(error: BaseException) -> list[BaseException]:
-    """The error, then each that led to it."""
+    """The error, then each earlier error that led to it."""
     links = [error]
     while (earlier := links[-1].__cause__ or links[-1].__context__) and earlier not in links:
         links.append(earlier)
@@ -140,7 +140,7 @@ def one_line(error: BaseException) -> str:
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
-    """An absent file is an empty one."""
+    """An absent file reads as an empty object or array."""
     with blaming("config", path, "Mend it, or copy it again."):
         value = json.loads(path.read_bytes()) if path.exists() else kind()
         if not isinstance(value, kind):

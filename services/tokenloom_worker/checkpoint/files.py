@@ -26,7 +26,7 @@ from tokenloom_worker.checkpoint.faults import (
 )
 from tokenloom_worker.checkpoint.mismatches import extremes
 
-SURVEY_THREADS = 8  # each holds a tensor
+SURVEY_THREADS = 8  # each thread holds one tensor in memory
 _SAVE_AGAIN = "Save the model again with save_pretrained."
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # As safetensors names them.
@@ -46,9 +46,9 @@ class Summary(NamedTuple):
 
 
 class WeightFiles:
-    """Reading the headers is enough to find a file that is missing, cut or a pointer."""
+    """Reads only the headers, which reveal a file that is missing, cut short or an LFS pointer."""
 
-    digests: Mapping[str, str] = {}  # of the tensors, if an earlier start has found them
+    digests: Mapping[str, str] = {}  # by tensor name, if an earlier start has hashed them
 
     def __init__(self, folder: Path, names: tuple[str, ...] = MODEL_FILES) -> None:
         self._folder, self.paths = folder, _find(folder, names)
@@ -61,7 +61,7 @@ class WeightFiles:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the matrices. config.json is no guide: after a merge it often says float16."""
+        """The matrices' dtype. config.json is no guide: after a merge it often says float16."""
         counts: Counter[torch.dtype] = Counter()
         for tensor in self.tensors.values():
             if tensor.is_floating_point() and tensor.dim() in (2, 3):
@@ -73,11 +73,11 @@ class WeightFiles:
 
     @property
     def reading_bytes(self) -> int:
-        """The most that one tensor takes while the tuned decoder packs it."""
+        """The peak memory for one tensor while the tuned decoder packs it."""
         return max(tensor.nbytes for tensor in self.tensors.values())
 
     def stored_config(self) -> dict[str, Any]:
-        """Not transformers' view of it, which differs between its releases."""
+        """config.json as it is stored. transformers' parsed config differs between releases."""
         return dict(read_json(self._folder / "config.json"))
 
     def bytes_in(self, dtype: torch.dtype | None) -> int:
@@ -87,7 +87,7 @@ class WeightFiles:
         return sum(tensor.numel() for tensor in self.tensors.values()) * dtype.itemsize
 
     def survey(self, threads: int) -> dict[str, Summary]:
-        """Reads every tensor once. Neither the sharding nor the format of the files matters."""
+        """Hashes every tensor. The result does not depend on the sharding or the file format."""
         summaries: dict[str, Summary] = {}
         with ThreadPoolExecutor(min(threads, SURVEY_THREADS)) as pool:
             for path in self.paths:
@@ -165,7 +165,7 @@ def open_file(path: Path, mapped: bool) -> Iterator[dict[str, Any]]:
         with safetensors.safe_open(path, "pt", backend="pread") as file:
             yield {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     else:
-        mapped = mapped and zipfile.is_zipfile(path)  # the format before torch 1.6 cannot be
+        mapped = mapped and zipfile.is_zipfile(path)  # files from before torch 1.6 cannot be mapped
         yield torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
 
 

@@ -22,7 +22,7 @@ def of_tensors(
     misshapen: Collection[tuple[str, Sequence[int], Sequence[int]]],
     left_over: Collection[str],
 ) -> list[Finding]:
-    """`stacks` are the beginnings of the layers' names. A tensor left over there is a fault."""
+    """`stacks` are the prefixes of the layers' names. An unused tensor under one is a fault."""
     missing, stacks = [name for name in missing if not name.startswith("pooler.")], tuple(stacks)
     shapes = [f"{name} ({list(stored)}, not {list(wanted)})" for name, stored, wanted in misshapen]
     unused = [
@@ -48,7 +48,7 @@ def of_tensors(
 
 
 def extremes(tensor: torch.Tensor) -> torch.Tensor:
-    """Its least and greatest values, which are finite in a dtype only if all of its values are."""
+    """The minimum and maximum. They are finite in a dtype only if all the values are."""
     if not (tensor.numel() and tensor.is_floating_point()) or tensor.element_size() == 1:
         return torch.zeros(2)
     return torch.stack(tensor.aminmax())  # needs no temporary of the tensor's size

@@ -27,27 +27,33 @@ def read_model(
     trust: bool,
     device: torch.device,
 ) -> tuple[Any, list[Finding]]:
-    """`dtype` is None only for a quantised checkpoint, which then keeps its own."""
+    """`dtype` is None only for a quantised checkpoint, which then keeps its stored dtypes."""
     options = {
         "config": config,
         "dtype": dtype or "auto",
         "output_loading_info": True,
         "ignore_mismatched_sizes": True,  # reported below, by name
-        # Read apart: transformers refuses values in that file which are fine for serving.
+        # We read generation_config.json ourselves: transformers refuses values that are fine for
+        # serving.
         "generation_config": transformers.GenerationConfig(),
     }
-    if quantised.method_of(config):  # its loaders pack weights for one device
+    if quantised.method_of(config):  # quantised loaders pack weights for one device
         options["device_map"] = {"": device}
     elif device.type != "cpu":
-        # For a card it would fetch kernels from the hub, which may need the Triton that has failed.
+        # On a GPU, transformers would fetch kernels from the hub. Those may need Triton, whose
+        # failure may be why this backend was chosen.
         options |= {"device_map": {"": device}, "use_kernels": False}
-    # What its threads allocate is not reused by this one once freed, which doubles the peak.
+    # Memory that transformers' loader threads free is not reused here, which doubles the peak.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    # The file first: T5's config class always says True, and saves the truth under the second key.
+    # config.json comes first: T5's config class always says True, and saves the real value as
+    # scale_decoder_outputs.
     default = getattr(config, "tie_word_embeddings", False)
     stored = read_json(folder / "config.json")
     tied = stored.get("tie_word_embeddings", default) and stored.get("scale_decoder_outputs", True)
-    with blaming("weights", f"the weights in {folder}", mismatches.SAVE_AGAIN), _with_lost_cause():
+    with (
+        blaming("weights", f"the weights in {folder}", mismatches.SAVE_AGAIN),
+        _raising_conversion_errors(),
+    ):
         if dtype is None or quantised.method_of(config) or (trust and hasattr(config, "auto_map")):
             model, report = auto.from_pretrained(folder, trust_remote_code=trust, **options)
         else:
@@ -57,7 +63,7 @@ def read_model(
             with _state_dict(files, dtype, device) as state:
                 model, report = model_class.from_pretrained(None, state_dict=state, **options)
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # older releases default to one that skips the cap
+        model.set_attn_implementation("eager")  # older releases' default skips the cap
     model.requires_grad_(False).eval()
     # transformers only warns: it makes up what is missing, and drops what is left over.
     stacks = [f"{n}." for n, m in model.named_modules() if isinstance(m, torch.nn.ModuleList)]
@@ -78,9 +84,10 @@ def _state_dict(
 
 
 @contextmanager
-def _with_lost_cause() -> Iterator[None]:
-    """Of an error in converting a tensor, such as a lack of memory, transformers raises only that
-    there was one. The error's own text is in the report that the raising function was given.
+def _raising_conversion_errors() -> Iterator[None]:
+    """Raises the real cause of a failure to convert a tensor, such as a lack of memory.
+
+    transformers says only that a conversion failed. The cause is in the raising frame's report.
     """
     try:
         yield

@@ -22,19 +22,20 @@ _GIVE_A_MODEL = (
 
 @dataclass(frozen=True)
 class Source:
-    # The full weights. For a GGUF model it is the file, so that no file beside it is ever read.
+    # The folder of the full weights. For a GGUF model, this is the file itself, so that no file
+    # beside it is ever read.
     folder: Path
     adapter: Path | None = None
     base_name: str = ""  # the adapter's base, as it was named
     findings: tuple[Finding, ...] = ()
-    failed_download: Finding | None = None  # the cache stands in, so a file may be absent
+    failed_download: Finding | None = None  # the cache is used instead, and may lack files
 
     @property
     def is_gguf(self) -> bool:
         return self.folder.is_file()
 
     def first_with(self, *names: str) -> Path:
-        """The adapter's folder if it has one of these files, or else that of the weights."""
+        """The adapter's folder if it has one of these files, or else the base's folder."""
         if self.adapter and any((self.adapter / name).exists() for name in names):
             return self.adapter
         return self.folder
@@ -63,7 +64,7 @@ def resolve(
 
 
 def locate_adapter(model: str, revision: str | None) -> Path:
-    """Its own folder, whatever base it names."""
+    """The adapter's own folder. Its base is not looked for."""
     if revision and Path(model).expanduser().exists():
         raise _not_found(f"a revision is for hub models, and {model} is local", "Leave it out.")
     return _locate(model, revision, with_code=False).folder
@@ -119,7 +120,7 @@ def _locate(model: str, revision: str | None, with_code: bool) -> Snapshot:
 
 
 def _split_tag(model: str) -> tuple[Path, str]:
-    """What follows a colon chooses among GGUF files, unless it belongs to a path."""
+    """The text after a colon chooses among GGUF files, unless the colon is part of a path."""
     name, _, tag = model.rpartition(":")
     if not name or Path(model).expanduser().exists():
         name, tag = model, ""

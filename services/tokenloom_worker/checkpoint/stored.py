@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StoredModel:
-    """Rank 0 sends it to the other ranks, so that all read the same."""
+    """Rank 0 sends this to the other ranks, so that all ranks read the same files alike."""
 
     source: Source
     config: Any
@@ -31,8 +31,8 @@ class StoredModel:
     files: list[WeightFiles]  # the model's, then an adapter's
     dtype: torch.dtype | None  # to load it in. None keeps a quantised checkpoint's own
     trust_remote_code: bool
-    gguf: "GgufModel | None" = None  # the first of `files`, if the model is one
-    as_stored: bool = False  # its matrices keep their types, where kernels take those
+    gguf: "GgufModel | None" = None  # the first of `files`, for a GGUF model
+    as_stored: bool = False  # matrices keep their stored types, where the kernels take those
 
     @cached_property
     def widened_to(self) -> torch.dtype | None:
@@ -52,7 +52,7 @@ class StoredModel:
         return count * self.widened_to.itemsize
 
     def read_whole(self, device: torch.device) -> tuple[Any, list[Finding]]:
-        """As a transformers model, with its adapter. It reaches `device` a tensor at a time."""
+        """Loads a transformers model, with its adapter, onto `device` a tensor at a time."""
         auto, files = self._auto_class(), self.files[0]
         config = quantised.widening(self.config) if self.widened_to else self.config
         with progress.reading("loading the weights", sum(p.stat().st_size for p in files.paths)):
@@ -63,8 +63,10 @@ class StoredModel:
             model, adapter_findings = apply_adapter(model, self.source.adapter, self.files[1])
             findings += adapter_findings
         weights = (pair for pair in model.named_parameters() if not pair[1].is_meta)
-        spoilt = [name for name, w in weights if not mismatches.extremes(w).isfinite().all()]
-        return model, findings + mismatches.non_finite(spoilt, model.dtype, files.dtype)
+        non_finite_names = [
+            name for name, w in weights if not mismatches.extremes(w).isfinite().all()
+        ]
+        return model, findings + mismatches.non_finite(non_finite_names, model.dtype, files.dtype)
 
     def _auto_class(self) -> Any:
         """Qwen3.5's causal class is its text half, but most adapters are trained on the whole."""

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,32 +17,51 @@ from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
 from tokenloom_worker.checkpoint.quant.four_bit import Packing, find_four_bit
 from tokenloom_worker.checkpoint.quant.scaled import find_scaled
 
-_MAPPED_BYTES = 2**26  # read from a .bin file before it is mapped anew, which lets its pages go
+_MAPPED_BYTES = 2**26  # after reading this much, map a .bin file anew to free its pages
 
 
 class TensorSource(Protocol):
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]:
-        """Of every tensor, by its stored name. No weight is read to learn them."""
+        """The shape of every tensor, by its stored name. No weight is read to learn the shapes."""
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         """The tensor, or only `tensor[index]`. It may be mapped from a file: keep only a copy."""
 
     def encoding(self, name: str) -> Encoding | None:
-        """Of a matrix, or a stack of them, that can be had without widening it."""
+        """The encoding in which a matrix, or a stack, can be read without widening, if any."""
 
     def read_encoded(self, name: str, index: int | None = None) -> Encoded:
         """That matrix, as [outputs, inputs] whatever `shapes` says."""
 
     def release(self, name: str) -> None:
-        """Says, once, that every part of it has been read."""
+        """Call this once, after every part of the tensor has been read."""
 
     def same(self, first: str, second: str) -> bool:
         """Whether two names stand for equal tensors."""
 
 
+class PlainTensors(ABC):
+    """The base of a TensorSource that offers no tensor in a quantised encoding."""
+
+    @abstractmethod
+    def read(self, name: str, index: int | None = None) -> torch.Tensor: ...
+
+    def encoding(self, name: str) -> Encoding | None:
+        return None
+
+    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
+        raise KeyError(name)
+
+    def release(self, name: str) -> None:  # noqa: B027
+        """Nothing is held."""
+
+    def same(self, first: str, second: str) -> bool:
+        return first == second or torch.equal(self.read(first), self.read(second))
+
+
 class FileTensors:
-    """Of safetensors or .bin files. Quantised tensors appear as plain ones."""
+    """Reads safetensors or .bin files. A quantised tensor appears under its plain name."""
 
     def __init__(self, files: WeightFiles, packing: Packing | None = None) -> None:
         self._files = files
@@ -90,7 +110,7 @@ class FileTensors:
         return torch.equal(self.read(first), self.read(second))
 
     def _content(self, name: str) -> object:
-        """Stands for a plain tensor's values, if its digest is known."""
+        """A value that is equal for equal unquantised tensors. None if the digest is unknown."""
         if name in self._scaled or name not in self._files.digests:
             return None
         return self._files.digests[name], self._files.tensors[name].dtype, self.shapes[name]
@@ -116,9 +136,9 @@ class FileTensors:
         return tensor
 
     def _read_pickled(self, path: Path, name: str, index: int | None) -> torch.Tensor:
-        # Opening one takes too long to do for each tensor.
-        worn = self._bin_read_bytes > _MAPPED_BYTES and zipfile.is_zipfile(path)
-        if path != self._bin_path or worn:
+        # Opening a .bin file is too slow to do for each tensor.
+        remap = self._bin_read_bytes > _MAPPED_BYTES and zipfile.is_zipfile(path)
+        if path != self._bin_path or remap:
             self._bin, self._bin_path, self._bin_read_bytes = {}, path, 0
             with open_file(path, mapped=True) as tensors:
                 self._bin = tensors
@@ -127,10 +147,10 @@ class FileTensors:
         return tensor.detach()
 
 
-class ModelTensors:
-    """The weights of a transformers model that is in memory, as it is after an adapter's merge.
+class ModelTensors(PlainTensors):
+    """The weights of a transformers model that is in memory, as after an adapter's merge.
 
-    Drop the model itself, and the weights are never held twice: each matrix goes when released.
+    Drop the model itself, and no weight is held twice: `release` frees each matrix.
     """
 
     def __init__(self, model: Any) -> None:
@@ -142,18 +162,9 @@ class ModelTensors:
         tensor: torch.Tensor = self._tensors[name].detach()
         return tensor if index is None else tensor[index]
 
-    def encoding(self, name: str) -> Encoding | None:
-        return None
-
-    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
-        raise KeyError(name)
-
     def release(self, name: str) -> None:
         if len(self.shapes[name]) > 1:
             del self._held[name]
-
-    def same(self, first: str, second: str) -> bool:
-        return first == second or torch.equal(self._tensors[first], self._tensors[second])
 
 
 @dataclass
@@ -169,7 +180,7 @@ class _Unread:
 
 
 def unread_state_dict(source: TensorSource) -> dict[str, Any]:
-    """transformers reads each with `[...]`: one at a time, and only if the model has its place."""
+    """transformers reads each value with `[...]`, one at a time, and only if the model uses it."""
     return {name: _Unread(source, name) for name in source.shapes}
 
 

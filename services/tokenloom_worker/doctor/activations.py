@@ -24,7 +24,8 @@ class Activations:
         largest = float(value.abs().max())
         if not math.isfinite(largest):
             self.first_non_finite = self.first_non_finite or place
-        elif self.peak < largest < torch.finfo(value.dtype).max:  # that one is a mask's
+        # The dtype's maximum comes from a mask.
+        elif self.peak < largest < torch.finfo(value.dtype).max:
             self.peak, self.peak_place = largest, place
 
 

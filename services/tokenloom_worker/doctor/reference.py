@@ -1,4 +1,4 @@
-"""What plain transformers makes of a checkpoint, with nothing of the serving path in it."""
+"""Runs a checkpoint in plain transformers, without any of the serving code."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from tokenloom_worker.text.chat.format import EXAMPLE
 
 _TOKENS = 8
 _FLOAT16_MAX = 65504
-_HEADROOM = 2  # other prompts reach higher than the one that is tried
+_HEADROOM = 2  # other prompts may reach higher activations than the example
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Reference:
     answer: list[int]  # greedy; empty for an embedding model
     outputs: Floats  # the logits before each token of the answer, or the one embedding
     dtype: torch.dtype
-    lossless_dtype: str  # empty after a merge, and for a quantised GGUF model: serving those rounds
+    lossless_dtype: str  # empty after a merge and for quantised GGUF, which serving rounds
     activations: Activations
 
 

@@ -42,7 +42,7 @@ class GgufFile:
         return data
 
     def read_encoded(self, name: str, index: int | None = None) -> torch.Tensor:
-        """As `read_bytes`, but in the tensor's `encoding`."""
+        """As `read_bytes`, but converted to the tensor's `encoding`."""
         data, kind = self.read_bytes(name, index), self.tensors[name].type.name
         return as_q8_0(data, kind) if kind in FIT_Q8_0 else data
 

@@ -57,7 +57,7 @@ class GgufTensor(NamedTuple):
 
     @property
     def encoding(self) -> Encoding | None:
-        """That in which the kernels take it with no loss, if they have one."""
+        """The encoding in which the kernels take the tensor without loss, if there is one."""
         name = self.type.name
         return Encoding.Q8_0 if name in FIT_Q8_0 else Encoding.__members__.get(name)
 
@@ -155,7 +155,7 @@ class _Parser:
         return GgufTensor(shape, kind, self._path, offset)
 
     def _placed(self, tensors: dict[str, GgufTensor], alignment: Any) -> dict[str, GgufTensor]:
-        """The header counts offsets from its own end."""
+        """Makes the offsets absolute. In the file, they count from the header's end."""
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
             raise self._damaged(f"its alignment is {alignment!r:.80}")
         start, end = self._position + -self._position % alignment, 0

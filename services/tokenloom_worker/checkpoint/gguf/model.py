@@ -64,7 +64,7 @@ class GgufModel(WeightFiles):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the matrices, or for quantised ones bfloat16, in which nothing overflows."""
+        """The matrices' dtype. For quantised matrices it is bfloat16, which cannot overflow."""
         return self._commonest().dtype or torch.bfloat16
 
     @property
@@ -93,7 +93,7 @@ class GgufModel(WeightFiles):
         )
 
     def stored_config(self) -> dict[str, Any]:
-        """The file's own words for it, which no release of tokenloom changes."""
+        """The file's own metadata, which does not change between releases of tokenloom."""
         architecture = self._stored["general.architecture"]
         return {k: v for k, v in self._stored.items() if k.startswith(f"{architecture}.")}
 
@@ -124,7 +124,7 @@ class GgufModel(WeightFiles):
             return build_tokenizer(vocabulary, self._file.metadata)
 
     def source(self, encoded: bool) -> GgufTensors:
-        """Unless `encoded`, it offers every matrix only in floats."""
+        """Unless `encoded`, the source offers every matrix only as floats."""
         return GgufTensors(self._file) if encoded else _Widened(self._file)
 
     def survey(self, threads: int) -> dict[str, Summary]:

@@ -7,13 +7,13 @@ from pathlib import Path
 from tokenloom_service.findings import SETUP, Fault
 
 _PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>(?!00000)\d{5})\.gguf")
-# Image encoders, the statistics for quantising, and draft heads lie beside the models.
+# Image encoders, importance matrices and draft heads, which are published beside the models.
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)(imatrix|mtp-|eagle3-|\._)|\.imatrix\.gguf$", re.IGNORECASE)
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")
 
 
 def parts_of(name: str) -> list[str]:
-    """The names of all the files of a model, from that of one."""
+    """The names of all of a model's files, given the name of any of them."""
     if not (match := _PART.fullmatch(name)):
         return [name]
     count = int(match["count"])
@@ -34,7 +34,7 @@ def choose(names: Iterable[str], tag: str, place: str) -> str | None:
     files = {parts_of(name)[0] for name in names if name.endswith(".gguf")}
     if tag.endswith(".gguf") and (first := parts_of(tag)[0]) in files:
         return first
-    # Of a model that is there both whole and split, the whole file sorts last, and so stays.
+    # If a model is there both whole and split, the whole file sorts last, and so wins.
     models = {_stem(name): name for name in sorted(files) if not _NOT_A_MODEL.search(name)}
     if not models:
         return None

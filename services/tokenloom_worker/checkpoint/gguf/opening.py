@@ -1,4 +1,4 @@
-"""Imports the gguf library only for a GGUF model, and without the second that this would take."""
+"""Imports the gguf library only for a GGUF model, and skips its slow optional import."""
 
 import sys
 from importlib import import_module
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tokenloom_worker.checkpoint.gguf.model import GgufModel
 
-_FOR_CONVERTING = "mistral_common"  # the library does without it if its import fails
+_FOR_CONVERTING = "mistral_common"  # takes a second to import, and gguf does without it
 
 
 def open_gguf(path: Path) -> "GgufModel":

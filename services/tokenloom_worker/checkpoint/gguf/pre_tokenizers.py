@@ -28,16 +28,16 @@ _GPT4O = (
 
 
 class PreTokenizer(NamedTuple):
-    patterns: tuple[str, ...]  # each splits what the one before has left
+    patterns: tuple[str, ...]  # each splits the pieces that the one before has left
     whole_words: bool = False  # a word that is in the vocabulary needs no merges
-    adds_bos: bool = False  # unless the file says
-    composes: bool = False  # the text is brought to Unicode's form NFC first
+    adds_bos: bool = False  # unless the file says otherwise
+    composes: bool = False  # the text is normalised to NFC first
 
 
-# For an unknown vocabulary whose file names none. It is llama.cpp's guess.
+# llama.cpp's guess, for an unknown vocabulary whose file names no pre-tokenizer.
 DEFAULT = PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"))
 
-# Early files name none, and nor do some of Ollama's. These vocabularies are known by a token's id.
+# Early files and some of Ollama's name no pre-tokenizer. A token's id identifies these ones.
 BY_TOKEN = {
     ("<|start_header_id|>", 128006): "llama-bpe",
     ("<|im_start|>", 151644): "qwen2",

@@ -13,7 +13,7 @@ from tokenloom_worker.checkpoint.gguf.header import GgufTensor
 from tokenloom_worker.checkpoint.mismatches import extremes
 
 _PIECE_BYTES = 2**22
-# Where a block keeps its float16 scales. Its weights are finite if those are.
+# Where a block keeps its float16 scales. The block's weights are finite if its scales are.
 _SCALES = {
     GGMLQuantizationType[name]: place
     for names, place in (

@@ -32,7 +32,7 @@ class GgufTensors:
         return self._restored(origin, None)[index]
 
     def encoding(self, name: str) -> Encoding | None:
-        """None unless it is a matrix, or a stack of them, whose rows all have one encoding."""
+        """None unless the tensor is a matrix, or a stack, whose rows all have one encoding."""
         origin = self.origins[name]
         first, *others = (self._file.tensors[part].encoding for part in origin.names)
         if len(origin.shape) != 2 or origin.undo or any(other != first for other in others):
@@ -68,7 +68,7 @@ class GgufTensors:
 def _rows(
     origin: Origin, entry: int | None, read: Callable[[str, int | None], torch.Tensor]
 ) -> torch.Tensor:
-    """Rows move in the same way whether they are values or blocks."""
+    """Reorders rows, which works alike for floats and for quantised blocks."""
     parts = [read(name, origin.entry if entry is None else entry) for name in origin.names]
     whole = torch.cat(parts) if len(parts) > 1 else parts[0]
     return whole if origin.rows is None else whole.index_select(0, origin.rows)

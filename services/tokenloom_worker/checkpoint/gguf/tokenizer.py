@@ -1,7 +1,7 @@
 """Builds the tokenizer that a GGUF file describes, with its chat templates.
 
-transformers can convert one too, but it splits words by the wrong pattern where it does not know
-the file's, reads the file again, and differs between its releases.
+transformers has a converter too. But that converter uses a wrong pattern for a pre-tokenizer that
+it does not know, reads the file again, and differs between releases.
 """
 
 import re
@@ -31,7 +31,7 @@ Merges = list[tuple[str, str]]
 
 
 class _Pretrained(transformers.TokenizersBackend):  # type: ignore[misc]
-    """As `tokenizer_object`, the core would be copied, which takes longer than building it."""
+    """Passed as `tokenizer_object`, `core` would be copied, which is slower than building it."""
 
     def __init__(self, core: Any, **options: Any) -> None:
         self._tokenizer = core
@@ -54,7 +54,7 @@ def build_tokenizer(
         adds_bos = vocabulary.value("add_bos_token", bool, True)
     elif vocabulary.kind == "gemma4":
         core = _sentencepiece(vocabulary, _stored_merges(vocabulary, findings), False, False)
-        adds_bos = True  # its first files say otherwise, by mistake
+        adds_bos = True  # early Gemma 4 files say otherwise, by mistake
     else:
         message = f"the file's tokenizer is of the kind {vocabulary.kind!r:.80}, which is not read"
         raise Fault("tokenizer", message, SERVE_THE_ORIGINAL, SETUP)
@@ -101,8 +101,9 @@ def _sentencepiece(vocabulary: Vocabulary, merges: Merges, spaced: bool, is_phi3
     options = {"unk_token": unknown, "fuse_unk": True} if unknown else {}
     core = Tokenizer(models.BPE(vocabulary.ids, merges, byte_fallback=True, **options))
     if spaced and not is_phi3:
-        # A step adds its character only to a text that does not start with it. So the start always
-        # gets a space, and a special token only if none follows: Mistral's templates write theirs.
+        # Metaspace adds its character only to a text that does not start with it. So the start
+        # always gets a space, and a special token gets one only if none follows. Mistral's
+        # templates write their own.
         at_the_start = pre_tokenizers.Metaspace(" ", "first", split=False)
         after_special = pre_tokenizers.Metaspace(_SPACE, "always", split=False)
         core.pre_tokenizer = pre_tokenizers.Sequence([at_the_start, after_special])
@@ -145,7 +146,7 @@ def _merges_by_score(vocabulary: Vocabulary) -> Merges:
 
 
 def _add_whole_tokens(core: Any, vocabulary: Vocabulary, is_phi3: bool) -> None:
-    """Those that are found in a text before it is split."""
+    """Adds the tokens that are matched in a text before it is split into words."""
 
     def whole(token: str, special: bool) -> Any:
         # Phi-3's turn markers swallow the white space after them, and a file cannot say so.
@@ -158,7 +159,7 @@ def _add_whole_tokens(core: Any, vocabulary: Vocabulary, is_phi3: bool) -> None:
 
 
 def _name(metadata: Mapping[str, Any]) -> str:
-    """It suggests a template where the file has none, and a blob's own name is only a hash."""
+    """Selects a built-in template if the file has none. An Ollama blob's name is only a hash."""
     keys = ["general.name", "general.architecture", *([_TEMPLATE] if _is_named(metadata) else [])]
     return "-".join(word for key in keys for word in str(metadata.get(key, "")).split())
 
@@ -169,7 +170,7 @@ def _is_named(metadata: Mapping[str, Any]) -> bool:
 
 
 def _templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
-    """transformers takes the one named tool_use for a chat with tools."""
+    """transformers uses the template named tool_use for a chat with tools."""
     keys = {"default": _TEMPLATE, "tool_use": f"{_TEMPLATE}.tool_use"}
     found = {name: metadata[key] for name, key in keys.items() if metadata.get(key)}
     if not all(isinstance(template, str) for template in found.values()):

@@ -12,9 +12,10 @@ _ENDS = (
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 _ENDS_IF_SPECIAL = ("</s>", "<eos>")  # to some vocabularies these are ordinary text
-# Some files call these plain, and every turn would then start with the pieces of its marker.
+# Some files mark these as normal tokens, which would split every turn's marker into pieces.
 _STARTS = ("<|im_start|>", "<start_of_turn>")
-# Gemma 4's converter calls these plain, so that llama.cpp prints them. A user must not type them.
+# Gemma 4's converter marks these as normal, so that llama.cpp prints them. Here they are control
+# tokens, so that a user's text cannot produce them.
 _GEMMA4_SPECIAL = (
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>"),
     *('<|"|>',),
@@ -69,7 +70,7 @@ class Vocabulary:
         return self.tokens[id_] if 0 <= id_ < len(self.tokens) else None
 
     def special(self, role: str) -> str | None:
-        """None if the role falls on ordinary text: many a config pads with token 0, or "!"."""
+        """None if the role's token is ordinary text: many configs pad with token 0, or "!"."""
         token = self.with_role(role)
         is_text = token and self.types[self.ids[token]] == TokenType.NORMAL
         return None if token and is_text and not re.fullmatch(r"<.+>|\[.+\]", token) else token

@@ -34,7 +34,7 @@ FIT_Q8_0 = frozenset(_TYPES)
 
 
 def as_q8_0(rows: torch.Tensor, type_name: str) -> torch.Tensor:
-    """Both are uint8, [..., a row's bytes]."""
+    """The input and the result are uint8, [..., a row's bytes]."""
     block_bytes, integers = _TYPES[type_name]
     blocks = rows.numpy().reshape(-1, block_bytes)
     wide = np.concatenate([blocks[:, :2], integers(blocks[:, 2:])], axis=1)

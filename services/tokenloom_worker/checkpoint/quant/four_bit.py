@@ -26,7 +26,7 @@ class Packing(Enum):
 
 
 def packing_of(method: str | None, fields: Mapping[str, Any]) -> Packing | None:
-    """From a quantization_config. None for the variants that only their own packages read."""
+    """Reads a quantization_config's fields. None for a variant that needs its own package."""
     if method == "compressed-tensors":
         groups = (fields.get("config_groups") or {}).values()
         plain = fields.get("format") == "pack-quantized" and all(map(_is_w4a16, groups))
@@ -73,8 +73,8 @@ class FourBit(NamedTuple):
     group: int
     codes: str  # the stored tensors' names
     scales: str
-    zeros: str | None  # all are 8 without it
-    groups: str | None  # each input's, where they need not be in order
+    zeros: str | None  # without this tensor, every zero point is 8
+    groups: str | None  # each input's group, if the inputs may be out of order
     unused: str | None = None
 
     @property
@@ -122,7 +122,7 @@ class FourBit(NamedTuple):
 
 
 def find_four_bit(tensors: Mapping[str, torch.Tensor], packing: Packing) -> dict[str, FourBit]:
-    """By the names that they have in a plain checkpoint. Only shapes are looked at.
+    """The 4-bit matrices, by their names in a plain checkpoint. Only shapes are looked at.
 
     Tensors whose shapes do not fit each other are left out, and are then reported by name.
     """
@@ -151,7 +151,7 @@ def find_four_bit(tensors: Mapping[str, torch.Tensor], packing: Packing) -> dict
 
 
 def _group_size(inputs: int, count: int, may_be_ragged: bool) -> int:
-    """0 if none fits. GPTQ leaves the last group short where a power of two does not divide."""
+    """0 if no size fits. GPTQ uses a power of two, and may leave the last group short."""
     power = 1 << (-(-inputs // count) - 1).bit_length()
     if may_be_ragged and -(-inputs // power) == count:
         return power

@@ -30,9 +30,10 @@ def method_of(config: Any) -> str | None:
     fields, mlx = _fields(config), getattr(config, "quantization", None)
     if method := fields.get("quant_method"):
         return str(getattr(method, "value", method))
-    if fields.keys() & {"load_in_4bit", "load_in_8bit"}:  # its first releases wrote no name
+    if fields.keys() & {"load_in_4bit", "load_in_8bit"}:  # early releases wrote no quant_method
         return "bitsandbytes"
-    # MLX writes its own key, and newer releases copy it. GPTQ once wrote no name either.
+    # MLX writes `quantization`, and newer releases copy that to quantization_config. Early GPTQ
+    # wrote no quant_method either.
     for stored in (mlx, fields):
         if isinstance(stored, dict) and {"bits", "group_size"} <= stored.keys():
             return _UNNAMED if "desc_act" in stored else _MLX
@@ -49,18 +50,18 @@ def reorders_inputs(config: Any) -> bool:
 
 
 def has_kernels(config: Any) -> bool:
-    """Whether the CPU's own kernels take its quantised weights as they are."""
+    """Whether our CPU kernels take the checkpoint's quantised weights as they are."""
     return method_of(config) == "mxfp4" or bool(packing_of(config))
 
 
 def lacked_packages(config: Any) -> list[str]:
-    """Those that transformers needs for it, and that are not installed."""
+    """The packages that transformers needs for this method, and that are not installed."""
     needed = _PACKAGES.get(method_of(config) or "", ())
     return [name for name in needed if not importlib.util.find_spec(name.replace("-", "_"))]
 
 
 def check_loadable(config: Any) -> None:
-    """In transformers."""
+    """Raises a Fault unless transformers can load this quantisation."""
     method = method_of(config)
     if method and method not in {*AUTO_QUANTIZER_MAPPING, "bitsandbytes"}:
         # transformers would only warn, and read the packed weights as plain ones.
@@ -75,11 +76,11 @@ def check_loadable(config: Any) -> None:
 def is_widened(config: Any) -> bool:
     """Whether, on this machine, the weights must be turned back into plain floats."""
     method, fields = method_of(config), _fields(config)
-    if method == "compressed-tensors":  # at the first step, if not before
+    if method == "compressed-tensors":  # widened at the first step, at the latest
         return not fields.get("use_optimized_inference")
     if method not in _KEPT_ONLY_WITH_KERNELS:
         return False
-    # The loader's own test of the hardware and the packages, which sets the flag below.
+    # The quantiser tests the hardware and the packages, and sets `dequantize` if they fall short.
     quantiser = AutoHfQuantizer.from_config(copy.deepcopy(fields), pre_quantized=True)
     quantiser.validate_environment(device_map={})
     if (options := quantiser.quantization_config).dequantize:
@@ -97,14 +98,17 @@ def widening(config: Any) -> Any:
 
 
 def count_weights(auto: Any, config: Any, trust: bool) -> int:
-    """Of the plain model. Headers do not tell: each method packs its weights in its own way."""
+    """The count in the unquantised model.
+
+    Headers do not give it, as each method packs its own way.
+    """
     with torch.device("meta"):
         model = auto.from_config(copy.deepcopy(config), trust_remote_code=trust)
     return sum(weight.numel() for weight in model.parameters())
 
 
 def _mxfp4_kernels_load(options: Any) -> bool:
-    """transformers fetches them from the hub, which may be out of reach or have no such build."""
+    """transformers fetches the kernels from the hub, which may be unreachable or lack a build."""
     from transformers.integrations import mxfp4
 
     try:

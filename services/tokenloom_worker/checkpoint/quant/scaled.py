@@ -13,7 +13,7 @@ METHODS = ("fp8", "mxfp4")  # as config.json names them
 
 _USUAL_BLOCK = 128
 _FP8_SCALES = ("weight_scale_inv", "qscale_weight", "scale")
-_ACTIVATION_SCALES = ("activation_scale", "qscale_act")  # of no use, since activations stay wide
+_ACTIVATION_SCALES = ("activation_scale", "qscale_act")  # unused: activations are not quantised
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 
 
@@ -28,7 +28,7 @@ class Scaled(NamedTuple):
         return Encoding.MXFP4 if self.values.endswith("_blocks") else None
 
     def encode(self, values: torch.Tensor, scales: torch.Tensor) -> Encoded:
-        """One entry of an MXFP4 stack."""
+        """Encodes one entry of an MXFP4 stack."""
         blocks = torch.cat([scales.view(torch.uint8)[..., None], in_halves(in_pairs(values))], -1)
         return Encoded(Encoding.MXFP4, blocks.flatten(1))
 
@@ -38,7 +38,7 @@ class Scaled(NamedTuple):
 
 
 def find_scaled(tensors: Mapping[str, torch.Tensor]) -> dict[str, Scaled]:
-    """By the names that they have in a plain checkpoint. Only shapes and sizes are looked at.
+    """The scaled tensors, by their names in a plain checkpoint. No values are read.
 
     A pair whose shapes do not fit each other is left out, and is then reported by name.
     """
@@ -71,7 +71,7 @@ def _has_equal_blocks(size: int, blocks: int) -> bool:
 
 
 def _grid(values: torch.Tensor, scales: torch.Tensor) -> tuple[int, ...]:
-    """Of blocks in a matrix, each with a scale. The whole matrix may be one block."""
+    """The [rows, columns] of a matrix's blocks. Each has a scale, and there may be only one."""
     return (1, 1, *scales.shape[values.dim() - 2 :])[-2:]
 
 
@@ -95,6 +95,6 @@ def _factors(scales: torch.Tensor) -> torch.Tensor:
 
 @cache
 def _pairs() -> torch.Tensor:
-    """For each byte, its two values in one word: first that of its low bits."""
+    """For each byte, its two bfloat16 values in one word. The low nibble's comes first."""
     values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16)
     return torch.cartesian_prod(values, values).flip(1).view(torch.int32).flatten()

@@ -1,4 +1,4 @@
-"""Why torch sees no GPU. It says little itself, so the driver and the PCI bus are asked too."""
+"""Finds why torch sees no GPU. torch says little, so the driver and the PCI bus are asked too."""
 
 import os
 import subprocess
@@ -23,7 +23,7 @@ class ListedCard(NamedTuple):
 
 
 def listed_card() -> ListedCard | None:
-    """The first that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says."""
+    """The first card that nvidia-smi lists, whatever CUDA_VISIBLE_DEVICES says."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         text = subprocess.check_output(
@@ -48,7 +48,7 @@ def why_unseen() -> Cause | None:
         return Cause(f"{cannot}: torch {torch.__version__} {built_for}", _INSTALL_TORCH)
     error, cuda = _error_of_torch(), str(torch.version.cuda)
     oldest = _OLDEST_DRIVERS.get(cuda.partition(".")[0])
-    # With NVIDIA's compatibility package an older driver will do, so torch's word decides.
+    # NVIDIA's compatibility package lets an older driver work, so torch's error decides.
     if "too old" in error or "forward compatibility" in error:
         driver = f"driver {card.driver}" if card else "its driver"
         remedy = (
@@ -67,7 +67,7 @@ def why_unseen() -> Cause | None:
 
 
 def _is_on_the_bus() -> bool:
-    """That shows even with no driver, and in a container that was given no GPU."""
+    """The PCI bus shows a card even with no driver, or in a container that was given no GPU."""
     for device in _PCI_DEVICES.glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))

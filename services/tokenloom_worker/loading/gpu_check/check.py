@@ -24,7 +24,7 @@ from tokenloom_worker.models.families import decoder_spec
 log = logging.getLogger(__name__)
 
 CHECK = "GPU kernels"
-# Nearly all of it is for compiling. It is generous, since giving up costs a model its speed.
+# Nearly all for compiling. The limit is generous, since a timeout means the slow backend.
 _LIMIT_SECONDS = 600.0
 _LOGGED_CHARACTERS = 4000
 
@@ -41,7 +41,7 @@ def check_kernels(trial: Trial, afresh: bool = False, limit_seconds: float | Non
             return _result(known, setting, record)
         outcome, stderr = process.run(__package__, [trial.to_json()], limit_seconds)
         if outcome.verdict == Verdict.DIFFERS:
-            # As unknown, a failure counts only for the replicas that are waiting for it.
+            # Recorded as UNKNOWN, a failure counts only for the replicas that are waiting for it.
             outcome = Outcome(Verdict.UNKNOWN, f"they differ from transformers: {outcome.detail}")
         if outcome.verdict != Verdict.AGREES:
             if stderr:
@@ -65,7 +65,7 @@ def _describe_setting(device: torch.device) -> str:
 
 def _key(trial: Trial, setting: str) -> str:
     """Weights play no part, so models of one shape share a pass."""
-    # A clone's kernels can change while its version does not.
+    # In a git checkout, the kernels can change while the version does not.
     folder = files("tokenloom_worker.kernels.cuda")
     sources = sorted(file.read_text() for file in folder.iterdir() if file.name.endswith(".py"))
     parts = [

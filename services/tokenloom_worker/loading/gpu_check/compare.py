@@ -25,16 +25,17 @@ from tokenloom_worker.models.trial import row_errors
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.ranks.group import Ranks
 
-# Of the logits' spread, in the worst row. Rounding every input and output of a product comes to 1.5
-# epsilons of the dtype at real widths, and 3 in a toy. A lost part of a context gives over 0.4.
-# float16 has more to spare, and is granted more for its subnormal numbers. float32 gets the same,
-# since a container may have torch round the reference to TF32, which has as few bits.
+# The worst row's error, as a share of the logits' spread. Rounding a product's inputs and outputs
+# costs 1.5 epsilons of the dtype at real widths, and 3 in a toy model. Losing part of a context
+# gives over 0.4. float16 is allowed more epsilons, for its subnormal numbers. float32 gets
+# float16's tolerance, since a container may make torch compute the reference in TF32, which has as
+# few bits.
 TOLERANCES = {torch.bfloat16: 8 * 2**-7, torch.float16: 16 * 2**-10, torch.float32: 16 * 2**-10}
 _PIECE_ROWS = 64  # compared at a time: all of a step's logits can take over a GiB
 
 
 def compare(trial: Trial, begin: Callable[[str], None]) -> Outcome:
-    """`begin` is told each stage, for the account of a crash or a hang."""
+    """`begin` is called with each stage, so that a crash or a hang can be placed."""
     (placement := Placement(trial.device)).configure_libraries()
     begin("opening the card")
     placement.select_card()
@@ -73,7 +74,7 @@ def compare(trial: Trial, begin: Callable[[str], None]) -> Outcome:
 
 
 def _with_window_within(config: Any, most: int) -> Any:
-    """Narrows it by whole blocks, as Triton compiles a kernel anew for another divisibility."""
+    """Narrows the window by whole blocks, since another divisibility makes Triton recompile."""
     text = config.get_text_config(decoder=True)
     if (window := getattr(text, "sliding_window", None) or 0) > most:
         text.sliding_window = window - (window - most) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -95,9 +96,9 @@ def _later_sizes(step_tokens: int) -> list[int]:
 
 
 def _steps(ids: list[int], prompt: int, step_tokens: int) -> Iterator[list[Chunk]]:
-    """One sequence's prompt, in the largest steps. It then decodes beside a second's chunks.
+    """One sequence's prefill in the largest steps, then its decode beside a second one's chunks.
 
-    The smallest steps replay one CUDA graph, each with other rows.
+    The smallest steps all replay one CUDA graph, each with different rows.
     """
     count = blocks_for(len(ids))
     blocks = random.Random(0).sample(range(2 * count), 2 * count)

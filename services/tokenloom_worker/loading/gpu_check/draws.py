@@ -13,10 +13,10 @@ from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
 
 # Only these few tokens have any weight, and they are spread over the whole vocabulary. So a seed
-# gives the same place among them for every model, and no rounding can move a draw to a neighbour.
+# picks the same candidate for every model, and no rounding can move a draw to a neighbour.
 _CANDIDATES = (1.0, 2.0, 0.5, 1.5, 1.5, 0.0, 2.25, 1.75)
 _ALL_OTHERS = -100.0
-_RULES: dict[str, dict[str, Any]] = {
+_CASES: dict[str, dict[str, Any]] = {
     "a greedy choice": {},
     "a temperature": {"temperature": 1.5},
     "top_k": {"temperature": 2.0, "top_k": 4},
@@ -42,18 +42,18 @@ class _AllBut:
 
 
 def wrong_draw(graph: CudaGraph, vocab_size: int) -> str:
-    """The first thing that is wrong, or ""."""
+    """Describes the first wrong draw or log-probability. Empty if all are right."""
     logits = np.full(vocab_size, _ALL_OTHERS, np.float32)
     logits[np.linspace(0, vocab_size - 1, len(_CANDIDATES)).astype(int)] = _CANDIDATES
     # In the head's own buffer, whose rows may be wider than the vocabulary.
     raw = graph.logits[:1]
     raw[0, :vocab_size] = torch.from_numpy(logits).to(raw.device)
     sampler = DeviceSampler(graph.device, vocab_size, graph.sampled)
-    for seed, rule in enumerate(_RULES):
-        sequence = _sequence(rule, seed, logits)
+    for seed, case in enumerate(_CASES):
+        sequence = _sequence(case, seed, logits)
         drawn = int(sampler.draw(raw, [Draw(0, sequence.params, adjustments_for(sequence))])[0])
         if drawn != (right := sample(logits.copy(), sequence)):
-            return f"with {rule}, token {drawn} is drawn where {right} is right"
+            return f"with {case}, token {drawn} is drawn where {right} is right"
     ids, logprobs = sampler.score(raw, [ScoreOrder(0, _ALTERNATIVES, token_id=vocab_size - 1)])
     exact = torch.from_numpy(logits).log_softmax(0)
     right_ids = [vocab_size - 1, *exact.topk(_ALTERNATIVES).indices.tolist()]
@@ -63,8 +63,8 @@ def wrong_draw(graph: CudaGraph, vocab_size: int) -> str:
     return ""
 
 
-def _sequence(rule: str, seed: int, logits: Floats) -> Sequence:
+def _sequence(case: str, seed: int, logits: Floats) -> Sequence:
     best = int(logits.argmax())
-    params = SamplingParams(max_tokens=2, seed=seed, **_RULES[rule])
-    guide = _AllBut(best, len(logits)) if rule == "a grammar" else None
+    params = SamplingParams(max_tokens=2, seed=seed, **_CASES[case])
+    guide = _AllBut(best, len(logits)) if case == "a grammar" else None
     return Sequence([0], params, credit=1, generated=[best], guide=guide)

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from tokenloom_worker.checkpoint.config import Kind, auto_class
-from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
+from tokenloom_worker.checkpoint.tensors import PlainTensors
 from tokenloom_worker.kernels.quantize import quantize
 from tokenloom_worker.loading.gpu_check.trial import Trial
 
-_DISTINCT_TOKENS = 2039  # a prime, so that an error of whole tiles never lands on an equal row
-# A matrix keeps the size of its input at any width, so one tolerance suits every model. Attention
-# averages hundreds of values, and beside a larger embedding its faults would hardly show.
+_DISTINCT_TOKENS = 2039  # prime, so an offset of whole tiles never lands on an equal row
+# Matrices are scaled to keep their input's magnitude at any width, so one tolerance suits every
+# model. The embeddings are small, since large ones would hide faults in attention's averages.
 _TABLE_SPREAD = 0.1
 _VECTOR_SPREAD = 0.1  # of biases around 0, and of norms' weights around 1
 
@@ -28,11 +28,11 @@ def with_short_vocabulary(config: Any) -> Any:
     return config
 
 
-class RandomTensors:
+class RandomTensors(PlainTensors):
     """Under transformers' names, in the host's memory as a checkpoint's would be."""
 
     def __init__(self, config: Any, trial: Trial, as_quantised: bool = False) -> None:
-        """`as_quantised` gives the values that int8 keeps, so that its loss is no error."""
+        """`as_quantised` rounds the values as int8 does, so that its loss counts as no error."""
         self._trial, self._as_quantised = trial, as_quantised
         with torch.device("meta"):
             outline = auto_class(config, Kind.CAUSAL).from_config(copy.deepcopy(config))
@@ -51,20 +51,11 @@ class RandomTensors:
             return self._draw(name, [rows, *rest], rest[-1] ** -0.5)
         return self._draw(name, [rows], _VECTOR_SPREAD, mean=float(not name.endswith("bias")))
 
-    def encoding(self, name: str) -> Encoding | None:
-        return None
-
-    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
-        raise KeyError(name)
-
-    def release(self, name: str) -> None:
-        """Nothing is held."""
-
     def same(self, first: str, second: str) -> bool:
         return first == second
 
     def _draw(self, name: str, shape: list[int], spread: float, mean: float = 0) -> torch.Tensor:
-        """On the card, where it takes no time. A CPU would need half a minute for large layers."""
+        """Draws on the card, since a CPU would need half a minute for large layers."""
         device, dtype = self._trial.device, self._trial.dtype
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=dtype, device=device)

@@ -21,7 +21,7 @@ class Lack(NamedTuple):
 
 
 def lack() -> Lack | None:
-    """For a torch that sees a GPU."""
+    """What Triton lacks on a machine where torch sees a GPU. None if nothing."""
     if torch.version.hip:
         problem = f"torch {torch.__version__} is built for ROCm, and the kernels are for NVIDIA"
         return Lack("kernels for ROCm", problem, "For speed, run vLLM or llama.cpp as --upstream.")
@@ -61,7 +61,7 @@ def _lack_of_compiler() -> Lack | None:
         reason = next((line for line in lines if "error" in line), lines[-1])
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = one_line(error)
-    if "Python.h" in reason.partition("error")[2]:  # before that word is the file that includes
+    if "Python.h" in reason.partition("error")[2]:  # the including file is named before "error"
         package = f"python{sys.version_info.major}.{sys.version_info.minor}-dev"
         remedy = f"Install Python's headers: {package} on Debian and Ubuntu."
         return Lack("Python's headers", f"Triton needs Python.h, which is not in {headers}", remedy)

@@ -21,7 +21,7 @@ from tokenloom_worker.resources import GIB
 log = logging.getLogger(__name__)
 
 _TRIED_WITH_REAL_WEIGHTS = ("llama",)
-# Anything smaller is a toy that tries a set-up out, and the comparison would double its start.
+# A smaller model is a toy for trying a set-up, and the comparison would double its start time.
 _FEWEST_WEIGHTS = 10_000_000
 _PROCESS_BYTES = int(0.8 * GIB)  # torch, transformers, and Numba as it compiles
 _LIMIT_SECONDS = 300.0  # most of which is for compiling the kernels, on a slow machine
@@ -42,7 +42,7 @@ def is_due(stored: StoredModel, placement: Placement, engine: str) -> bool:
 def check_layers(
     stored: StoredModel, spec: DecoderSpec, digests: dict[str, str], threads: int, afresh: bool
 ) -> Result:
-    """Of an adapter's model it tries the base: the merge is peft's work on both backends."""
+    """For a model with an adapter, compares the base. peft does the merge for both backends."""
     record = Record(_key(stored, spec, digests))
     if not afresh and (known := record.read()):
         return _result(known, record)
@@ -55,7 +55,7 @@ def check_layers(
 
 
 def _key(stored: StoredModel, spec: DecoderSpec, digests: dict[str, str]) -> str:
-    """Unlike the fingerprint, it leaves the tokenizer, the template and any adapter out."""
+    """Unlike the fingerprint, the key leaves out the tokenizer, the template and any adapter."""
     parts = [
         stored.files[0].stored_config(),
         digests,
@@ -67,13 +67,13 @@ def _key(stored: StoredModel, spec: DecoderSpec, digests: dict[str, str]) -> str
 
 
 def _run(stored: StoredModel, threads: int) -> Outcome:
-    if shortfall := lack_of_room(_PROCESS_BYTES):
+    if shortfall := memory_shortfall(_PROCESS_BYTES):
         return shortfall
     arguments = (stored.source.folder, stored.dtype, threads)
     return process.run(__package__, arguments, _LIMIT_SECONDS).outcome
 
 
-def lack_of_room(needed_bytes: int) -> Outcome | None:
+def memory_shortfall(needed_bytes: int) -> Outcome | None:
     if needed_bytes <= (available := resources.available_memory_bytes()):
         return None
     sizes = f"{needed_bytes / GIB:.3g} GiB of memory, and {available / GIB:.3g} GiB is available"

@@ -12,7 +12,7 @@ import torch
 from tokenloom_worker import resources
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.checkpoint.config import trained_positions
-from tokenloom_worker.loading.layer_check.check import lack_of_room
+from tokenloom_worker.loading.layer_check.check import memory_shortfall
 from tokenloom_worker.loading.layer_check.excerpt import open_excerpt
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 from tokenloom_worker.loading.layer_check.reference import Reference
@@ -22,12 +22,12 @@ from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.spec import AttentionSpec, DecoderSpec, MlpSpec
 from tokenloom_worker.models.trial import row_errors
 
-_TOKENS = 96  # more than a chunk of the trial, of transformers' recurrence and of the window
-# Much further on, the last bit of a RoPE frequency would count as a mismatch.
+_TOKENS = 96  # more than the trial's chunk, transformers' recurrent chunk and the window
+# At much later positions, the last bit of a RoPE frequency would count as a mismatch.
 _FARTHEST_POSITION = 32768
 _TOLERANCE = 2e-3  # of the logits' spread. Rounding in float32 gives about 1e-6
-# Rounding can turn a near-tie between two experts, which changes that token alone. It is fewer
-# than the decoded tokens, so that a fault in decoding still shows.
+# Rounding can flip a near-tie between two experts, which changes that token alone. This is less
+# than DECODED_TOKENS, so that a fault in decoding still shows.
 _REROUTED_TOKENS = 2
 _WORKING_BYTES = 2**28  # beside the layers: tables, activations and Numba's compiler
 
@@ -37,7 +37,7 @@ def compare(folder: Path, dtype: str, threads: int) -> Outcome:
     config, tensors = open_excerpt(folder, getattr(torch, dtype.removeprefix("torch.")))
     spec, reference = decoder_spec(config), Reference(config, tensors)
     trials = _trials(spec, reference)
-    if shortfall := lack_of_room(_WORKING_BYTES + max(map(reference.loading_bytes, trials))):
+    if shortfall := memory_shortfall(_WORKING_BYTES + max(map(reference.loading_bytes, trials))):
         return shortfall
     # Special tokens, which may stand for images, are at the start or beyond the excerpt.
     ids = random.Random(0).choices(range(spec.vocab_size // 2, spec.vocab_size), k=_TOKENS)
@@ -45,20 +45,20 @@ def compare(folder: Path, dtype: str, threads: int) -> Outcome:
     errors: dict[int, float] = {}
     non_finite = ""
     for layers in sorted(trials, key=len, reverse=True):
-        if layers[-1] in errors:  # a longer trial has cleared it
+        if layers[-1] in errors:  # a longer trial has covered this layer
             continue
         expected = reference.logits(layers, ids, strides)
         if not np.isfinite(expected).all():
             non_finite = f"transformers gives NaN or infinite values in layer {layers[-1]}"
             continue
-        _let_go()
+        _free_memory()
         routes = any(not isinstance(spec.layers[index].mlp, MlpSpec) for index in layers)
         error = max(
             _error(tuned_logits(spec, tensors, placement, layers, ids, stride), theirs, routes)
             for stride, theirs in zip(strides, expected, strict=True)
         )
         errors = dict.fromkeys(layers if error <= _TOLERANCE else layers[-1:], error) | errors
-        _let_go()
+        _free_memory()
     if wrong := {index: error for index, error in errors.items() if error > _TOLERANCE}:
         return Outcome(Verdict.DIFFERS, _describe(wrong))
     if non_finite:
@@ -67,7 +67,11 @@ def compare(folder: Path, dtype: str, threads: int) -> Outcome:
 
 
 def _trials(spec: DecoderSpec, reference: Reference) -> list[list[int]]:
-    """Each trial is of its last layer. Layers are of one kind only if both sides think so."""
+    """Lists of layers to run.
+
+    Each list tests its last layer. Two layers are of one kind only if both backends build them
+    alike.
+    """
     kinds = {
         (re.sub(r"\.\d+\.", ".", repr(layer)), reference.kind_of(index)): index
         for index, layer in enumerate(spec.layers)
@@ -76,14 +80,15 @@ def _trials(spec: DecoderSpec, reference: Reference) -> list[list[int]]:
     for index in chosen:
         attention, before = spec.layers[index].attention, set()
         if isinstance(attention, AttentionSpec) and attention.cache_of is not None:
-            # transformers may take the keys from another layer, and that one is a kind of its own.
+            # This layer reuses another's keys. transformers may take them from a different layer,
+            # so the earlier chosen layers run too.
             before = {attention.cache_of, *(other for other in chosen if other < index)}
         trials.append([*sorted(before), index])
     return trials
 
 
 def _strides(spec: DecoderSpec, context: int | None) -> list[int]:
-    """Distances between positions, with which a few tokens show a wrong RoPE scaling."""
+    """Distances between positions, so that a few tokens reach far enough to test RoPE scaling."""
     reaches = {min(context or _FARTHEST_POSITION, _FARTHEST_POSITION)}
     reaches |= {spec.long_after} if spec.long_after else set()
     periods = [
@@ -100,7 +105,7 @@ def _error(ours: Floats, theirs: Floats, routes: bool) -> float:
     return float(np.sort(errors)[-1 - routes * _REROUTED_TOKENS])
 
 
-def _let_go() -> None:
+def _free_memory() -> None:
     gc.collect()
     resources.return_freed_memory()
 

@@ -13,11 +13,10 @@ from tokenloom_worker.checkpoint.config import ignore_untrusted_code, read_confi
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
 from tokenloom_worker.checkpoint.quant import quantised
-from tokenloom_worker.checkpoint.quant.encodings import Encoded, Encoding
-from tokenloom_worker.checkpoint.tensors import FileTensors, TensorSource
+from tokenloom_worker.checkpoint.tensors import FileTensors, PlainTensors, TensorSource
 
 _VOCABULARY = 2048
-_WINDOW = 24  # which a few dozen tokens pass
+_WINDOW = 24  # short enough for a few dozen tokens to pass
 _VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input")
 
 
@@ -45,13 +44,13 @@ def open_excerpt(folder: Path, dtype: torch.dtype) -> tuple[Any, "ExcerptTensors
     return config, ExcerptTensors(source, dtype, sizes)
 
 
-class ExcerptTensors:
+class ExcerptTensors(PlainTensors):
     """Every tensor is rounded to `dtype`, so that the two sides start from the same numbers."""
 
     def __init__(self, source: TensorSource, dtype: torch.dtype, vocabularies: set[int]) -> None:
         self._source, self.dtype = source, dtype
         self.shapes = dict(source.shapes)
-        # Tables are known by their shape. Their names are among the things under test.
+        # Embedding tables are recognised by shape, since their names are part of what is tested.
         self._tables = {
             name
             for name, shape in self.shapes.items()
@@ -61,22 +60,11 @@ class ExcerptTensors:
 
     def read(self, name: str, index: int | None = None) -> torch.Tensor:
         read = self._source.read
-        if name in self._tables and self._source.encoding(name):  # it has no rows to read apart
+        # Encoded rows cannot be read singly.
+        if name in self._tables and self._source.encoding(name):
             tensor = read(name)[:_VOCABULARY].clone()
-        elif name in self._tables:  # a whole one can take gigabytes
+        elif name in self._tables:  # a whole table can take gigabytes
             tensor = torch.stack([read(name, row) for row in range(_VOCABULARY)])
         else:
             tensor = read(name, index)
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-
-    def encoding(self, name: str) -> Encoding | None:
-        return None
-
-    def read_encoded(self, name: str, index: int | None = None) -> Encoded:
-        raise KeyError(name)
-
-    def release(self, name: str) -> None:
-        """Nothing is held."""
-
-    def same(self, first: str, second: str) -> bool:
-        return first == second or torch.equal(self.read(first), self.read(second))

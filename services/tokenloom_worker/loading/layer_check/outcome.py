@@ -1,4 +1,4 @@
-"""What a comparison came to. Its JSON is both the process's answer and part of the record."""
+"""A comparison's result. Its JSON is both the process's output and part of the record."""
 
 import json
 from dataclasses import asdict, dataclass

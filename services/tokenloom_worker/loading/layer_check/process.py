@@ -32,7 +32,7 @@ class Ended(NamedTuple):
 
 
 def run(package: str, arguments: Iterable[object], limit_seconds: float) -> Ended:
-    """Runs the package's `__main__`. If that gives no outcome, the verdict is unknown."""
+    """Runs the package's `__main__`. If that prints no outcome, the verdict is UNKNOWN."""
     command = [sys.executable, "-P", "-m", package, *map(str, arguments)]
     try:
         status, *written = _communicate(command, limit_seconds)
@@ -75,9 +75,9 @@ def _in_last_stage(lines: list[str]) -> str:
 
 @contextmanager
 def starting() -> Iterator[None]:
-    """The first thing that the process does, around its imports."""
+    """Wrap the process's imports in this, before it does anything else."""
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
-    with suppress(OSError):  # if memory does run out, Linux is to end this process and no other
+    with suppress(OSError):  # if memory runs out, Linux should kill this process first
         Path("/proc/self/oom_score_adj").write_text("1000")
     gc.disable()  # importing torch takes seconds, and the collector would add another
     yield
@@ -86,14 +86,14 @@ def starting() -> Iterator[None]:
 
 
 def begin(stage: str) -> None:
-    """`stage` follows "while", in the account of a failure."""
+    """A failure is reported as "while `stage`, ..."."""
     print(f"\n{_STAGE}{stage}", flush=True)
 
 
 def answer(compare: Callable[[], Outcome]) -> NoReturn:
     try:
         outcome = compare()
-    except Exception as error:  # the libraries raise every kind, and none shows a mismatch
+    except Exception as error:  # the libraries raise any type, and none proves a mismatch
         traceback.print_exc()
         first = chain(error)[-1]  # Triton's own error begins with a page of the kernel's source
         cause = "" if first is error else f" (from {one_line(first)})"

@@ -5,7 +5,6 @@ A record is a JSON object with `version`, `verdict`, `detail` and `time`, in sec
 
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tokenloom_worker import resources
 from tokenloom_worker.loading.layer_check.outcome import Outcome, Verdict
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Record:
         self._opened = time.time()
 
     def read(self) -> Outcome | None:
-        """An unknown verdict counts only for the replicas that were waiting for it."""
+        """An UNKNOWN verdict counts only if it was written after this Record was made."""
         try:
             text = self.path.read_text()
             fields, outcome = json.loads(text), Outcome.from_json(text)
@@ -38,8 +38,8 @@ class Record:
         return None
 
     def write(self, outcome: Outcome) -> None:
-        """A reader that finds half of it waits for the lock, and reads again."""
-        if outcome.verdict == Verdict.UNKNOWN and self.read():  # the doctor compares regardless
+        """Not atomic: a reader that finds half a record waits for the lock, and reads again."""
+        if outcome.verdict == Verdict.UNKNOWN and self.read():  # keep a known verdict
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,13 +53,12 @@ class Record:
             )
 
     @contextmanager
-    def locked(self, patience_seconds: float) -> Iterator[None]:
+    def locked(self, timeout_seconds: float) -> Iterator[None]:
         with ExitStack() as held:
             with suppress(OSError):  # the lock only saves time, and its Timeout is an OSError
-                held.enter_context(FileLock(self.path.with_suffix(".lock"), patience_seconds))
+                held.enter_context(FileLock(self.path.with_suffix(".lock"), timeout_seconds))
             yield
 
 
 def _folder() -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache / "tokenloom") / "layer-checks"
+    return resources.cache_folder() / "layer-checks"

@@ -46,7 +46,7 @@ class Reference:
     def logits(
         self, layers: Collection[int], token_ids: Sequence[int], strides: Sequence[int]
     ) -> list[Floats]:
-        """After each token, for each distance between the tokens' positions."""
+        """The logits after each token, for each distance between the tokens' positions."""
         model, ids = self._load(layers), torch.tensor([token_ids], device=self._device)
         places = torch.arange(len(token_ids), device=self._device)[None]
         # Without a mask, each gap in the positions would be taken for the start of a sequence.
@@ -56,20 +56,20 @@ class Reference:
             return [output.logits[0].cpu().numpy() for output in outputs]
 
     def _load(self, layers: Collection[int]) -> Any:
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # its threads would hold every tensor at once
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # loader threads would hold all tensors
         model, report = _with_only(type(self._outline), layers).from_pretrained(
             None,
             config=copy.deepcopy(self._outline.config),
             state_dict=unread_state_dict(self._tensors),
             dtype=torch.float32,
             device_map={"": self._device},
-            use_kernels=False,  # or it would fetch some from the hub
+            use_kernels=False,  # or transformers would fetch kernels from the hub
             attn_implementation="eager",  # the others may skip a cap on the scores
             experts_implementation="eager",  # the others take only some widths
             generation_config=transformers.GenerationConfig(),
             output_loading_info=True,
         )
-        if missing := report["missing_keys"]:  # it has made up values for them
+        if missing := report["missing_keys"]:  # transformers has made up values for them
             raise LookupError(f"transformers finds no weights for {min(missing)}")
         return model.eval()
 
@@ -87,7 +87,7 @@ def _with_only(model_class: Any, layers: Collection[int]) -> Any:
         decoder = model.get_decoder()
         for index in set(range(len(decoder.layers))) - set(layers):
             decoder.layers[index] = _Skipped()
-        if model.base_model is not decoder:  # beside it are the towers for images and sound
+        if model.base_model is not decoder:  # skip the towers for images and sound
             for name, module in model.base_model.named_children():
                 if module is not decoder:
                     setattr(model.base_model, name, _Skipped())

@@ -18,7 +18,7 @@ from tokenloom_worker.models.trial import run_alone
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.ranks.group import Ranks
 
-DECODED_TOKENS = 8  # the last ones go in one at a time
+DECODED_TOKENS = 8  # the last tokens go in one at a time
 
 
 def tuned_logits(
@@ -29,11 +29,11 @@ def tuned_logits(
     token_ids: Sequence[int],
     stride: int,
 ) -> Floats:
-    """After each token, as if the tokens' positions were `stride` apart."""
+    """The logits after each token, as if the tokens' positions were `stride` apart."""
     count = len(token_ids)
     if spec.long_after:
         spec = replace(spec, long_after=1 if (count - 1) * stride >= spec.long_after else count)
-    spec = replace(spec, layers=tuple(_spread(layer, stride) for layer in spec.layers))
+    spec = replace(spec, layers=tuple(_with_stride(layer, stride) for layer in spec.layers))
     weights = _SomeLayers(spec, tensors, layers)
     network = tuned.record(weights, placement, tuned.Limits(count, count), Ranks())
     network.allocate_cache(blocks_for(count))
@@ -62,7 +62,7 @@ class _SomeLayers(DecoderWeights):
             self.spec = replace(self.spec, layer_inputs=inputs)
 
     def linear(self, spec: LinearSpec) -> Linear:
-        """Two matrices have a part for each layer."""
+        """The per-layer embedding and its projection are cut down to the chosen layers."""
         inputs = self._whole.layer_inputs
         if inputs and spec.name == inputs.embedding.name:
             return Linear(self._own_parts(super().linear(inputs.embedding).weight, 1), None)
@@ -84,20 +84,20 @@ class _SomeLayers(DecoderWeights):
         return replace(layer, attention=replace(attention, cache_of=source))
 
 
-def _spread(layer: LayerSpec, stride: int) -> LayerSpec:
+def _with_stride(layer: LayerSpec, stride: int) -> LayerSpec:
     if not isinstance(attention := layer.attention, AttentionSpec):
         return layer
     growth = attention.query_growth and (
         attention.query_growth[0],
         attention.query_growth[1] // stride,
     )
-    rope = _faster(attention.rope, stride)
+    rope = _scaled_rope(attention.rope, stride)
     return replace(layer, attention=replace(attention, rope=rope, query_growth=growth))
 
 
-def _faster(rope: RopeSpec | None, stride: int) -> RopeSpec | None:
-    """A power of two gives exactly the angles of the far positions."""
+def _scaled_rope(rope: RopeSpec | None, stride: int) -> RopeSpec | None:
+    """Scaling the frequencies by a power of two gives exactly the angles of the far positions."""
     if rope is None:
         return None
     frequencies = tuple(frequency * stride for frequency in rope.frequencies)
-    return replace(rope, frequencies=frequencies, long=_faster(rope.long, stride))
+    return replace(rope, frequencies=frequencies, long=_scaled_rope(rope.long, stride))

@@ -1,1 +1,1 @@
-"""Keeps on disk what a start works out from a checkpoint: its digests, and its packed weights."""
+"""A disk cache of what a start computes from a checkpoint: digests and packed weights."""

@@ -32,7 +32,7 @@ class Writer:
     """Writes with system calls. Through a mapping, a full disk would kill the process."""
 
     def __init__(self, file: IO[bytes], key: str, reserve: Callable[[int], None]) -> None:
-        """`reserve` is told each size that the file is about to reach."""
+        """`reserve` is called with each size that the file is about to reach."""
         self._file, self._reserve = file, reserve
         self._checksum, self._pending, self._size = xxh3_64(key.encode()), bytearray(), 0
 
@@ -64,7 +64,7 @@ class Writer:
 
 
 class Entry:
-    """One read-only mapping. It lasts as long as any of its tensors, and so does `file`'s lock."""
+    """One read-only mapping. The mapping and `file`'s lock last as long as any of its tensors."""
 
     def __init__(self, file: IO[bytes], key: str) -> None:
         if (end := os.fstat(file.fileno()).st_size - _TRAILER.size) <= 0:
@@ -85,7 +85,7 @@ class Entry:
             self._bytes = torch.frombuffer(pages, dtype=torch.uint8)
 
     def tensor(self, place: Place) -> torch.Tensor:
-        """Writing to it would kill the process."""
+        """The tensor is mapped read-only, so writing to it would kill the process."""
         offset, name, shape = place
         dtype = getattr(torch, name)
         size = torch.Size(shape).numel() * dtype.itemsize
@@ -93,7 +93,7 @@ class Entry:
 
 
 def _checksum(data: memoryview, key: str) -> int:
-    """It covers the key too, so an entry is valid under one name only."""
+    """The checksum covers the key too, so an entry is valid under one name only."""
     checksum, done = xxh3_64(key.encode()), 0
     with progress.reporting("reading cached weights", lambda: progress.in_bytes(done, len(data))):
         for done in range(0, len(data), _CHECK_BYTES):

@@ -25,12 +25,13 @@ from tokenloom_worker.models.weights import DecoderWeights
 
 log = logging.getLogger(__name__)
 
-_LIBRARIES = ("gguf", "numpy", "safetensors", "torch", "transformers")  # which read or widen
+# Their versions are part of the key.
+_LIBRARIES = ("gguf", "numpy", "safetensors", "torch", "transformers")
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """Rank 0 sends it to the other ranks."""
+    """Rank 0 sends this to the other ranks."""
 
     store: Store
     model_key: str
@@ -46,7 +47,7 @@ class PackedWeights:
         key = key_of(
             sorted(surveyor.digests.items()),
             sorted((name, tensor.shape, tensor.dtype) for name, tensor in files.tensors.items()),
-            # For the rest of the headers. A new owner or path changes neither.
+            # These stand for the rest of the headers. A new owner or path changes neither.
             [(stamp.size, stamp.modified_ns) for stamp in surveyor.stamps],
             [config, stored.dtype, stored.as_stored, quantize],
             [version(library) for library in _LIBRARIES],
@@ -54,11 +55,11 @@ class PackedWeights:
         return cls(store, key, files.paths, surveyor.stamps)
 
     def are_in_memory(self, ranks: int) -> bool:
-        """Whether running workers have them mapped."""
+        """Whether running workers have every rank's entry mapped."""
         return all(self.store.is_in_use(self._key(Shard(n, ranks))) for n in range(ranks))
 
     def attach(self, weights: DecoderWeights, shard: Shard) -> None:
-        """Makes `weights` give mapped parts. If there is no room for them, it changes nothing."""
+        """Makes `weights` read from the cache. Changes nothing if the cache has no room."""
 
         def build(writer: Writer) -> object:
             log.info("packing the weights into %s (a first start does)", self.store.folder)
@@ -70,7 +71,7 @@ class PackedWeights:
 
         size = weights.packed_bytes() // shard.count
         if entry := self.store.fetch(self._key(shard), size, build):
-            weights.part = lambda name, _: _read(entry, entry.index[_short(name)])
+            weights.part = lambda name, _: _read(entry, entry.index[_hashed(name)])
 
     def _key(self, shard: Shard) -> str:
         return key_of(self.model_key, shard.index, shard.count)
@@ -94,7 +95,7 @@ def _write(weights: DecoderWeights, shard: Shard, writer: Writer) -> dict[str, A
     index: dict[str, Any] = {}
 
     def write(name: object, make: Callable[[], Any]) -> Any:
-        index[_short(name)] = _described(part := make(), writer)
+        index[_hashed(name)] = _described(part := make(), writer)
         return part if isinstance(part, torch.Tensor) else None
 
     unchanged, weights.part = weights.part, write
@@ -134,5 +135,5 @@ def _read(entry: Entry, described: Any) -> Any:
     )
 
 
-def _short(name: object) -> str:
+def _hashed(name: object) -> str:
     return hashlib.sha256(repr(name).encode()).hexdigest()[:32]

@@ -27,7 +27,7 @@ class NoRoomError(OSError):
 
 
 def hold(file: IO[bytes]) -> None:
-    """Without the lock the file may be evicted, which leaves a local mapping as it is."""
+    """Takes a shared lock if it can. Without one, the file may be evicted, but stays mapped."""
     for _ in range(_LOCK_TRIES):
         with suppress(OSError):  # `is_held` takes the lock for a moment
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -44,8 +44,8 @@ def is_held(path: Path) -> bool:
     return False
 
 
-def refuse_memory(folder: Path) -> None:
-    """Such a folder would hold the weights in memory long after their workers have gone."""
+def refuse_tmpfs(folder: Path) -> None:
+    """Refuses a folder on tmpfs, which would keep the weights in memory after the workers end."""
     place = folder.resolve()
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     kind = next((mounts[path] for path in (place, *place.parents) if path in mounts), "")
@@ -74,7 +74,10 @@ def make_room(folder: Path, limit_bytes: int, more_bytes: int = 0) -> None:
 
 
 def _live_files(folder: Path) -> dict[Path, os.stat_result]:
-    """Removes what dead builders have left. Some shared file systems grant every lock."""
+    """The cache's files, after removing dead builders' partial files.
+
+    Some shared file systems grant every lock, so a partial file must also be silent.
+    """
     files = {}
     for path in (path for path in folder.iterdir() if path.suffix in (ENTRY, PARTIAL)):
         with suppress(FileNotFoundError):

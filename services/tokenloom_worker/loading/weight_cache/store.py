@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO
 
 import tokenloom_worker
-from tokenloom_worker import progress
+from tokenloom_worker import progress, resources
 from tokenloom_worker.loading.weight_cache import room
 from tokenloom_worker.loading.weight_cache.entry import VERSION, DamageError, Entry, Writer
 
@@ -33,15 +33,13 @@ Build = Callable[[Writer], object]  # adds the tensors, and returns the index
 
 
 def key_of(*parts: object) -> str:
-    """It covers the worker's whole source, so no change to a reader or a layout can be missed."""
+    """The key covers all the worker's source, so any change to a reader or a layout changes it."""
     described = json.dumps([VERSION, _revision(), sys.byteorder, parts], default=str)
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
 def default_folder() -> Path:
-    """Beside the compiled kernels."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache / "tokenloom") / "weights"
+    return resources.cache_folder() / "weights"
 
 
 class Store:
@@ -76,7 +74,7 @@ class Store:
         partial = self._path(key).with_suffix(room.PARTIAL)
         try:
             while not (entry := self.find(key)):
-                room.refuse_memory(self.folder)
+                room.refuse_tmpfs(self.folder)
                 self.folder.mkdir(parents=True, exist_ok=True)
                 try:  # a private model stays private
                     descriptor = os.open(partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -107,7 +105,7 @@ class Store:
                 size += size // 64 + _GROWTH_BYTES
                 room.make_room(self.folder, self._limit_bytes, size - reserved)
                 os.ftruncate(file.fileno(), reserved := size)
-                room.make_room(self.folder, self._limit_bytes)  # another may have just reserved too
+                room.make_room(self.folder, self._limit_bytes)  # a rival may have reserved too
 
         reserve(expected_bytes)
         writer = Writer(file, key, reserve)
@@ -136,7 +134,7 @@ class Store:
 
 @contextmanager
 def _heartbeat(file: IO[bytes]) -> Iterator[None]:
-    """Touches the file. A large matrix or a slow disk's flush would pass for a frozen builder."""
+    """Keeps touching the file, so a large matrix or a slow flush does not look like a freeze."""
     ended = threading.Event()
 
     def beat() -> None:
@@ -153,7 +151,7 @@ def _heartbeat(file: IO[bytes]) -> Iterator[None]:
 
 
 def _wait_for_builder(partial: Path) -> None:
-    """Returns once the file has gone. It removes the file of a builder that is dead or frozen."""
+    """Returns once the file has gone. Removes the file itself if its builder is dead or frozen."""
     with suppress(FileNotFoundError):
         seen, since = partial.stat(), time.monotonic()
 
@@ -181,7 +179,7 @@ def _is_same(path: Path, stat: os.stat_result) -> bool:
 
 
 def _remove(path: Path, stat: os.stat_result) -> None:
-    """Unless another file has taken its name."""
+    """Removes the file that `stat` describes, unless another file has taken its name."""
     if _is_same(path, stat):
         path.unlink(missing_ok=True)
 

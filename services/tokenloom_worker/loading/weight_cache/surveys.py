@@ -23,7 +23,10 @@ class Stamp(NamedTuple):
     changed_ns: int  # unlike the modification time, no program can set this back
 
     def shows_changes(self, since_ns: int) -> bool:
-        """An image or a bucket may keep only whole seconds, or one time for all of its files."""
+        """Whether a later write would change the stamp.
+
+        A container image or a bucket may keep only whole seconds, or one time for all of its files.
+        """
         is_settled = self.changed_ns < min(since_ns, time.time_ns() - _TICK_NS)
         return is_settled and self.changed_ns % 10**9 != 0
 

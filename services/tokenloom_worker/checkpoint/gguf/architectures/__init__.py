@@ -56,7 +56,7 @@ ARCHITECTURES = {
 _IN_THE_CONFIG = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # Ollama keeps the encoders of images and sound, and a draft head, in the model's own file.
 _BESIDE_THE_TEXT_MODEL = ("v.", "a.", "mm.", "mtp.")
-_POOLINGS = (gguf.PoolingType.NONE, gguf.PoolingType.MEAN)  # the mean is what any model gets
+_POOLINGS = (gguf.PoolingType.NONE, gguf.PoolingType.MEAN)  # any model here is pooled by the mean
 
 
 def config_of(file: GgufFile) -> Config:
@@ -70,7 +70,7 @@ def config_of(file: GgufFile) -> Config:
 
 
 def origins_of(file: GgufFile) -> dict[str, Origin]:
-    """By transformers' names. An unknown tensor keeps its own, and is then reported as unused."""
+    """By transformers' names. An unknown tensor keeps its GGUF name, and is reported as unused."""
     header, config = _header_of(file), config_of(file)
     architecture = ARCHITECTURES[header.architecture]
     origins, layers = _renamed(header, {**NAMES, **architecture.names})

@@ -97,7 +97,7 @@ def _gemma4(header: Header) -> Config:
 
 
 def _query_scalar(header: Header, layers_of_27b: int) -> int:
-    """No file stores it, and only the 27B models' is not the size of a head."""
+    """No file stores query_pre_attn_scalar. It is the head size, except in the 27B models."""
     if header.layers == layers_of_27b:
         return header.count("embedding_length") // header.count("attention.head_count")
     return header.head_dim()

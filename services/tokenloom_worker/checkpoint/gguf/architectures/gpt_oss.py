@@ -1,4 +1,4 @@
-"""gpt-oss, whose experts transformers holds transposed, with gates and ups in turns."""
+"""gpt-oss, whose experts transformers holds transposed, with gate and up rows interleaved."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ _NAMES = {"attn_sinks.weight": "self_attn.sinks", "ffn_gate_inp": "mlp.router"}
 def _config(header: Header) -> Config:
     count, chosen = header.experts()
     if (rope := rope_parameters(header))["rope_type"] == "yarn":
-        rope["truncate"] = False  # is not stored, and is so in the published models
+        rope["truncate"] = False  # not stored in GGUF. The published models have this value
     inner = header.count("expert_feed_forward_length")
     return common(header, "gpt_oss", intermediate_size=inner) | {
         "rope_parameters": rope,
@@ -28,7 +28,7 @@ def _config(header: Header) -> Config:
         ),
         "num_local_experts": count,
         "num_experts_per_tok": chosen,
-        "swiglu_limit": 7.0,  # is not stored either
+        "swiglu_limit": 7.0,  # not stored either
     }
 
 

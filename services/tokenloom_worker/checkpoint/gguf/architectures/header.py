@@ -15,7 +15,7 @@ SERVE_THE_ORIGINAL = (
     "Serve the checkpoint that it was converted from, or put llama.cpp behind --upstream."
 )
 
-# Far above any model's. Lists and tables of these lengths are made before a weight is read.
+# Far above any real model's. Tables of these lengths are allocated before a weight is read.
 _MOST_LAYERS = 1024
 _MOST_EXPERTS = 2048
 _MOST_HEAD_DIM = 4096
@@ -27,7 +27,7 @@ class Header:
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.file, self.architecture = file, architecture
         self.blocks = self.count("block_count", most=_MOST_LAYERS)
-        # Layers that predict further tokens follow the others, and are not used.
+        # Multi-token prediction layers come last, and are not used.
         self.layers = self.blocks - self.count("nextn_predict_layers", 0, most=self.blocks - 1)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -49,7 +49,7 @@ class Header:
         return float(str(np.float32(value)))
 
     def counts(self, key: str) -> list[int]:
-        """One for each layer. The file may give one for all."""
+        """A count for each layer. The file may give a single count for all layers."""
         if not isinstance(values := self.get(key), list):
             return [self.count(key)] * self.layers
         if len(values) < self.layers or not all(isinstance(n, int) and n >= 0 for n in values):
@@ -61,12 +61,12 @@ class Header:
         return self.count(key, whole or None, most=_MOST_HEAD_DIM)
 
     def experts(self) -> tuple[int, int]:
-        """How many there are, and how many of them a token goes to."""
+        """The number of experts, and the number that each token is routed to."""
         count = self.count("expert_count", most=_MOST_EXPERTS)
         return count, self.count("expert_used_count", most=count)
 
     def layer_types(self, kind: str, key: str, period: int) -> list[str]:
-        """`key` marks the layers of that kind, or is the period of those with full attention."""
+        """`key` holds a flag for each layer of that kind, or the period of full attention."""
         if isinstance(self.get(key), list):
             marks = self.counts(key)
         else:
@@ -95,7 +95,7 @@ def unsupported(what: str) -> Fault:
 
 
 def common(header: Header, model_type: str, **given: Any) -> Config:
-    """`given` values are not looked up, so the file may hold them in another form."""
+    """`given` values are not read from the header, which may hold them in another form."""
     heads, vocabulary = header.count("attention.head_count"), header.rows("token_embd.weight")
     config = {
         "model_type": model_type,

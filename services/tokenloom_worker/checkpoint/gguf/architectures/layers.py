@@ -13,7 +13,7 @@ from tokenloom_worker.checkpoint.gguf.architectures.origin import Origin, joined
 Layer = dict[str, Origin]  # by transformers' names, without "model.layers.N."
 
 # From GGUF's names to transformers', whole or before ".weight" and ".bias". The gguf library's map
-# is of no use in this direction: it has many names for each tensor, and not which family has which.
+# cannot be reversed: it has many names for each tensor, and does not say which family uses which.
 NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -44,7 +44,7 @@ KINDS = ("weight", "bias")
 
 
 def split_qkv(layer: Layer, gated: bool = False) -> None:
-    """The converter fuses them on request. If `gated`, each query has a gate of its size."""
+    """Splits the q, k and v that a converter may fuse. If `gated`, each query has a gate too."""
     if not (output := layer.get("self_attn.o_proj.weight")):
         return
     queries = output.shape[-1] * (2 if gated else 1)
@@ -75,7 +75,7 @@ def unstack_experts(
     stem: str = "mlp.experts",
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> None:
-    """One by one, gates and ups keep their encodings even if those differ."""
+    """As separate matrices, gates and ups keep their encodings even if those differ."""
     if fused := layer.pop("gates_ups.weight", None):
         half = fused.shape[0] // 2
         layer["gates.weight"], layer["ups.weight"] = fused.split(half, half)
@@ -102,4 +102,4 @@ class Architecture(NamedTuple):
     config: Callable[[Header], Config]
     restore: Callable[[Layer, Config], None] = restore_usual
     names: Mapping[str, str] = {}  # where they differ from NAMES
-    norms_plus_one: bool = False  # the converter has added the 1 that transformers adds as it runs
+    norms_plus_one: bool = False  # the stored norms include the 1 that transformers adds

@@ -23,7 +23,7 @@ def _dense(header: Header, model_type: str) -> Config:
 
 
 def _llama(header: Header) -> Config:
-    """The converter stores no sliding window for these, so Mistral 7B v0.1 runs without its own."""
+    """GGUF stores no sliding window for these models, so Mistral 7B v0.1 runs without one."""
     config = _dense(header, "llama")
     if header.count("expert_count", 0):
         count, chosen = header.experts()
@@ -40,7 +40,7 @@ def _llama(header: Header) -> Config:
 
 
 def _granite(header: Header) -> Config:
-    if not header.get("rope.scaling.finetuned", True):  # which here switches RoPE off
+    if not header.get("rope.scaling.finetuned", True):  # for Granite, false switches RoPE off
         raise unsupported("a Granite that has no RoPE")
     return _dense(header, "granite") | {
         "attention_multiplier": header.number("attention.scale", 0) or header.head_dim() ** -0.5,
@@ -51,7 +51,7 @@ def _granite(header: Header) -> Config:
 
 
 def _smollm3(header: Header) -> Config:
-    return _dense(header, "smollm3") | {"no_rope_layer_interval": 4}  # is not stored
+    return _dense(header, "smollm3") | {"no_rope_layer_interval": 4}  # not stored in GGUF
 
 
 def _restore(layer: Layer, config: Config) -> None:
@@ -63,7 +63,7 @@ def _restore(layer: Layer, config: Config) -> None:
 
 
 def _in_halves(origin: Origin, heads: int, head_dim: int) -> Origin:
-    """llama.cpp rotates neighbouring values together, and transformers a head's two halves."""
+    """llama.cpp's RoPE pairs neighbouring values, and transformers' pairs a head's two halves."""
     return origin.swap_rows(heads, head_dim // 2, 2, 1)
 
 

@@ -16,7 +16,7 @@ def _config(header: Header) -> Config:
 
 
 def _restore(layer: Layer, config: Config) -> None:
-    """llama.cpp also takes the three apart."""
+    """llama.cpp also accepts a file with separate q, k and v."""
     join(layer, "self_attn.qkv_proj.weight", *(f"self_attn.{x}_proj.weight" for x in "qkv"))
 
 

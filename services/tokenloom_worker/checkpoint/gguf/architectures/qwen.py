@@ -6,7 +6,7 @@ from tokenloom_worker.checkpoint.gguf.architectures.rope import rope_parameters
 
 
 def experts(header: Header) -> Config:
-    """llama.cpp has them in every layer, and always normalises their weights."""
+    """llama.cpp has experts in every layer, and always normalises the router's weights."""
     count, chosen = header.experts()
     inner = header.count("expert_feed_forward_length")
     return {

@@ -1,7 +1,7 @@
 """Qwen3-Next, Qwen3.5 and Qwen4: Gated DeltaNet in most layers.
 
-Qwen3-Next is read as the Qwen3.5-MoE that it equals. transformers fuses two of its projections that
-a file keeps apart, often in two encodings.
+Qwen3-Next is read as the equivalent Qwen3.5-MoE. transformers' Qwen3-Next fuses two projections
+that a GGUF file keeps apart, often in different encodings.
 """
 
 from dataclasses import replace
@@ -94,7 +94,7 @@ def _qwen4(header: Header) -> Config:
         "indexer_head_dim": header.count("attention.indexer.key_length"),
         "indexer_budget": header.count("attention.indexer.top_k"),
         "indexer_compress_ratio": ratios.pop(),
-        "output_gate_type": "sigmoid",  # is not stored
+        "output_gate_type": "sigmoid",  # not stored in GGUF
     }
 
 
@@ -109,7 +109,7 @@ def _restore_shared(layer: Layer) -> None:
 
 
 def _restore_next(layer: Layer, config: Config) -> None:
-    """A fused matrix holds all that belongs to one key head, then all of the next one's."""
+    """A fused matrix holds all the rows of one key head, then all those of the next."""
     _restore_shared(layer)
     groups, key = config["linear_num_key_heads"], config["linear_key_head_dim"]
     heads = config["linear_num_value_heads"] // groups
@@ -122,7 +122,7 @@ def _restore_next(layer: Layer, config: Config) -> None:
 
 
 def _restore(layer: Layer, config: Config) -> None:
-    """The file has every key head's first value head, then every second one, and so on."""
+    """The file has each key head's first value head, then each one's second, and so on."""
     _restore_shared(layer)
     groups, dim = config["linear_num_key_heads"], config["linear_value_head_dim"]
     heads = config["linear_num_value_heads"] // groups

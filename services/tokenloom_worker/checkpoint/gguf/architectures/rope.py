@@ -31,7 +31,7 @@ def plain(theta: float) -> Config:
 
 
 def fraction(part: int, whole: int) -> float:
-    """transformers multiplies it by `whole` and rounds down, which must give `part` again."""
+    """transformers multiplies the result by `whole` and rounds down, which must give `part`."""
     share = part / whole
     return share if int(share * whole) == part else math.nextafter(share, 1)
 
@@ -86,7 +86,7 @@ def _divided(header: Header, divisors: list[float], theta: float) -> Config:
             "high_freq_factor": _LLAMA3_HIGH,
             "original_max_position_embeddings": _LLAMA3_ORIGINAL,
         }
-    # LongRoPE takes any divisors, and with the same ones twice it does not depend on the length.
+    # LongRoPE takes any divisors. With equal short and long factors, it ignores the length.
     return _longrope(header, divisors, divisors, header.count("context_length"), 1.0)
 
 
