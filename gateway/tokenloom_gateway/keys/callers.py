@@ -40,7 +40,7 @@ class Caller:
             self._admitted = self.is_one_request
 
     def refresh(self) -> Key:
-        """The key as the file now has it. A gRPC stream can stay open for days."""
+        """The key as the file now has it, since a gRPC stream can stay open for days."""
         if self._admitted:
             return self.key
         if not (key := self._keyring.find(self._digest)):
@@ -74,6 +74,6 @@ def current_key_name() -> str:
 
 
 def forget_caller() -> None:
-    """An HTTP request can inherit the context of the one before it on its connection."""
+    """Clears the caller: an HTTP request can inherit the last one's context on its connection."""
     _current.set(None)
     current_caller.set("")

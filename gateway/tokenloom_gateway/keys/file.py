@@ -98,7 +98,7 @@ def _check_together(entries: list[_Entry], document: Document) -> None:
 
 
 def _cause(error: ErrorDetails) -> str:
-    """Quotes nothing, not even an unknown field: a slip can put a key anywhere."""
+    """Quotes nothing from the file, not even an unknown field: a typo can put a key anywhere."""
     kind, path = error["type"], error["loc"]
     if len(path) < 3:
         blank = path == ("keys",) and error["input"] is None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Key:
-    """A key of --api-keys has no name and no limits."""
+    """A key from --api-keys has no name and no limits."""
 
     caller: str = field(repr=False)  # for the workers' fair shares, and equal on every gateway
     name: str = ""
@@ -17,5 +17,5 @@ class Key:
 
 
 def digest_of(secret: str) -> str:
-    """Keys are looked up by this, so the time that a look-up takes says nothing about a key."""
+    """Keys are looked up by digest, so the time that a look-up takes says nothing about a key."""
     return hashlib.sha256(b"tokenloom API key\0" + secret.encode(errors="replace")).hexdigest()

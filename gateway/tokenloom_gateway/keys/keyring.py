@@ -24,7 +24,7 @@ class Keyring:
             raise ServiceError("--keys-file is blank: give the path of a file")
         self.demands_key = bool(api_keys or path)
         self._named: dict[str, Key] = {}  # by digest
-        self.usage: dict[str, Usage] = {}  # by name. It outlives a key, as its streams do
+        self.usage: dict[str, Usage] = {}  # by name. An entry outlives its key, as streams do
         self._unnamed = {d: Key(caller=f"key:{d[:32]}") for d in map(digest_of, api_keys)}
         # By Key.caller. A caller that has been removed stays, with None.
         self.callers: dict[str, Key | None] = {key.caller: key for key in self._unnamed.values()}
@@ -47,14 +47,14 @@ class Keyring:
         return secret
 
     async def follow(self, on_change: Callable[[], None]) -> None:
-        """Applies changes to the file until it is cancelled."""
+        """Reloads the file whenever it changes, until this task is cancelled."""
         if not self._path:
             return
         previous = self._contents
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             contents = await asyncio.to_thread(_read, self._path)
-            # Half of a file can be valid, and lack a limit. So two reads must agree.
+            # A half-written file can be valid, and lack a limit. So two reads must agree.
             if contents == previous != self._contents:
                 self._contents = contents
                 try:
@@ -84,13 +84,13 @@ class Keyring:
             return parse(contents)
         except DocumentError as error:
             raise ServiceError(f"--keys-file {self._path}, {error}") from None
-        except Exception as error:  # it must not end a running gateway, and could quote a key
+        except Exception as error:  # must not end the gateway, and its text could quote a key
             cause = f"reading it raised {type(error).__name__}"
             raise ServiceError(f"--keys-file {self._path}: {cause}") from None
 
 
 def _read(path: str) -> bytes | str:
-    """The file's bytes, or why there are none. By path, so renames and new symlinks count."""
+    """The file's bytes, or why they cannot be read. Opens by path, so it follows a new symlink."""
     try:
         if not stat.S_ISREG(Path(path).stat().st_mode):  # a pipe could not be read again
             return "it is not a regular file"

@@ -13,7 +13,7 @@ from tokenloom.v1.registry_pb2 import Worker
 
 
 class AllowedModels:
-    """Those to which a listed name leads at this moment. Make it under the mesh's lock."""
+    """The models that a key's listed names lead to just now. Construct under the mesh's lock."""
 
     def __init__(self, listed: Sequence[str], directory: Directory) -> None:
         self._listed = listed
@@ -62,13 +62,13 @@ class AllowedModels:
         return [self.shown(model) for model in models if model.names[0] in self._listed_name]
 
     def shown(self, model: Model) -> Model:
-        """An adapter does not tell of a base that the key may not use."""
+        """Hides an adapter's base if the key may not use that base."""
         if model.parent and model.parent not in self._listed_name:
             (model := deepcopy(model)).ClearField("parent")
         return model
 
     def workers(self, workers: Iterable[Worker]) -> list[Worker]:
-        """Copies of those that serve an allowed model, without any other."""
+        """Copies of the workers that serve an allowed model, with their other models left out."""
         shown = []
         for worker in workers:
             if models := self.among(worker.models):
@@ -79,7 +79,7 @@ class AllowedModels:
         return shown
 
     def _unnamed(self) -> set[str]:
-        """Those that a request with no name may mean. A base stands for its adapters."""
+        """The models that a request with no name may mean. A base stands for its adapters."""
         return {main for main, parent in self._parents.items() if parent not in self._listed_name}
 
     def _allow(self, model: Model, listed_name: str) -> None:

@@ -9,7 +9,7 @@ from tokenloom_gateway.keys.key import Key
 
 
 def apply_priority(spec: GenerationSpec, key: Key) -> None:
-    """On the wire, a priority of 0 is none at all."""
+    """On the wire, a priority of 0 means that none was set."""
     if not spec.priority:
         spec.priority = max(0, key.min_priority)
     elif spec.priority < key.min_priority:

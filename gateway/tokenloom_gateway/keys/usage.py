@@ -1,4 +1,4 @@
-"""What one name has used in this process, and whether its limits let it begin more."""
+"""What one key name has used in this process, and whether its limits let it start more."""
 
 import math
 import threading
@@ -38,7 +38,7 @@ class Usage:
         self._key = key
 
     def settle(self) -> float:
-        """Draws what was used since the last call, refills, and returns how much is missing."""
+        """Draws the tokens used since the last call, and refills. Returns the bucket's deficit."""
         with self._lock:
             now, limit = self._clock(), self._key.tokens_per_minute
             tokens = self.prompt_tokens + self.generated_tokens + self.adjustment
@@ -48,9 +48,9 @@ class Usage:
             return self._drawn
 
     def check(self, resumed: bool = False) -> None:
-        """Raises RESOURCE_EXHAUSTED unless there is a token in the bucket and a free place.
+        """Raises RESOURCE_EXHAUSTED unless there is a token in the bucket and a free slot.
 
-        A stream that lost its gateway must finish, but anyone can claim to bring one. So, as on a
+        A stream that lost its gateway must finish, but anyone can claim to be resuming. So, as on a
         worker, a resume may go up to twice a limit.
         """
         times = 2 if resumed else 1

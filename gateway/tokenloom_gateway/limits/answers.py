@@ -37,7 +37,8 @@ def check_logprobs(
 ) -> None:
     """Refuses a reply that is sure to be too large.
 
-    A stream's own tokens wait for its reader. A prompt's logprobs come at once, so they count.
+    A stream's generated tokens wait for its reader, so they do not count. A prompt's logprobs come
+    all at once, so they do.
     """
     tokens = sum(
         wanted.prompt * len(accepted.prompt_token_ids) + (0 if streamed else _fewest(accepted))
@@ -91,7 +92,7 @@ class PackedDeltas:
 
 
 class Unkept:
-    """Takes the place of a generation's own record, so its Result has only how it ended."""
+    """Keeps no deltas, so a generation's Result holds only how the generation ended."""
 
     def add(self, delta: Delta) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Parses JSON from a caller. A value takes far more memory than its text, so values are counted."""
+"""Parses a caller's JSON, with a limit on values, which take far more memory than their text."""
 
 import json
 from json.scanner import py_make_scanner  # type: ignore[attr-defined]
@@ -15,13 +15,13 @@ MAX_TOKEN_IDS = 2**21
 _COUNTED_CHARS = 2**17  # at a time
 _STRINGS_A_CALL = 2**15
 
-# The C parser holds the GIL from start to end, unless it has Python to call.
+# The C parser holds the GIL from start to end, unless it calls Python hooks such as these.
 _YIELDING_DECODER = json.JSONDecoder(
     parse_int=lambda text: int(text),
     parse_float=lambda text: float(text),
     object_hook=lambda fields: fields,
 )
-# It has no such call for strings, so many of those need the slower parser, written in Python.
+# There is no hook for strings, so a body with many strings needs the slower Python parser.
 _PYTHON_DECODER: Any = json.JSONDecoder()
 _PYTHON_DECODER.scan_once = py_make_scanner(_PYTHON_DECODER)
 
@@ -43,9 +43,9 @@ def _too_many(limit: str) -> TokenloomError:
 
 
 def _count_strings(text: str) -> int:
-    """Refuses too many values on the way, by the punctuation outside strings. Builds none."""
+    """Also refuses too many values, by counting the punctuation outside strings. Parses nothing."""
     quotes = containers = separators = 0
-    backslash = ""  # one that escapes the first character of the next piece
+    backslash = ""  # a backslash that escapes the first character of the next piece
     for start in range(0, len(text), _COUNTED_CHARS):
         piece = (backslash + text[start : start + _COUNTED_CHARS]).replace("\\\\", "")
         backslash = "\\" if piece.endswith("\\") else ""

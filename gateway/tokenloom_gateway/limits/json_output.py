@@ -1,4 +1,4 @@
-"""Writes JSON in pieces, so that a long reply is never whole in memory, nor one long C call."""
+"""Writes JSON in pieces, so that a long reply is never whole in memory, nor holds the GIL long."""
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -22,7 +22,7 @@ Drop = Callable[[], object]  # closes a connection at once
 
 
 class IdleConnections:
-    """Connections with no request in progress, longest idle first. None need have shown a key."""
+    """Connections with no request in progress, longest idle first. They may have shown no key."""
 
     def __init__(self) -> None:
         self._idle: OrderedDict[Drop, tuple[float, int]] = OrderedDict()
@@ -57,7 +57,7 @@ class IdleConnections:
 
 
 class Listener:
-    """Runs `serve` for each connection. When files run out, libuv would hang up without a word."""
+    """Runs `serve` for each connection. libuv's own would hang up silently when files run out."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Listener:
         self._idle = idle
         self._serve = serve
         self._loop = asyncio.get_running_loop()
-        # The rest is kept for links to workers, and for the other port.
+        # The last quarter is kept for links to workers, and for the other port.
         self._crowded_files = file_limit() * 3 // 4
         self._crowded = ShortageWarning("idle connections are dropped")
         listening.setblocking(False)
@@ -94,7 +94,7 @@ class Listener:
                     self._loop.remove_reader(self._listening.fileno())  # callers wait in the kernel
                     self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
                 return
-            if connection.fileno() >= self._crowded_files:  # it got the lowest free number
+            if connection.fileno() >= self._crowded_files:  # a new file gets the lowest number
                 self._make_room(2)
             with suppress(OSError):  # the caller has left already
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

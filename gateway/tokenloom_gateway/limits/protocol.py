@@ -45,7 +45,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._error_response = error_response
         self._unparsed = bytearray()
         self._parse_is_due = False
-        self._head_bytes = 0  # or those of a chunk's size line, or of trailers
+        self._head_bytes = 0  # also counts a chunk's size line, and trailers
         self._in_head = self._in_body = False
         self._running: Any = None  # the cycle that is being answered; `cycle` may be the next
         self._refusal: TokenloomError | None = None
@@ -133,7 +133,7 @@ class BoundedProtocol(HttpToolsProtocol):
         return asks and any(name == b"upgrade" for name, _ in self.headers)
 
     def _unsupported_upgrade_warning(self) -> None:
-        """uvicorn calls this after a head with an upgrade. Parse the head again without that."""
+        """uvicorn calls this after a head with an upgrade. Parses the head again without it."""
         if self._refusal or not self._in_head:
             super()._unsupported_upgrade_warning()
             return
@@ -199,17 +199,11 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def _check_head(self) -> None:
         if len(self.headers) > MAX_HEADERS:
-            self._refuse(
-                Reason.HEADERS_TOO_LARGE.error(
-                    f"the request has more than the limit of {MAX_HEADERS} headers"
-                )
-            )
+            problem = f"the request has more than the limit of {MAX_HEADERS} headers"
+            self._refuse(Reason.HEADERS_TOO_LARGE.error(problem))
         elif len(self.url) > MAX_URL_BYTES:
-            self._refuse(
-                Reason.HEADERS_TOO_LARGE.error(
-                    f"the URL is longer than the limit of {MAX_URL_BYTES} bytes"
-                )
-            )
+            problem = f"the URL is longer than the limit of {MAX_URL_BYTES} bytes"
+            self._refuse(Reason.HEADERS_TOO_LARGE.error(problem))
 
     def _held_bytes(self) -> int:
         headers = sum(_HEADER_BYTES + len(name) + len(value) for name, value in self.headers)
@@ -240,7 +234,7 @@ class BoundedProtocol(HttpToolsProtocol):
             return
         if self._in_body:
             self._abandon_request()
-        if not self._running:  # or else after the answer to the request before it
+        if not self._running:  # otherwise it is sent after the running request's answer
             self._send_refusal(error)
 
     def _abandon_request(self) -> None:
@@ -260,7 +254,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._idle.add(self._drop, self._held_bytes())
 
     def _drop(self) -> None:
-        """Frees its memory now, since thousands more may be read before `connection_lost`."""
+        """Frees memory now, as thousands more connections may be read before `connection_lost`."""
         self._wire.abort()
         self._unparsed.clear()
         self.parser, self.url = None, b""  # type: ignore[assignment]

@@ -1,11 +1,11 @@
-"""The transport that uvicorn is given, around the event loop's own."""
+"""Wraps the event loop's transport, for uvicorn."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-# More is written at once, so that back-pressure reaches a writer that never pauses.
+# More than this is flushed at once, so that back-pressure reaches a writer that never pauses.
 _GATHERED_BYTES = 16 * 1024
 
 
@@ -17,7 +17,7 @@ class GatheringTransport:
     """
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.must_linger: Callable[[], bool] | None = None  # if so, `close` only finishes writing
+        self.must_linger: Callable[[], bool] | None = None  # if true, `close` only stops writing
         self.is_closing = transport.is_closing
         self._transport = transport
         self._call_soon = asyncio.get_running_loop().call_soon

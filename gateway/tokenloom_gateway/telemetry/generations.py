@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 
 class GenerationObserver:
-    """A CallObserver. What could wait, such as a log line, is left to the event loop."""
+    """A CallObserver. Work that can wait, such as logging, is left to the event loop."""
 
     def __init__(
         self, monitor: GatewayMonitor, loop: LoopCalls, start: pb.Start, meter: Meter | None
     ) -> None:
         http = Origin.current()
-        self._over_http = http is not None  # the request then has its own line and refusal
+        self._over_http = http is not None  # then the HTTP layer logs it and counts a refusal
         self._origin = http or Origin(start.request_id, usable_trace_context(start.trace_context))
         self._span: Span | None = None
         self._attempt: Span | None = None
@@ -119,7 +119,7 @@ class GenerationObserver:
         if counts:
             facts |= {"model": counts.model, "worker": self._worker}
         facts |= {"generated_tokens": self._tokens, "failovers": self._failovers}
-        if not self._over_http or (counts and error):  # a stream that breaks has said 200
+        if not self._over_http or (counts and error):  # a broken stream's status was 200
             seconds = round(monotonic() - self._began, 4)
             level = logging.WARNING if counts and error else logging.INFO
             log_request(self._origin, "ended", facts | {"seconds": seconds}, level)

@@ -18,9 +18,9 @@ _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"
 
 @dataclass
 class Observation:
-    """Names the request. It wraps neither `send` nor `receive`, so a token costs it nothing.
+    """Middleware that wraps neither `send` nor `receive`, so it adds no cost to a token.
 
-    The layers inside leave the outcome in the request's state.
+    It gives the request its id. The inner layers leave the outcome in the request's state.
     """
 
     app: ASGIApp

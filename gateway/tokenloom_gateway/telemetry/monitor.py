@@ -15,24 +15,11 @@ from tokenloom_service.telemetry.metrics import WAIT_SECONDS, Tally
 from tokenloom_service.telemetry.monitor import Monitor
 
 _GAP_SECONDS = (
-    0.001,
-    0.0025,
-    0.005,
-    0.01,
-    0.02,
-    0.035,
-    0.05,
-    0.075,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    1,
-    5,
-    30,
+    *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075),
+    *(0.1, 0.15, 0.25, 0.5, 1, 5, 30),
 )
 _PUBLISH_SECONDS = 1
-# A rate needs the 0 before the first of each.
+# Exported as 0 from the start, or Prometheus's rate() would miss the first refusal.
 _USUAL_REFUSALS = (
     Reason.OVERLOADED,
     Reason.NO_WORKERS,
@@ -75,7 +62,7 @@ class GatewayMonitor(Monitor):
         return named(name)
 
     def counts_for(self, model: str) -> "ModelCounts":
-        """`model` is the name that a worker gave."""
+        """`model` must be a name that a worker gave, never a caller's text."""
         if model not in self._models:
             self._models[model] = ModelCounts(self, model)
         return self._models[model]

@@ -10,19 +10,19 @@ import aiohttp
 from yarl import URL
 
 from tokenloom_cli.bench.replies import error_message, one_line
-from tokenloom_cli.bench.server import Refusal
+from tokenloom_cli.bench.server import Refusal, explain_unreachable
 from tokenloom_service.batches import CHUNK_BYTES
-from tokenloom_service.process import ServiceError, describe_connect_error
+from tokenloom_service.process import ServiceError
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
 
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
+_RETRYABLE_STATUSES = (408, 429, 502, 503, 504)
 _RETRY_SECONDS = 1
 
 
 class Unavailable(ServiceError):
-    """A failure that may pass."""
+    """A failure that a retry may get past."""
 
 
 class Api:
@@ -30,8 +30,8 @@ class Api:
         self._http, self._root, self._tell = http, root, tell
         self._has_answered = False
 
-    async def patiently(self, work: Callable[[], Awaitable[Result]]) -> Result:
-        """Repeats `work` through any outage. A server that never answered may be a wrong URL."""
+    async def retrying(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Retries `work` through any outage, unless the server has never answered: a wrong URL."""
         told = ""
         while True:
             try:
@@ -97,7 +97,7 @@ class Api:
                 if (status := reply.status) != 200:
                     text = (await reply.read()).decode(errors="replace")
                     problem = f"HTTP {status}: {error_message(text) or reply.reason}"
-                    if status in _PASSING_STATUSES:
+                    if status in _RETRYABLE_STATUSES:
                         raise Unavailable(f"{server}: {problem}")
                     advice = " (see --api-key)" if status == 401 else ""
                     raise Refusal(f"{self._where(path)}: {problem}{advice}", status)
@@ -107,13 +107,6 @@ class Api:
 
 
 def _explain(error: Exception) -> str:
-    match error:
-        case aiohttp.ClientSSLError():
-            return f"TLS failed: {error.os_error}"
-        case aiohttp.ClientConnectorError():
-            return f"cannot connect: {describe_connect_error(error)}"
-        case TimeoutError():
-            return "it has stopped answering"
-        case aiohttp.ClientResponseError():
-            return "the reply is not HTTP/1.1. Is this a gRPC port?"
-    return "the connection was lost"
+    if isinstance(error, TimeoutError):
+        return "it has stopped answering"
+    return explain_unreachable(error) or "the connection was lost"

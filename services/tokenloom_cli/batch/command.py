@@ -53,18 +53,18 @@ async def _run(
 ) -> tuple[Json, files.Failures]:
     async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=_headers(settings)) as http:
         api = Api(http, api_root(url), shown.tell)
-        batch = await api.patiently(partial(_find, api, given))
+        batch = await api.retrying(partial(_find, api, given))
         if batch and not settings.fresh:
             shown.tell(f"picking up {batch['id']}, which has this input. --fresh starts a new one")
         else:
             shown.show("uploading")
-            file_id = await api.patiently(partial(api.upload, given.path))
-            batch = await api.patiently(partial(_create, api, given, file_id, settings))
+            file_id = await api.retrying(partial(api.upload, given.path))
+            batch = await api.retrying(partial(_create, api, given, file_id, settings))
             shown.tell(f"started {batch['id']}")
         while batch["status"] not in _ENDED:
             shown.show(batch["status"], batch["request_counts"])
             await asyncio.sleep(_POLL_SECONDS)
-            batch = await api.patiently(partial(api.json, "GET", f"batches/{batch['id']}"))
+            batch = await api.retrying(partial(api.json, "GET", f"batches/{batch['id']}"))
         if batch["status"] == "failed":
             raise ServiceError(f"{given.path}: {one_line(batch['errors']['data'][0]['message'])}")
         shown.show("downloading", batch["request_counts"])
@@ -106,7 +106,7 @@ async def _save(api: Api, batch: Json, target: Path) -> files.Failures:
     with files.scratch_file(target) as output, files.scratch_file(target) as errors:
         for id_, file in ((batch["output_file_id"], output), (batch["error_file_id"], errors)):
             if id_:
-                await api.patiently(partial(api.download, id_, file))
+                await api.retrying(partial(api.download, id_, file))
                 file.seek(0)
         files.write_output(target, (output, errors))
         errors.seek(0)

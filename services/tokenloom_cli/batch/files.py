@@ -48,7 +48,7 @@ def read_input(path: Path) -> Input:
 
 
 def check_output(target: Path, source: Path) -> None:
-    """Before the work, so that a night's results have somewhere to go."""
+    """Checked before the batch runs, so that hours of results have somewhere to go."""
     if target.exists() and not target.is_file():
         raise ServiceError(f"{target} is not a regular file: name one for the results")
     if any(path.exists() and path.samefile(source) for path in (target, _partial(target))):
@@ -60,12 +60,12 @@ def check_output(target: Path, source: Path) -> None:
 
 
 def scratch_file(target: Path) -> IO[bytes]:
-    """Beside the output, since /tmp may be memory. It has no name, so a kill leaves nothing."""
+    """Beside the output, since /tmp may be in memory. It has no name, so a kill leaves nothing."""
     return tempfile.TemporaryFile(dir=target.resolve().parent)
 
 
 def write_output(target: Path, results: Iterable[IO[bytes]]) -> None:
-    """Merges files that are each in the input's order. `target` is whole, or as it was."""
+    """Merges files that are each in the input's order, and replaces `target` atomically."""
     partial = _partial(target)
     partial.unlink(missing_ok=True)
     try:
@@ -90,7 +90,7 @@ def count_failures(errors: IO[bytes]) -> Failures:
 
 
 def _endpoint_of(path: Path, file: io.BufferedReader) -> str:
-    """The `url` of most lines, so that a slip in the first fails only that line."""
+    """The commonest `url`, so that a typo in the first line fails only that line."""
     urls: Counter[str] = Counter()
     lines, first_problem = 0, ""
     for number, raw in enumerate(jsonl.split(file, file.peek()), 1):

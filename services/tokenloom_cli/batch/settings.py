@@ -1,4 +1,4 @@
-"""The options of `batch`. This module stays light, for `--help`."""
+"""The options of `batch`. This module imports little, so that `--help` is quick."""
 
 from dataclasses import dataclass
 

@@ -12,7 +12,7 @@ _MAX_QUOTE_CHARACTERS = 300
 
 
 class BadReply(Exception):
-    """The message says what is wrong with it."""
+    """The message says what is wrong with the reply."""
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Answer:
     sent_at: float
     arrivals: list[float] = field(default_factory=list)  # of the events that had text
     finish_reason: str | None = None
-    prompt_tokens: int | None = None  # this and the next are the server's usage
+    prompt_tokens: int | None = None  # both counts are from the server's usage
     completion_tokens: int | None = None
 
 

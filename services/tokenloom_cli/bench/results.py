@@ -23,7 +23,7 @@ class Result:
     model: str
     streams: int
     requests: int
-    prompt_tokens: int | None  # this and the next are means over the requests
+    prompt_tokens: int | None  # both token counts are means over the requests
     answer_tokens: float
     answer_tokens_asked: int
     tokens_per_second: float
@@ -95,7 +95,7 @@ def _departures(workload: Workload, runs: list[Run], counts: tuple[int, ...]) ->
 
 
 def _percentiles_ms(seconds: list[float]) -> dict[str, float] | None:
-    """By nearest rank, so each figure is one that was seen."""
+    """Uses the nearest rank, so each figure is a value that was measured."""
     if not seconds:
         return None
     ranked = sorted(seconds)

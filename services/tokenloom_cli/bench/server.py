@@ -97,12 +97,20 @@ async def _explain_status(reply: aiohttp.ClientResponse) -> str:
     return f"HTTP {reply.status}: {message}" + (" (see --api-key)" if reply.status == 401 else "")
 
 
-def _explain_failure(error: Exception) -> str:
+def explain_unreachable(error: Exception) -> str | None:
+    """Why no HTTP exchange with the server is possible. None for any other failure."""
     match error:
         case aiohttp.ClientSSLError():
             return f"TLS failed: {error.os_error}"
         case aiohttp.ClientConnectorError():
             return f"cannot connect: {describe_connect_error(error)}"
+        case aiohttp.ClientResponseError():
+            return "the reply is not HTTP/1.1. Is this a gRPC port?"
+    return None
+
+
+def _explain_failure(error: Exception) -> str:
+    match error:
         case aiohttp.ConnectionTimeoutError():
             return "cannot connect: no answer within --timeout"
         case TimeoutError():
@@ -111,6 +119,4 @@ def _explain_failure(error: Exception) -> str:
             return "the stream was cut short"
         case aiohttp.ServerDisconnectedError():
             return "the server closed the connection without a reply"
-        case aiohttp.ClientResponseError():
-            return "the reply is not HTTP/1.1. Is this a gRPC port?"
-    return one_line(str(error))
+    return explain_unreachable(error) or one_line(str(error))

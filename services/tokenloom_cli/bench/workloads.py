@@ -36,13 +36,13 @@ class Workload:
     name: str
     streams: int
     requests: int
-    prompt_tokens: int  # after the shared ones
+    prompt_tokens: int  # after `shared_tokens`
     answer_tokens: int
     shared_tokens: int = 0
     passage: str | None = None  # to be corrected in a chat, where an answer ends by itself
 
     def fresh_prompts(self) -> list[str]:
-        """One to warm up with, then one for each request. No server has them in its cache."""
+        """A prompt to warm up with, then one for each request. No server has them in its cache."""
         count = 1 + self.requests
         if self.passage:
             numbers = random.choices(range(10**5, 10**6), k=count)

@@ -1,4 +1,4 @@
-"""Reads the JSON that requests carry as text."""
+"""Reads the JSON that requests carry as text, and writes JSON without ASCII escapes."""
 
 import json
 from typing import Any

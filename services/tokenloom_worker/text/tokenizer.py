@@ -16,9 +16,9 @@ from tokenloom_worker.text.windows import (
     encode_in_windows,
 )
 
-MAX_TOKENS = 2**22  # in one text. 8 MiB of one-letter words have this many tokens.
+MAX_TOKENS = 2**22  # in one text. 8 MiB of one-letter words have this many tokens
 _MAX_PYTHON_CHARS = 2**21
-_SCAN_CHARS = 4096  # a search holds the GIL
+_SCAN_CHARS = 4096  # a regex search holds the GIL, so each is kept short
 _SHORT_DECODE_TOKENS = 256
 
 # GPT-2 spells a printable byte as itself, and any other byte as a letter from U+0100 on.
@@ -72,7 +72,7 @@ class Tokenizer:
         self.longest_token_chars: int = max(map(len, vocabulary))
 
     def warm_up(self) -> None:
-        """Builds what a first request would otherwise build, with the GIL held."""
+        """Builds the literal tokenizer, which holds the GIL, so that no request has to."""
         self.encode_literally("a")
 
     def encode_prompt(self, text: str, most: int = MAX_TOKENS) -> list[int]:
@@ -151,7 +151,7 @@ class Tokenizer:
 
     def _collect(self, parts: Iterator[list[int]], most: int) -> list[int]:
         ids: list[int] = []
-        shared: dict[int, int] = {}  # one object for equal ids, to save 80% of the memory
+        shared: dict[int, int] = {}  # equal ids share one int object, which saves 80% of the memory
         for part in parts:
             if len(ids) > most:
                 raise TooManyTokensError(f"has more than {most} tokens")
@@ -160,7 +160,7 @@ class Tokenizer:
 
 
 class _RustCore:
-    """Goes around transformers' own methods, which change shared state."""
+    """Calls the Rust tokenizer directly, since transformers' methods change shared state."""
 
     def __init__(self, core: Any, also_control: Collection[str]) -> None:
         self._core = core

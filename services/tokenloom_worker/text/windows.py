@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 WINDOW_CHARS = 2**15
 MAX_WINDOW_CHARS = 2**18
-# Windows overlap by twice this. The middle is far from both cuts, so the tokens there are true.
+# Windows overlap by twice this. The overlap's middle is far from both cuts, so the tokens there are
+# those of the whole text.
 _MARGIN_CHARS = 512
-# In a run of one letter, the tokens depend on where a window begins. One of these shifts fits.
+# In a run of one letter, the tokens depend on where a window begins. So this many starts are tried.
 _SHIFTS = 32
 _WINDOW_TOKENS = 2**13
 _CONTEXT_TOKENS, _SEARCHED_TOKENS = 8, 128

@@ -1,4 +1,4 @@
-"""Stands before the host. Records generations that have a key, and replays them on request."""
+"""Wraps the host: records the generations that have a recall key, and replays them on request."""
 
 import asyncio
 
@@ -45,7 +45,7 @@ class Recaller:
         return relay
 
     def _take_over(self, start: pb.Start, emit: Emit, known: Record | None) -> Handle:
-        """A failover cancels nothing, since its own reader may be the one that has gone."""
+        """A failover cancels no generation, since its own reader may be the one that has gone."""
         log = EventLog.read_from(start.recall)
         start.recall.ClearField("events")
         start.recall.ClearField("event_ends")
@@ -141,7 +141,7 @@ class _Relay:
         if kind == "failed":
             self._generation = None
             self._end(event)
-        elif kind == "accepted" and self._sent:  # the record has an earlier one
+        elif kind == "accepted" and self._sent:  # the record has an earlier Accepted
             if not self._was_replayed:
                 self._emit(event)
         elif self._replaying:

@@ -1,4 +1,4 @@
-"""What a worker remembers, and for how long. It is only a cache: a lost record costs time."""
+"""The records, and how long they are kept. They are only a cache: a lost record costs time."""
 
 import asyncio
 from collections import Counter
@@ -22,7 +22,8 @@ class Record:
         self.caller, self.key, self.log = caller, key, log
         self.kept = False
         self.counted_bytes = 0
-        self.expiry: asyncio.TimerHandle | None = None  # None while a generation writes to it
+        # None while a generation writes to the record.
+        self.expiry: asyncio.TimerHandle | None = None
         # Set by the generation that reads or writes the record.
         self.on_replaced: Callable[[], None] | None = None
         self.on_forgotten: Callable[[], None] | None = None
@@ -43,7 +44,7 @@ class Record:
         return self._delivered if self._delivered.accepted else None
 
     def log_until(self, resume: pb.Resume) -> EventLog | None:
-        """Cuts the log to the events that `resume` stands for. None if it has other events."""
+        """Cuts the log to the events that `resume` stands for. None if the two do not match."""
         delivered, tokens = self.delivered(), resume.token_ids[:]
         own = delivered.continuing(pb.Start()).resume if delivered else pb.Resume()
         same_prompt = own.HasField("accepted") and resume.HasField("accepted")
@@ -56,7 +57,7 @@ class Record:
 
 
 class Records:
-    """When they are too many, the caller that has the most loses its oldest."""
+    """When the records take too much memory, the caller with the most bytes loses its oldest."""
 
     def __init__(self, max_bytes: int = MAX_BYTES, keep_seconds: float = KEEP_SECONDS) -> None:
         self._max_bytes, self._keep_seconds = max_bytes, keep_seconds
@@ -80,7 +81,7 @@ class Records:
             self._count(record)
 
     def hold(self, record: Record) -> None:
-        """Keeps it from expiring, until `release`."""
+        """Keeps the record from expiring, until `release`."""
         if record.expiry:
             record.expiry.cancel()
             record.expiry = None

@@ -22,7 +22,7 @@ class Reader(Protocol):
     rest: str | None  # what followed the arguments, once they have ended
 
     def push(self, text: str) -> str:
-        """The JSON that this text releases."""
+        """Returns the JSON that this text completes."""
 
 
 def reader_for(form: Quoted | Tagged | None, types: Mapping[str, frozenset[str]]) -> Reader:
@@ -54,7 +54,7 @@ class _JsonReader:
 
 
 class _ValueReader:
-    """Reads one value or, `in_call`, the members of an object that has been opened."""
+    """Reads one value. With `in_call`, it reads the members of an object that is already open."""
 
     def __init__(self, notation: Notation, in_call: bool = False) -> None:
         self.rest: str | None = None

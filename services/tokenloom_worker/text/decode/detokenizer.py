@@ -16,7 +16,7 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, preceding: Sequence[int] = (), markers: Collection[str] = ()
     ) -> None:
-        """`markers` are the control tokens that do have text."""
+        """`markers` are the control tokens that are spelt out, like text."""
         self._tokenizer = tokenizer
         self._markers = markers
         tail = preceding[-4 * _CONTEXT_TOKENS :]

@@ -24,8 +24,8 @@ class Calling:
     form: CallFormat
     names: Sequence[str]
     after_text: bool  # calls may follow text. If False, calls can only begin the answer.
-    key: bytes  # the same on every replica; the calls' ids derive from it
-    # By tool and by argument, for a syntax that does not tell types itself.
+    key: bytes  # the same on every replica. The calls' ids derive from it
+    # By tool, then by argument. For a syntax that does not give types itself.
     types: Mapping[str, Mapping[str, frozenset[str]]] = field(default_factory=dict)
 
 
@@ -37,7 +37,7 @@ class Frame:
     closes: tuple[str, ...] = ()
     # The markers are ordinary text, so they count only after reasoning, and only as a pair.
     plain: bool = False
-    enforced: bool = False  # the text is under a format, so nothing in it is a marker
+    enforced: bool = False  # the text follows a format, so nothing in it is a marker
 
 
 class Reading(NamedTuple):
@@ -120,7 +120,7 @@ class Splitter:
         return self._message
 
     def _message(self, delta: pb.Delta) -> "State | None":
-        """Where a frame's markers tell what comes next."""
+        """At the start of a message, where a frame's markers tell what comes next."""
         if not (frame := self._frame):
             return self._answer
         self._hold_blank()
@@ -212,7 +212,7 @@ class Splitter:
         self._buffer, self._blank = "".join(self._blank) + self._buffer, []
 
     def _take_until(self, markers: Sequence[str], padding: str) -> tuple[str, bool]:
-        """The text that surely precedes a marker and its padding; and whether a marker is next."""
+        """The text that surely precedes a marker and its padding, and whether a marker is next."""
         found = [at for marker in markers if (at := self._buffer.find(marker)) >= 0]
         taken = self._take(min(found) if found else undecided_from(self._buffer, markers))
         if released := taken.rstrip(padding):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def undecided_from(text: str, stops: Sequence[str]) -> int:
-    """Where the end of `text` starts that more text could turn into one of `stops`."""
+    """The start of the longest suffix of `text` that more text could turn into one of `stops`."""
     first_possible = len(text) + 1 - max(map(len, stops), default=1)
     for start in range(max(0, first_possible), len(text)):
         tail = text[start:]
@@ -16,7 +16,7 @@ def undecided_from(text: str, stops: Sequence[str]) -> int:
 class StopFinder:
     def __init__(self) -> None:
         self._tail = ""  # could be the start of a stop string
-        self._released = 0  # characters of the tail
+        self._released = 0  # characters of the tail that were already returned
 
     def push(
         self, text: str, stops: Sequence[str], may_stop: bool, keep: bool = False
@@ -28,7 +28,7 @@ class StopFinder:
         text, start = self._tail + text, self._released
         self._tail, self._released = "", 0
         if may_stop:
-            # The match that ends first, so that the result is the same however text is cut up.
+            # The match that ends first wins, so the result does not depend on how text is cut up.
             matches = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
             if matches:
                 end, at, stop = min(matches)

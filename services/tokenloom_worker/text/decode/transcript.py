@@ -43,7 +43,7 @@ class Transcript:
         self.finished: pb.Finished | None = None
 
     def push(self, token_id: int, ending: Ending | None) -> pb.Delta:
-        """The token, and the text that it releases. `ending` is the verdict of `ending_at`."""
+        """The delta of this token, with any text that it releases. `ending` is from `ending_at`."""
         delta = self._release(token_id, ending)
         if self.blank:
             said = delta.text.removesuffix(self.finished.stop) if self.finished else delta.text

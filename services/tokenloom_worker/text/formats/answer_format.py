@@ -20,7 +20,7 @@ class AnswerFormat:
     end_of_turn: str  # the control token after an answer, which fine-tunes' configs often lack
 
     def essentials(self, with_calls: bool) -> tuple[object, ...]:
-        """Formats read an answer alike if these are equal. Their `repr` is the same anywhere."""
+        """Two formats read an answer alike if these values are equal. Their `repr` is stable."""
         calls = (self.call_format.syntax or self.call_format.name) if with_calls else None
         return self.think_markers, self.frame or Frame(), calls
 
@@ -35,7 +35,7 @@ class AnswerFormat:
 
 
 def base_format(template: Template, controls: re.Pattern[str]) -> AnswerFormat:
-    """The format that every release knows. A stream that an older one began goes on in it."""
+    """The format that every release knows. A stream from an older release resumes in it."""
     used = [pair for pair in COMMON_MARKERS if pair[1] in template.source]
     answered = try_render(template, [USER, {"role": "assistant", "content": TEXT}], cue=False)
     end = controls.match(answered.partition(TEXT)[2].lstrip())

@@ -19,7 +19,7 @@ from tokenloom_worker.text.formats.syntax import (
 
 Writer = Callable[[Sequence[Call]], str]  # an answer with these calls and no text, or ""
 
-# No template has these words of its own. The keys are in order, since some templates sort them.
+# No template contains these words. The keys are sorted, since some templates sort them.
 FIRST, SECOND = "qfirst", "qsecond"
 _ARGUMENTS = {"qka": "qva", "qkb": 7531, "qkc": "qvc"}
 _GAPS = re.compile("(.*?)qka(.+?)qva(.+?)qkb(.+?)7531(.+?)qkc(.+?)qvc(.*)", re.DOTALL)

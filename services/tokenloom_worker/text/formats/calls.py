@@ -42,7 +42,7 @@ class CallFormat:
     # The rest is for a format that is made from a syntax. Its trigger may hold the slot NAME.
     syntax: CallSyntax | None = None
     other_triggers: tuple[str, ...] = ()
-    first_triggers: tuple[str, ...] = ()  # these count only where a message begins
+    first_triggers: tuple[str, ...] = ()  # these count only at the start of a message
 
 
 def openings(form: CallFormat, names: Sequence[str]) -> list[str]:
@@ -63,7 +63,7 @@ def untriggered_heads(name: str) -> list[str]:
 
 
 def format_of(syntax: CallSyntax, cutter: Cutter, others: Sequence[str] = ()) -> CallFormat:
-    """`others` are the markers of reasoning and text, which the trigger must not be taken for."""
+    """`others` are the markers of reasoning and text. The trigger must differ from them."""
     trigger = _trigger(syntax, cutter, others)
     between = None if syntax.between is None else _with_gaps(syntax.between, cutter)
     befores = [syntax.opening, *([] if between is None else [between.lstrip()])]

@@ -34,19 +34,19 @@ _TRIAL: list[Call] = [
 class Discovered:
     answer: AnswerFormat
     history: History
-    tools_variable: str  # in which the template takes the tools. Empty: we must list them.
+    tools_variable: str  # the template's variable for tools. Empty: we list them in the prompt
     own_calls: bool  # a call format was found that the base format lacks
-    shows_tools: bool  # the template has tools or calls, understood or not
+    shows_tools: bool  # the template prints tools or calls, understood or not
     response_template_problem: str = ""
 
 
 def discover(template: Template, tokenizer: Tokenizer, base: AnswerFormat) -> Discovered:
-    """`base` stands wherever nothing else is found."""
+    """Keeps `base`'s value for whatever is not found."""
     if not (isinstance(template, JinjaTemplate) and template.response_template):
         return _discover(template, tokenizer, base, None)
     try:
         return _discover(template, tokenizer, base, ResponseTemplate(template.response_template))
-    except Exception as error:  # it holds patterns, and transformers checks only part of it
+    except Exception as error:  # transformers checks only some of a response_template
         found = _discover(template, tokenizer, base, None)
         return replace(found, response_template_problem=str(error) or repr(error))
 
@@ -98,7 +98,7 @@ def _calls(
     markers: Sequence[str],
     response: ResponseTemplate | None,
 ) -> tuple[CallFormat | None, History]:
-    """The template's own spelling is best, since patterns leave white space open."""
+    """Prefers the chat template's spelling, as a response_template leaves white space open."""
     judge = response if response and response.has_calls() else None
     for no_text, as_json, named in product((False, True), repeat=3):
         tried = replace(history, no_empty_text=no_text, arguments_as_json=as_json, named_ids=named)
@@ -146,7 +146,7 @@ def _written(probe: Probe, history: History, markers: Sequence[str], calls: Sequ
 
 
 def _verified(write: Writer, cutter: Cutter, markers: Sequence[str]) -> CallFormat | None:
-    """The format of what `write` writes, if reading in that format gives the calls back."""
+    """The format of `write`'s output, provided that parsing in it gives the calls back."""
     if not (syntax := find_syntax(write, cutter)):
         return None
     form = format_of(syntax, cutter, markers)

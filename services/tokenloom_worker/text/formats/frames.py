@@ -19,7 +19,7 @@ def with_frame(
     opens: tuple[str, ...],
     declared: tuple[str, str],
 ) -> AnswerFormat:
-    """`opens` begin a text. `declared` are the markers that a response_template gives it."""
+    """`opens` begin a text. `declared` are the text's markers in a response_template."""
     form, think_end = answer.call_format, answer.think_markers[1]
     if answer.thinks and "".join(listed.RESPONSE_TAGS) in probe.template.source:
         start, end = listed.RESPONSE_TAGS
@@ -35,7 +35,7 @@ def with_frame(
     # The control tokens that follow a text, and that no answer needs inside it.
     enders = [t for t in probe.cutter.controls.findall(probe.after_text) if t not in inside]
     closes = [declared[1]]
-    # A model that the base format can read keeps its end token, which its fingerprint holds.
+    # A model that the base format can read keeps its end token, as that is in its fingerprint.
     if not common:
         if answer.end_of_turn in inside:
             closes += _closes(probe, to_call, enders)
@@ -51,7 +51,7 @@ def with_frame(
 
 
 def _closes(probe: Probe, to_call: str, enders: list[str]) -> list[str]:
-    """What closes a text whether or not calls follow, and what then closes the answer."""
+    """The tags that close a text whether or not calls follow, then those that close the answer."""
     cutter, ending = probe.cutter, _before(probe.after_text, enders).strip()
     shared = cutter.common_start(ending, to_call.lstrip()) or ending
     shared = shared[: max(cutter.tag_ends(shared)[:2], default=0)]
@@ -61,7 +61,7 @@ def _closes(probe: Probe, to_call: str, enders: list[str]) -> list[str]:
 def _ending_before(
     enders: list[str], form: CallFormat, probe: Probe, others: tuple[str, ...]
 ) -> CallFormat:
-    """A sample of calls runs on to the end of its turn, and for some templates into the next."""
+    """Cuts `closing` at the first ender, since a sample runs on to its turn's end or beyond."""
     if not form.syntax or form is listed.HARMONY:
         return form
     syntax = replace(form.syntax, closing=_before(form.syntax.closing, enders))

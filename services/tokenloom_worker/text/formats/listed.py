@@ -108,7 +108,7 @@ UNPRINTED = (
 
 
 def native_format(template: Template, with_tools: bool) -> CallFormat | None:
-    """The format in which a template prints tools, calls and results, if it is one of the four."""
+    """Which of the four common formats the template prints tools, calls and results in, if any."""
     schema = {"type": "object", "properties": {"x": {"type": "integer", "description": "A number"}}}
     function = {"name": "f", "description": "Its purpose", "parameters": schema}
     call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}

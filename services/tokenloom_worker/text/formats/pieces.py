@@ -2,7 +2,7 @@
 
 import re
 
-# These private characters stand, in a syntax, for what differs from call to call.
+# Private-use characters that stand, in a syntax, for what differs from call to call.
 NAME, ID, COUNT = "\ue000", "\ue001", "\ue002"
 
 _TAG = r"</?[^<>\s\ue000-\ue002]+>|\[/?[A-Z][A-Z_ ]{2,}\]"
@@ -35,7 +35,7 @@ class Cutter:
         return text[: min(self.tag_ends(text), default=0)]
 
     def with_counts(self, text: str) -> str:
-        """Marks the numbers, which count the calls."""
+        """Replaces each number with COUNT, since a number in a sample counts the calls."""
         return "".join(COUNT if piece.isdigit() else piece for piece in self.pieces(text))
 
 

@@ -42,7 +42,7 @@ def thinking_on(template: Template) -> dict[str, Any]:
 
 
 class Probe:
-    """All texts begin after the user's question."""
+    """Every text that it returns starts after the user's question."""
 
     def __init__(self, template: Template, cutter: Cutter) -> None:
         self.template, self.cutter = template, cutter
@@ -63,7 +63,7 @@ class Probe:
         return {"role": "assistant", "content": TEXT} | fields
 
     def without_header(self, text: str) -> str:
-        """Leaves out what the prompt already has of an assistant's turn."""
+        """Removes the start of the assistant's turn, which the prompt already holds."""
         cued = self.cutter.common_start(self.cue, text)
         # Some templates put instructions before the cue, so the two differ before the header ends.
         header = self.before_text[len(self.cutter.common_start(self.cue, self.before_text)) :]

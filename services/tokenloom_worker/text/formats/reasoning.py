@@ -57,7 +57,7 @@ def _start(probe: Probe, before: str, end: str) -> str:
     if written := probe.without_header(before).strip():
         return written if probe.cutter.tag.search(written) else ""  # a role's name is no marker
     if cued := probe.cue[len(probe.cutter.common_start(probe.cue, before)) :].strip():
-        return cued  # only the cue opens the block, and in words
+        return cued  # only the cue opens the block, and in plain words
     # The header and the marker run together. The marker has a tag of its own.
     tags = [tag for tag in probe.cutter.tag.finditer(before) if tag[0] not in end]
     tags = tags[-1:] if tags and not before[tags[-1].end() :].strip() else []

@@ -1,7 +1,7 @@
 """Reads a checkpoint's `response_template`, which tells transformers how to parse an answer.
 
-Its parser gives a call only once the call has ended, and no grammar. So answers are written that
-fit its patterns, the format is worked out from those, and its parser is the judge of both.
+transformers' parser gives a call only once the call has ended, and gives no grammar. So we write
+sample answers that fit the patterns, check them with that parser, and derive the format from them.
 """
 
 import json

@@ -47,7 +47,7 @@ class Resolver:
         return flat
 
     def branches(self, schema: Any, depth: int = 0) -> list[Schema]:
-        """Flat schemas without `anyOf` or `oneOf`. A value fits `schema` if it fits one of them."""
+        """Flat schemas without `anyOf` or `oneOf`. A value fits `schema` if it fits any of them."""
         flat = self.flat(schema, depth)
         for key in ("anyOf", "oneOf"):
             if choices := listed(flat.pop(key, None)):
@@ -115,7 +115,7 @@ def constants_of(flat: Schema) -> list[Any]:
 
 
 def types_of(flat: Schema) -> list[str]:
-    """For one of `branches`."""
+    """The types that a schema from `Resolver.branches` allows."""
     named = listed(flat.get("type")) or [flat.get("type")]
     types = [kind for kind in TYPES if kind in named] or list(TYPES)
     types += ["integer"] if "number" in types and "integer" not in types else []

@@ -21,7 +21,7 @@ class Notation:
 
     @property
     def escapes(self) -> bool:
-        """Between other quotes than these, every character stands for itself."""
+        """Whether backslash escapes apply. Between other quotes, every character is literal."""
         return self.quote in ('"', "'")
 
     def write(self, value: Any) -> str:
@@ -61,13 +61,13 @@ class Tagged:
     assigns: Mapping[str, str]  # between a key and its value, by the value's type
     value_end: str
     end: str
-    empty: str  # all that a call without arguments has
+    empty: str  # the whole text of a call's arguments, if it has none
     notation: Notation  # of the values that are not strings
     wrapper: tuple[str, str] = ("", "")  # may stand around a string, as XML's CDATA does
 
     @property
     def names_types(self) -> bool:
-        """Otherwise only the tool's schema tells the string 7 from the number."""
+        """Whether the syntax gives types. If not, only the schema tells "7" from 7."""
         return self.assigns["string"] != self.assigns["integer"]
 
     def write(self, arguments: Mapping[str, Any]) -> str:

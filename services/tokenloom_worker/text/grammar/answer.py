@@ -10,7 +10,8 @@ from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.text.decode.splitter import Calling, Reading, Thinking
 from tokenloom_worker.text.formats.calls import untriggered_heads
 from tokenloom_worker.text.formats.pieces import NAME
-from tokenloom_worker.text.grammar.parts import Part, arguments_part, format_part, literal
+from tokenloom_worker.text.grammar.parts import Part, arguments_part, format_part
+from tokenloom_worker.text.json_text import write_json as literal
 
 Parts = dict[str, Part]  # by the request's field that each part comes from
 
@@ -28,7 +29,7 @@ def answer_grammar(
 ) -> Grammar:
     """Text from the request appears only in a separate part or a literal, so it injects no rule.
 
-    `failures` counts by field the parts that did not compile. `spaced` allows a first space.
+    `failures` counts, by field, the parts that did not compile. `spaced` allows a leading space.
     """
     parts: Parts = {}
     thinking, calling, frame = reading

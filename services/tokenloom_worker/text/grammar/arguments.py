@@ -30,7 +30,7 @@ def arguments_grammar(
     strict: bool,
     json_options: dict[str, Any],
 ) -> str:
-    """`types` are those that the reader goes by. Raises UnsupportedSchemaError."""
+    """`types` are the types that the decoder will assume. Raises UnsupportedSchemaError."""
     rules = ValueRules(schema, form.notation, strict, json_options)
 
     def quoted(key: str | None, value: Any) -> str:
@@ -57,7 +57,8 @@ class _TaggedMembers:
         self, rules: ValueRules, form: Tagged, types: Mapping[str, frozenset[str]]
     ) -> None:
         self._rules, self._form = rules, form
-        # The reader takes these arguments' values for anything but text, whatever the schema here.
+        # The decoder never takes these arguments' values for strings, whatever the schema here
+        # says.
         self._never_text = [key for key, kinds in types.items() if "string" not in kinds]
 
     def member(self, key: str | None, schema: Any) -> str:
@@ -89,10 +90,10 @@ class _TaggedMembers:
         return rules.rule(either(choices))
 
     def _string(self, flat: Schema, rivals: list[Schema]) -> str:
-        """`rivals` are the value's other types, which the reader prefers if the text fits one.
+        """`rivals` are the value's other types, which the decoder prefers if the text fits one.
 
-        llguidance keeps to the longest lexeme. So this lexeme must either take in a rival's
-        values, or fail at their first character.
+        llguidance keeps to the longest lexeme. So this lexeme must either match a rival's values
+        too, or fail at their first character.
         """
         rules, form = self._rules, self._form
         stop = form.value_end.lstrip()
@@ -121,7 +122,7 @@ class _TaggedMembers:
 
 
 def _scalar(flat: Schema) -> str:
-    """A terminal for the values of a schema with one type, or "" if they need more than that."""
+    """A terminal for the values of a schema with one type, or "" if a terminal cannot do it."""
     kind = flat["type"]
     if kind not in _SCALARS or (kind in NUMBERS and flat.keys() & NUMBER_BOUNDS):
         return ""

@@ -16,7 +16,7 @@ from tokenloom.internal.rpc.failures import invalid
 from tokenloom_worker.engine.sequence import Guide, GuideError
 from tokenloom_worker.text.decode.splitter import Thinking
 from tokenloom_worker.text.grammar.answer import Grammar
-from tokenloom_worker.text.grammar.trial import LIMITS, GrammarTrials, Verdict, first_lines
+from tokenloom_worker.text.grammar.trial import LIMITS, GrammarTrials, Verdict, shorten_error
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 # Limits on processor time, since the whole batch waits for each mask. A usual mask takes < 1 ms.
@@ -38,7 +38,7 @@ class Guides:
         self._matchers: dict[str, LLMatcher] = {}  # least recently used first
 
     def with_markers(self, markers: Collection[str]) -> "Guides":
-        """For the same tokens. Trials are shared, since they need no vocabulary."""
+        """Guides for the same tokenizer. The trials are shared, since they use no vocabulary."""
         if set(markers) == self._markers:
             return self
         other = Guides(self._tokenizer, self._size, self._end_ids, markers)
@@ -46,35 +46,35 @@ class Guides:
         return other
 
     def warm_up(self) -> LLTokenizer:
-        """Builds what a first grammar would otherwise build, with the GIL held."""
+        """Builds llguidance's tokenizer, which holds the GIL, so that no request has to."""
         with self._lock:
             return self._vocabulary.for_llguidance
 
-    def failed_parts(self, grammar: Grammar, most_seconds: float) -> dict[str, Verdict]:
+    def failed_parts(self, grammar: Grammar, max_seconds: float) -> dict[str, Verdict]:
         """Verdicts by field, up to the first timeout or crash. Call this off the event loop."""
         failed = {}
         for field, part in () if grammar.whole in self._matchers else grammar.parts.items():
-            verdict = self._trials.judge(part, most_seconds)
-            most_seconds -= verdict.seconds
+            verdict = self._trials.judge(part, max_seconds)
+            max_seconds -= verdict.seconds
             if verdict.problem or verdict.timed_out:
                 failed[field] = verdict
             if verdict.timed_out or verdict.crashed:
                 break
         return failed
 
-    def judge_schema(self, schema: dict[str, Any], most_seconds: float) -> Verdict:
+    def judge_schema(self, schema: dict[str, Any], max_seconds: float) -> Verdict:
         """Call this off the event loop."""
-        return self._trials.judge(json.dumps({"grammars": [{"json_schema": schema}]}), most_seconds)
+        return self._trials.judge(json.dumps({"grammars": [{"json_schema": schema}]}), max_seconds)
 
     def following(self, grammar: Grammar, field: str) -> Guide:
-        """For a grammar with no failed parts. `field` is blamed for a problem of the whole."""
+        """`grammar` must have no failed parts. `field` is blamed if the whole fails to compile."""
         try:
             return _GrammarGuide(self._compile(grammar.whole).deep_copy(), self._end_ids)
         except GuideError as error:
             raise invalid(field, f"cannot be enforced: {error}") from error
 
     def may_start_with_a_space(self, grammar: Grammar) -> bool:
-        """For a grammar that `following` has taken."""
+        """Call this only after `following` has accepted the grammar."""
         mask = np.frombuffer(self._compile(grammar.whole).deep_copy().compute_bitmask(), np.uint8)
         return bool(np.unpackbits(mask, bitorder="little")[self._vocabulary.spaced_ids].any())
 
@@ -169,7 +169,7 @@ class ReasoningBudget:
 
 
 class _Vocabulary:
-    """The tokens as the detokenizer spells them, so that a grammar judges the very text sent."""
+    """The tokens as the detokenizer spells them, so that a grammar judges the text that is sent."""
 
     bos_token_id = None
 
@@ -194,7 +194,10 @@ class _Vocabulary:
         return LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes text that a grammar forces, as the model is used to where that is possible."""
+        """Tokenizes text that a grammar forces.
+
+        Where possible, it uses the model's usual tokens.
+        """
         ids = self._tokenizer.encode(text.decode(errors="replace"))
         usable = all(id_ < self._size and id_ not in self._silent for id_ in ids)
         if usable and b"".join(self.tokens[id_] for id_ in ids) == text:
@@ -210,4 +213,4 @@ class _Vocabulary:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GuideError(first_lines(matcher.get_error()))
+        raise GuideError(shorten_error(matcher.get_error()))

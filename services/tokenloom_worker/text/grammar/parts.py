@@ -1,6 +1,5 @@
 """Turns a request's schemas, patterns and grammars into parts of an llguidance grammar."""
 
-import json
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -12,12 +11,14 @@ from tokenloom_worker.text.chat import tools
 from tokenloom_worker.text.decode.splitter import Calling
 from tokenloom_worker.text.formats.schemas import UnsupportedSchemaError
 from tokenloom_worker.text.grammar.arguments import arguments_grammar
+from tokenloom_worker.text.grammar.values import NUMBER_BOUNDS
 from tokenloom_worker.text.json_text import read_object
+from tokenloom_worker.text.json_text import write_json as literal
 
 Part = dict[str, Any]
 
 MAX_FORMAT_BYTES = 2**17
-_BOUNDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_BOUNDS = ("pattern", *NUMBER_BOUNDS)
 _COMPOSITIONS = {"$ref", "allOf", "anyOf", "oneOf"}  # these can bring further properties
 # One optional space after a separator is all the whitespace that a model can spend tokens on.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -89,12 +90,8 @@ def _without_bounds(value: Any) -> Any:
     return {
         key: item if key in ("const", "enum") else _without_bounds(item)
         for key, item in value.items()
-        if key not in _BOUNDS or isinstance(item, dict)  # a dict is a property so named
+        if key not in _BOUNDS or isinstance(item, dict)  # a dict is a property of that name
     }
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
 
 
 def _json(schema: dict[str, Any], **options: Any) -> Part:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Schema = dict[str, Any]
-# Gives the compiler's complaint about a schema, or "".
+# Returns the compiler's error for a schema, or "".
 Trial = Callable[[Schema], str]
 
 ENFORCED_FORMATS = (
@@ -41,7 +41,7 @@ _PARTNERS = {
     "minContains": ("contains",),
     "then": ("if",),
 }
-# Whether llguidance takes one of these depends on its value.
+# Whether llguidance accepts one of these keywords depends on its value.
 _TRIED_KEYWORDS = (
     *("pattern", "patternProperties", "maxProperties", "minProperties"),
     *("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum", "multipleOf"),
@@ -54,7 +54,7 @@ _SINGLES_OR_LISTS = (
 
 
 def simplify(root: Schema) -> None:
-    """In place. The schema allows the same answers afterwards."""
+    """Rewrites the schema in place. It allows the same answers afterwards."""
     for schema in _subschemas(root):
         for keyword in schema.keys() & _IDLE:
             if schema[keyword] in _IDLE[keyword]:
@@ -87,7 +87,7 @@ def loosen(root: Schema, trial: Trial | None = None) -> list[str]:
             del schema[keyword]
         skipped.update(beyond)
     unions = [schema for schema in _subschemas(root) if "oneOf" in schema]
-    if trial and unions and "oneOf" in trial(root):  # it cannot prove that members exclude others
+    if trial and unions and "oneOf" in trial(root):  # llguidance cannot prove the members exclusive
         for schema in unions:
             schema.setdefault("anyOf", schema.pop("oneOf"))
         skipped.add("oneOf")
@@ -127,7 +127,7 @@ def _is_tagged_union(schema: Schema, root: Schema) -> bool:
 
 
 def _alone(schema: Schema, keyword: str) -> Schema:
-    """The keyword, and as little else as decides whether it compiles."""
+    """A schema with the keyword, and only what else decides whether the keyword compiles."""
     alone = {name: schema[name] for name in (keyword, "type", "required") if name in schema}
     for name in ("properties", "patternProperties"):
         if isinstance(schema.get(name), dict) and name in (keyword, "properties"):

@@ -1,4 +1,4 @@
-"""Compiles a request's grammars in a process that may die, before the worker itself does.
+"""Tries a request's grammars in a separate process, so that a bad one cannot kill the worker.
 
 llguidance limits most of its work, but a long chain of references overflows its stack, and some
 patterns take minutes. All times here are processor time, so load never causes a refusal.
@@ -32,33 +32,33 @@ class Verdict(NamedTuple):
 
 
 class GrammarTrials:
-    """Each thread that asks has a process of its own, so that no trial waits for another."""
+    """Each calling thread has a compiler process of its own, so no trial waits for another."""
 
     def __init__(self) -> None:
         self._local = threading.local()
         self._lock = threading.Lock()
         self._verdicts: dict[bytes, Verdict] = {}
 
-    def judge(self, grammar: str, most_seconds: float) -> Verdict:
+    def judge(self, grammar: str, max_seconds: float) -> Verdict:
         key = hashlib.sha256(grammar.encode()).digest()
         verdict = self._verdicts.get(key)
-        if most_seconds > 0 and (not verdict or _may_yet_compile(verdict, most_seconds)):
-            verdict = self._ask(grammar, most_seconds)
+        if max_seconds > 0 and (not verdict or _may_yet_compile(verdict, max_seconds)):
+            verdict = self._ask(grammar, max_seconds)
             with self._lock:
                 self._verdicts[key] = verdict
                 if len(self._verdicts) > _REMEMBERED:
                     del self._verdicts[next(iter(self._verdicts))]
-        if not verdict or verdict.seconds > most_seconds:
-            return Verdict(max(0, most_seconds), timed_out=True)
+        if not verdict or verdict.seconds > max_seconds:
+            return Verdict(max(0, max_seconds), timed_out=True)
         return verdict
 
-    def _ask(self, grammar: str, most_seconds: float) -> Verdict:
+    def _ask(self, grammar: str, max_seconds: float) -> Verdict:
         process = self._process()
         assert process.stdin and process.stdout
-        print(json.dumps([grammar, most_seconds]), file=process.stdin, flush=True)
+        print(json.dumps([grammar, max_seconds]), file=process.stdin, flush=True)
         seconds, problem, status = json.loads(process.stdout.readline())
         if status == -signal.SIGPROF:
-            return Verdict(most_seconds, timed_out=True)
+            return Verdict(max_seconds, timed_out=True)
         if -status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
             problem = "it is too large, or its references are chained too deeply"
             return Verdict(0, problem, crashed=True)
@@ -84,25 +84,25 @@ class GrammarTrials:
         return process
 
 
-def first_lines(problem: str) -> str:
+def shorten_error(problem: str) -> str:
     return " ".join(problem.removesuffix("<non-verbose/>").split())[:400]
 
 
-def _may_yet_compile(verdict: Verdict, most_seconds: float) -> bool:
-    return verdict.timed_out and verdict.seconds < most_seconds
+def _may_yet_compile(verdict: Verdict, max_seconds: float) -> bool:
+    return verdict.timed_out and verdict.seconds < max_seconds
 
 
 def _answer_trials() -> None:
     """Reads a line and writes a line for each grammar, until the worker ends."""
     tokenizer = LLTokenizer("byte")
     for line in sys.stdin:
-        grammar, most_seconds = json.loads(line)
+        grammar, max_seconds = json.loads(line)
         started = time.process_time()
-        signal.setitimer(signal.ITIMER_PROF, most_seconds)  # the signal ends this process
+        signal.setitimer(signal.ITIMER_PROF, max_seconds)  # the signal ends this process
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
         matcher.compute_bitmask()  # fails if nothing at all fits
         signal.setitimer(signal.ITIMER_PROF, 0)
-        answer = time.process_time() - started, first_lines(matcher.get_error()), 0
+        answer = time.process_time() - started, shorten_error(matcher.get_error()), 0
         print(json.dumps(answer), flush=True)
 
 

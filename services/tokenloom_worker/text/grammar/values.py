@@ -14,8 +14,8 @@ COMMA = "/, ?/"
 FREE_KEY = r"""/[^\s<>"'=:,(){}\[\]][^\n<>"'=:]{0,127}/"""
 CONSTANTS = {"boolean": '"true" | "false" | "True" | "False"', "null": '"null" | "None"'}
 
-# Any bytes. A complement that ends in this fails at once. With ANY, llguidance would have to search
-# for a text that is no UTF-8, and would run out of steps.
+# Matches any bytes. A complement that ends in REST fails at once. With ANY, llguidance would have
+# to search for a text that is not UTF-8, and would run out of steps.
 _REST = r"REST: ~/[^\s\S]/"
 _MAX_CHARS = 2**22
 _INTEGER = "-?(0|[1-9][0-9]*)"
@@ -28,7 +28,7 @@ _UNSUPPORTED = (
     *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
 )
 
-Member = Callable[[str | None, Any], str]  # for a key, or None for any key, and its value's schema
+Member = Callable[[str | None, Any], str]  # takes a key, or None for any key, and a schema
 
 
 class ValueRules:
@@ -108,7 +108,10 @@ class ValueRules:
         return self.rule(f"{quote} {fits} {quote}", options="[lazy]")
 
     def members(self, flat: Schema, member: Member, first: str, separator: str) -> tuple[str, bool]:
-        """One or more members of an object, or "" if it can have none; and if it may have none."""
+        """A rule for one or more of an object's members, and whether the object may be empty.
+
+        The rule is "" if the object can have no members.
+        """
         properties = schemas.properties_of(flat)
         required = {key for key in schemas.listed(flat.get("required")) if isinstance(key, str)}
         others = flat.get("additionalProperties", True)
