@@ -155,7 +155,7 @@ def load(settings, step_seconds, weights, numerics, blocks, width, thinks=True, 
         model_fingerprint=weights or settings.model,
         numerics_id=numerics,
         capabilities=model_pb2.Capability.values()[1 : model_pb2.CAPABILITY_IMAGES],
-        defaults=default_parameters({}, len(TOKENS)),
+        defaults=default_parameters({}),
         end_token_ids=[EOS, END_OF_TURN],
         embedding_dimensions=width,
     )

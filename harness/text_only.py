@@ -34,7 +34,7 @@ def text_model(template, controls=(), ends=(), pretrained=None, **options):
         names=["text"],
         context_length=2**17,
         vocab_size=tokenizer.size,
-        defaults=default_parameters({}, tokenizer.size),
+        defaults=default_parameters({}),
         end_token_ids=dict.fromkeys([*end_ids, *chat_format.end_ids]),
     )
     backend = SimpleNamespace(encoder=None)

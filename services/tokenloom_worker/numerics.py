@@ -18,3 +18,8 @@ def name(kernels: str, *details: object) -> str:
     if VERSION == 1:
         first = _UNVERSIONED_CPU if kernels == "cpu" else kernels
     return " ".join([first, *map(str, details)])
+
+
+def dtype_name(dtype: object) -> str:
+    """A torch dtype, as --dtype spells it."""
+    return str(dtype).removeprefix("torch.")

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from tokenloom_worker import resources
 
@@ -14,23 +14,33 @@ FIRST_SECONDS, LONGEST_SECONDS = 5.0, 30.0  # between lines
 
 
 @contextmanager
-def reporting(task: str, state: Callable[[], str]) -> Iterator[None]:
-    """Logs `state` from a thread, so that a stall shows too. A quick task logs nothing."""
-    ended, started = threading.Event(), time.monotonic()
+def repeating(name: str, first_seconds: float, action: Callable[[], float]) -> Iterator[None]:
+    """Repeats `action` on a thread while the block runs. `action` returns the next pause."""
+    ended = threading.Event()
 
-    def report() -> None:
-        pause = FIRST_SECONDS
+    def repeat() -> None:
+        pause = first_seconds
         while not ended.wait(pause):
-            seconds = time.monotonic() - started
-            log.info("%s: %s after %.0f s", task, state(), seconds)
-            pause = min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
+            pause = action()
 
-    (thread := threading.Thread(target=report, name="progress", daemon=True)).start()
+    (thread := threading.Thread(target=repeat, name=name, daemon=True)).start()
     try:
         yield
     finally:
         ended.set()
         thread.join()
+
+
+def reporting(task: str, state: Callable[[], str]) -> AbstractContextManager[None]:
+    """Logs `state` from a thread, so that a stall shows too. A quick task logs nothing."""
+    started = time.monotonic()
+
+    def report() -> float:
+        seconds = time.monotonic() - started
+        log.info("%s: %s after %.0f s", task, state(), seconds)
+        return min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
+
+    return repeating("progress", FIRST_SECONDS, report)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ def sample(name):
 
 
 def model(**generation_config):
-    defaults = default_parameters(generation_config, 100)
+    defaults = default_parameters(generation_config)
     return Model(vocab_size=100, context_length=50, end_token_ids=[1], defaults=defaults)
 
 

@@ -10,13 +10,12 @@ from pathlib import Path
 
 import aiohttp
 
-from tokenloom.internal.rpc.security import clean_token
 from tokenloom_cli.batch import files
 from tokenloom_cli.batch.api import Api, Json
 from tokenloom_cli.batch.progress import Display, display
 from tokenloom_cli.batch.settings import BatchSettings
 from tokenloom_cli.bench.replies import one_line
-from tokenloom_cli.bench.server import api_root
+from tokenloom_cli.bench.server import api_root, key_header
 from tokenloom_service.process import ServiceError
 
 _HASH = "tokenloom_input_sha256"
@@ -51,7 +50,8 @@ def run_batch(source: Path, target: Path, url: str, settings: BatchSettings) -> 
 async def _run(
     given: files.Input, target: Path, url: str, settings: BatchSettings, shown: Display
 ) -> tuple[Json, files.Failures]:
-    async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=_headers(settings)) as http:
+    headers = key_header(settings.api_key)
+    async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers) as http:
         api = Api(http, api_root(url), shown.tell)
         batch = await api.retrying(partial(_find, api, given))
         if batch and not settings.fresh:
@@ -69,14 +69,6 @@ async def _run(
             raise ServiceError(f"{given.path}: {one_line(batch['errors']['data'][0]['message'])}")
         shown.show("downloading", batch["request_counts"])
         return batch, await _save(api, batch, target)
-
-
-def _headers(settings: BatchSettings) -> dict[str, str]:
-    try:
-        key = settings.api_key
-        return {"Authorization": f"Bearer {clean_token(key)}"} if key else {}
-    except ValueError as error:
-        raise ServiceError(f"--api-key: {error}") from error
 
 
 async def _find(api: Api, given: files.Input) -> Json | None:

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from tokenloom_cli.bench.measure import Run, measure
 from tokenloom_cli.bench.report import print_json, print_table
 from tokenloom_cli.bench.results import Result, median_rate, summarize
-from tokenloom_cli.bench.server import Server, api_root
+from tokenloom_cli.bench.server import Server, api_root, key_header
 from tokenloom_cli.bench.settings import BenchSettings
 from tokenloom_cli.bench.workloads import Workload
 
@@ -61,7 +61,8 @@ def _session(settings: BenchSettings) -> aiohttp.ClientSession:
         # No reuse: llama.cpp drops a connection after a stream, sometimes under the next request.
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(sock_connect=settings.timeout, sock_read=settings.timeout),
-        headers={"Accept-Encoding": "identity", **settings.headers()},  # gzip holds events back
+        # gzip would hold events back.
+        headers={"Accept-Encoding": "identity", **key_header(settings.api_key)},
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from tokenloom.internal.rpc.security import clean_token
 from tokenloom_cli.bench.replies import Answer, BadReply, error_message, one_line, read_answer
 from tokenloom_service.process import ServiceError, describe_connect_error
 
@@ -28,6 +29,13 @@ class RequestForm:
     chat: bool
     ignore_eos: bool
     usage: bool
+
+
+def key_header(api_key: str | None) -> dict[str, str]:
+    try:
+        return {"Authorization": f"Bearer {clean_token(api_key)}"} if api_key else {}
+    except ValueError as error:
+        raise ServiceError(f"--api-key: {error}") from error
 
 
 def api_root(typed: str) -> URL:

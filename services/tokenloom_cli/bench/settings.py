@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tokenloom.internal.rpc.security import clean_token
 from tokenloom_cli.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS, Workload
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.process import ServiceError
@@ -66,12 +65,6 @@ class BenchSettings:
             raise ServiceError("--extra-body cannot set max_tokens: use --answer-tokens")
         sampling = {"temperature": self.temperature, "top_p": self.top_p}
         return {name: value for name, value in sampling.items() if value is not None} | extra
-
-    def headers(self) -> dict[str, str]:
-        try:
-            return {"Authorization": f"Bearer {clean_token(self.api_key)}"} if self.api_key else {}
-        except ValueError as error:
-            raise ServiceError(f"--api-key: {error}") from error
 
     def _resized(self, workload: Workload) -> Workload:
         if workload.passage and self.prompt_tokens:

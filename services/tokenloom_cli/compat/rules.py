@@ -55,6 +55,15 @@ def pointless(why: str, switch: bool = False) -> Rule:
     return Rule(lambda t, flag, _: t.notes.append(f"note: {flag} has no effect: {why}"), switch)
 
 
+def all_pointless(why_by_names: Mapping[str, str], switch: bool = False) -> dict[str, Rule]:
+    """Each key lists the names of flags, without dashes and separated by spaces."""
+    return {
+        f"--{name}": pointless(why, switch)
+        for names, why in why_by_names.items()
+        for name in names.split()
+    }
+
+
 def refused(why: str, unless: Sequence[str] = (), switch: bool = False) -> Rule:
     def apply(translation: Translation, flag: str, value: str) -> None:
         if value and value.lower() not in unless:

@@ -69,9 +69,8 @@ _RULES: dict[str, Rule] = {
     "--disable-custom-kernels": pointless("the kernels are chosen by the model", switch=True),
     "--disable-grammar-support": pointless("grammars cost nothing until used", switch=True),
     "--enable-prefill-logprobs": pointless("they are always available", switch=True),
-    **{
-        f"--{name}": pointless(why)
-        for names, why in {
+    **rules.all_pointless(
+        {
             "cuda-graphs": "graphs cover every batch size",
             "master-addr master-port shard-uds-path": "ranks find each other by themselves",
             "max-best-of max-stop-sequences max-top-n-tokens max-client-batch-size": _NO_LIMIT,
@@ -80,9 +79,8 @@ _RULES: dict[str, Rule] = {
             "validation-workers": "workers tokenize on threads of their own",
             "ngrok-authtoken ngrok-edge": "what it sets up is not used",
             "watermark-gamma watermark-delta": "a request for a watermark is refused",
-        }.items()
-        for name in names.split()
-    },
+        }
+    ),
 }
 # Our own flags of the same names need only their variables.
 _SHARED = {

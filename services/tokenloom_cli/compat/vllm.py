@@ -74,14 +74,6 @@ def _no_request_log(translation: Translation, *_: str) -> None:
     translation.options["no_request_log"] = True
 
 
-def _table(why_by_names: dict[str, str], switch: bool) -> dict[str, Rule]:
-    return {
-        f"--{name}": pointless(why, switch)
-        for names, why in why_by_names.items()
-        for name in names.split()
-    }
-
-
 _RULES: dict[str, Rule] = {
     "--model": becomes("model"),
     "--served-model-name": becomes("name", _commas, several=True),
@@ -118,7 +110,7 @@ _RULES: dict[str, Rule] = {
     "--allow-credentials": refused("cookies are not used; send a key", switch=True),
     "--no-enable-prefix-caching": refused("send a cache_salt to share no prefix", switch=True),
     "--enable-sleep-mode": refused("use --idle-timeout", switch=True),
-    **_table(
+    **rules.all_pointless(
         {
             "enable-lora": "adapters need no switch",
             "enable-prefix-caching enable-chunked-prefill": "that is always on",
@@ -130,7 +122,7 @@ _RULES: dict[str, Rule] = {
         },
         switch=True,
     ),
-    **_table(
+    **rules.all_pointless(
         {
             "gpu-memory-utilization swap-space block-size": "--kv-cache-gb sizes the cache",
             "max-num-batched-tokens": "the size of a step follows what steps cost",
@@ -143,7 +135,6 @@ _RULES: dict[str, Rule] = {
             "allowed-methods allowed-headers": "allowed origins may use every route and header",
             "uvicorn-log-level max-log-len": "logs hold no prompts, and have one level",
         },
-        switch=False,
     ),
 }
 # TGI has this flag too, with one value, which MODEL may follow.

@@ -36,7 +36,7 @@ def read(
     return {k: v for k, v in stored.items() if (k, v) not in (("do_sample", False), ("top_k", 50))}
 
 
-def default_parameters(generation_config: dict[str, Any], vocab_size: int) -> Parameters:
+def default_parameters(generation_config: dict[str, Any]) -> Parameters:
     defaults = neutral_parameters()
     for key, name in _PARAMETER_BY_KEY.items():
         if (value := generation_config.get(key)) is not None and (value or name != "max_tokens"):

@@ -19,7 +19,6 @@ from tokenloom_worker.loading import sizing
 from tokenloom_worker.loading.checkpoint import (
     Checkpoint,
     Location,
-    dtype_name,
     locate,
     open_checkpoint,
     place,
@@ -28,6 +27,7 @@ from tokenloom_worker.loading.gpu_check import check as gpu_check
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.load import serve_checkpoint
 from tokenloom_worker.loading.vision import finding_on
+from tokenloom_worker.numerics import dtype_name
 from tokenloom_worker.resources import GIB
 from tokenloom_worker.settings import WorkerSettings
 

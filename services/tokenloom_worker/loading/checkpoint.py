@@ -35,11 +35,10 @@ from tokenloom_worker.loading.gpu_check.check import check_kernels
 from tokenloom_worker.loading.gpu_check.trial import Trial
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
-from tokenloom_worker.loading.text import Text, check_sizes, load_text
+from tokenloom_worker.loading.text import Text, check_sizes, end_ids_of, load_text
 from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store, default_folder
 from tokenloom_worker.loading.weight_cache.surveys import Surveyor
-from tokenloom_worker.loading.weights import dtype_name as dtype_name
 from tokenloom_worker.loading.weights import lack_of_room_to_merge, open_for_decoder, read_whole
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.resources import GIB
@@ -192,7 +191,7 @@ def open_checkpoint(
     if kind == Kind.ENCODER:
         findings += [] if is_classifier(config) else _review_pooling(source)
     else:
-        end_ids = _end_ids(_config_of(model, stored), generation_config, text, vocab_size)
+        end_ids = end_ids_of(_config_of(model, stored), generation_config, text, vocab_size)
         findings += defaults.review(generation_config, end_ids)
     checkpoint = Checkpoint(
         stored=stored,
@@ -205,7 +204,7 @@ def open_checkpoint(
         generation_config=generation_config,
         vocab_size=vocab_size,
         end_ids=end_ids,
-        defaults=defaults.default_parameters(generation_config, vocab_size),
+        defaults=defaults.default_parameters(generation_config),
         findings=gguf.review(in_gguf, findings) if in_gguf else findings,
     )
     del model  # after a mismatch, an adapter's merge must not be held twice
@@ -288,14 +287,3 @@ def _embedding_rows(model: Any) -> int:
         return model.spec.vocab_size
     table = model.get_input_embeddings()
     return int(getattr(table, "num_embeddings", 0) or model.config.get_text_config().vocab_size)
-
-
-def _end_ids(config: Any, generation_config: dict[str, Any], text: Text, size: int) -> list[int]:
-    configs = (config, config.get_text_config(decoder=True))
-    return defaults.end_token_ids(
-        size,
-        text.pretrained.eos_token_id,
-        *(getattr(part, "eos_token_id", None) for part in configs),
-        generation_config.get("eos_token_id"),
-        text.chat_format.end_ids if text.chat_format else None,
-    )

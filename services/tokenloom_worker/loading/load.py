@@ -32,9 +32,9 @@ from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel
 from tokenloom_worker.loading.placement import Placement
 from tokenloom_worker.loading.scoring import scoring_of
 from tokenloom_worker.loading.vision import finding_on, load_vision
-from tokenloom_worker.loading.weights import dtype_name
 from tokenloom_worker.models.adapters import Targets, adaptable_shapes
 from tokenloom_worker.models.vision.vision import Vision
+from tokenloom_worker.numerics import dtype_name
 from tokenloom_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, Floats
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.loading.backends.backend import Backend
-from tokenloom_worker.loading.checkpoint import dtype_name
 from tokenloom_worker.loading.loaded import LoadedModel
 from tokenloom_worker.models.trial import run_alone
+from tokenloom_worker.numerics import dtype_name
 
 _TRIAL_TOKENS = 4
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom_service.findings import CHECKPOINT, SETUP, Blame, Fault, Finding
+from tokenloom_worker.checkpoint import defaults
 from tokenloom_worker.checkpoint.config import Kind, is_classifier
 from tokenloom_worker.checkpoint.faults import (
     one_line,
@@ -201,3 +202,14 @@ def _read_template(path: Path) -> Any:
     if not (template and isinstance(template, str)):
         raise ValueError(f"{path} holds no single chat_template")
     return template
+
+
+def end_ids_of(config: Any, generation_config: dict[str, Any], text: Text, size: int) -> list[int]:
+    configs = (config, config.get_text_config(decoder=True))
+    return defaults.end_token_ids(
+        size,
+        text.pretrained.eos_token_id,
+        *(getattr(part, "eos_token_id", None) for part in configs),
+        generation_config.get("eos_token_id"),
+        text.chat_format.end_ids if text.chat_format else None,
+    )

@@ -13,7 +13,7 @@ from tokenloom_worker.checkpoint.config import Kind, read_config, trained_positi
 from tokenloom_worker.checkpoint.download import download_text_files
 from tokenloom_worker.checkpoint.faults import explaining, read_json
 from tokenloom_worker.checkpoint.resolve import Source
-from tokenloom_worker.loading.text import Text, load_text
+from tokenloom_worker.loading.text import Text, end_ids_of, load_text
 from tokenloom_worker.loading.tokenizer_files import TOKENIZER_FILES
 
 
@@ -35,18 +35,11 @@ def load_text_files(
     if (folder / "modules.json").exists() or config.is_encoder_decoder:
         raise Fault("tokenizer", f"{model} does not continue text", "Pass --tokenizer none.", SETUP)
     text = load_text(Source(folder), config, Kind.CAUSAL, model, chat_template, trust)
-    assert text.chat_format
     decoder = config.get_text_config(decoder=True)
     size = min(text.tokenizer.size, getattr(decoder, "vocab_size", 0) or text.tokenizer.size)
     generation_config = read_json(folder / "generation_config.json")
-    end_ids = defaults.end_token_ids(
-        size,
-        text.pretrained.eos_token_id,
-        *(getattr(part, "eos_token_id", None) for part in (config, decoder)),
-        generation_config.get("eos_token_id"),
-        text.chat_format.end_ids,
-    )
-    parameters = defaults.default_parameters(generation_config, size)
+    end_ids = end_ids_of(config, generation_config, text, size)
+    parameters = defaults.default_parameters(generation_config)
     return TextFiles(text, size, end_ids, parameters, trained_positions(config))
 
 

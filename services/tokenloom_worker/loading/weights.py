@@ -18,14 +18,10 @@ from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store
 from tokenloom_worker.loading.weight_cache.surveys import Surveyor
 from tokenloom_worker.models.weights import DecoderWeights
+from tokenloom_worker.numerics import dtype_name
 from tokenloom_worker.resources import GIB
 
 _SCALES = re.compile(r"(weight_scale|scales)$")  # of 4-bit matrices
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """As --dtype spells it."""
-    return str(dtype).removeprefix("torch.")
 
 
 def read_whole(
@@ -97,11 +93,8 @@ def open_for_decoder(
         smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
         if stored.gguf.is_quantised if stored.gguf else stored.as_stored:
             smaller = ""
-        held, largest, table = (
-            weights.packed_bytes(),
-            stored.files[0].reading_bytes,
-            weights.spec.embedding,
-        )
+        held, largest = weights.packed_bytes(), stored.files[0].reading_bytes
+        table = weights.spec.embedding
         if placement.ranks > 1 and weights.keeps(table):  # ranks cut it up in float32
             widened = 4 * table.outputs * table.inputs
             held, largest = held + widened, max(largest, widened)

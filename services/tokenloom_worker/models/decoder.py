@@ -66,9 +66,8 @@ def record(
     images: ImageUse | None = None,
 ) -> None:
     """Describes the pass to `graph`. Each tensor is read, packed and let go before the next."""
-    r, spec = Recorder(weights, shard, context, graph, targets), weights.spec
-    matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
-    total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    r = Recorder(weights, shard, context, graph, targets)
+    total = sum(matrix.outputs * matrix.inputs for matrix in weights.distinct_matrices())
     with progress.reporting(task, lambda: progress.percent(r.packed_weights, total)):
         _record(r, images)
 

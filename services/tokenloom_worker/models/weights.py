@@ -1,7 +1,7 @@
 """A DecoderSpec's tensors in a source: which stored tensor is which, and what is wrong."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -91,9 +91,13 @@ class DecoderWeights:
         tensor: torch.Tensor = self.part(spec, read)
         return tensor
 
+    def distinct_matrices(self) -> Iterator[LinearSpec]:
+        """Without a head that is tied to the embedding."""
+        return (m for m in self.spec.matrices() if not (self.tied and m is self.spec.head))
+
     def packed_bytes(self) -> int:
         """The memory that the matrices take once they are packed."""
-        matrices = (m for m in self.spec.matrices() if not (self.tied and m is self.spec.head))
+        matrices = self.distinct_matrices()
         return int(sum(m.outputs * m.inputs * self.format_of(m).weight_bytes for m in matrices))
 
     def findings(self) -> list[Finding]:

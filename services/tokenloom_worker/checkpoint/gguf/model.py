@@ -26,6 +26,7 @@ from tokenloom_worker.checkpoint.gguf.vocabulary import Vocabulary
 from tokenloom_worker.checkpoint.quant.as_q8_0 import FIT_Q8_0
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.checkpoint.tensors import unread_state_dict
+from tokenloom_worker.numerics import dtype_name
 
 # From the keys under general.sampling to those of generation_config.json.
 _SAMPLING = {
@@ -76,7 +77,7 @@ class GgufModel(WeightFiles):
         """The quantisation, as it usually stands in the file's name."""
         commonest = self._commonest()
         if commonest.dtype:
-            return str(commonest.dtype).removeprefix("torch.")
+            return dtype_name(commonest.dtype)
         named = (t for t in LlamaFileType if t == self._file.metadata.get("general.file_type"))
         name = next((t.name for t in named if t.name.startswith("MOSTLY_")), commonest.type.name)
         return name.removeprefix("MOSTLY_")
@@ -112,7 +113,7 @@ class GgufModel(WeightFiles):
                 # 0.7 is stored as the nearest float32.
                 config[name] = float(f"{value:.6g}") if isinstance(value, float) else value
         try:
-            default_parameters(config, len(vocabulary.tokens))
+            default_parameters(config)
         except Fault as fault:
             message = fault.finding.message.replace("generation_config.json", "general.sampling")
             remedy = "Remove that value, with gguf-new-metadata."

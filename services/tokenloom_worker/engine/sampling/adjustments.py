@@ -35,11 +35,8 @@ class LogitAdjustments:
 
 def adjustments_for(sequence: Sequence, guessed: abc.Sequence[int] = ()) -> LogitAdjustments:
     """For the token after the sequence's own and `guessed`. May raise GuideError."""
-    params, adjustments, position = (
-        sequence.params,
-        LogitAdjustments(),
-        sequence.generated + len(guessed),
-    )
+    params, adjustments = sequence.params, LogitAdjustments()
+    position = sequence.generated + len(guessed)
     if sequence.guide:
         assert not guessed
         adjustments.allowed = sequence.guide.allowed()
@@ -54,10 +51,10 @@ def adjustments_for(sequence: Sequence, guessed: abc.Sequence[int] = ()) -> Logi
             adjustments.penalties = _sparse(
                 ids, -params.presence_penalty - params.frequency_penalty * counts
             )
-    if position < params.min_tokens and _can_go_on(
-        adjustments.allowed, ending := list(params.ending_ids)
-    ):
-        adjustments.banned = _sparse(ending, -np.inf)
+    if position < params.min_tokens:
+        ending = list(params.ending_ids)
+        if _can_go_on(adjustments.allowed, ending):
+            adjustments.banned = _sparse(ending, -np.inf)
     if params.temperature >= _GREEDY_BELOW:
         packed = struct.pack("<QQQ", params.seed, params.choice_index, position)
         adjustments.key = int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest())

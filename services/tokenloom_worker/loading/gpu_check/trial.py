@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import transformers
 
+from tokenloom_worker.numerics import dtype_name
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -27,7 +29,7 @@ class Trial:
         return config
 
     def to_json(self) -> str:
-        names = {"device": str(self.device), "dtype": str(self.dtype).removeprefix("torch.")}
+        names = {"device": str(self.device), "dtype": dtype_name(self.dtype)}
         return json.dumps(vars(self) | names | {"config": self.config.to_dict()})
 
     @classmethod

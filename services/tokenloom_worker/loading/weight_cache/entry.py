@@ -13,6 +13,7 @@ import torch
 from xxhash import xxh3_64
 
 from tokenloom_worker import progress
+from tokenloom_worker.numerics import dtype_name
 
 VERSION = 1  # part of every key, so no release opens another version's entry
 _TRAILER = struct.Struct("<QQ")  # where the index starts, and the checksum
@@ -38,7 +39,7 @@ class Writer:
 
     def add(self, tensor: torch.Tensor) -> Place:
         self._append(bytes(-self._size % _ALIGNMENT))
-        place = self._size, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
+        place = self._size, dtype_name(tensor.dtype), list(tensor.shape)
         self._append(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         return place
 

@@ -9,10 +9,9 @@ import json
 import logging
 import os
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import IO
@@ -109,7 +108,7 @@ class Store:
 
         reserve(expected_bytes)
         writer = Writer(file, key, reserve)
-        with _heartbeat(file):
+        with progress.repeating("heartbeat", _HEARTBEAT_SECONDS, lambda: _touch(file)):
             writer.finish(build(writer))
         if _is_same(partial, os.fstat(file.fileno())):
             partial.rename(self._path(key))
@@ -132,22 +131,11 @@ class Store:
         self._has_warned = True
 
 
-@contextmanager
-def _heartbeat(file: IO[bytes]) -> Iterator[None]:
-    """Keeps touching the file, so a large matrix or a slow flush does not look like a freeze."""
-    ended = threading.Event()
-
-    def beat() -> None:
-        while not ended.wait(_HEARTBEAT_SECONDS):
-            with suppress(OSError):  # the builder's next write reports it
-                os.utime(file.fileno())
-
-    (thread := threading.Thread(target=beat, name="heartbeat", daemon=True)).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
+def _touch(file: IO[bytes]) -> float:
+    """Tells waiting workers that a large matrix or a slow flush is not a freeze."""
+    with suppress(OSError):  # the builder's next write reports it
+        os.utime(file.fileno())
+    return _HEARTBEAT_SECONDS
 
 
 def _wait_for_builder(partial: Path) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenloom_worker.kv_cache import BLOCK_TOKENS, CacheSpec, LayerGroup, Pool
+from tokenloom_worker.numerics import dtype_name
 
 
 class CachedLayer(NamedTuple):
@@ -94,7 +95,7 @@ class ModelsOwnCache:
 
 
 def _spec(groups: tuple[LayerGroup, ...], dtype: torch.dtype) -> CacheSpec:
-    return CacheSpec(groups, str(dtype).removeprefix("torch."), dtype.itemsize)
+    return CacheSpec(groups, dtype_name(dtype), dtype.itemsize)
 
 
 def _pool_for(window: int | None) -> Pool:

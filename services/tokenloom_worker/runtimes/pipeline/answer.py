@@ -32,16 +32,11 @@ class Shape(NamedTuple):
     format_id: str  # as Parameters.answer_format
 
 
-def grammar_field(spec: pb.GenerationSpec) -> str:
-    """The field that puts the answer under a grammar, if any does."""
-    return spec.output_format.WhichOneof("kind") or ("tools" if tools.offered(spec.chat) else "")
-
-
 def shape_answer(
     start: pb.Start, prompt: list[int], resolved: pb.Parameters, model: TextModel, hurried: bool
 ) -> Shape:
     spec = start.spec
-    chat_format, field = model.chat_format, grammar_field(spec)
+    chat_format, field = model.chat_format, tools.grammar_field(spec)
     chat, formatted = spec.HasField("chat"), field not in ("", "tools")
     forced = formatted or spec.chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     if forced and spec.chat.continue_final_message:
@@ -79,7 +74,7 @@ def shape_answer(
         splitter=Splitter(*reading),
         markers=markers,
     )
-    steps = [loosening[_tool_field(index)] for index in range(len(spec.chat.tools))]
+    steps = [loosening[tools.parameters_field(index)] for index in range(len(spec.chat.tools))]
     return Shape(transcript, guide, steps if any(steps) else [], format_id)
 
 
@@ -90,9 +85,13 @@ def _enforceable_grammar(
     spec, earlier = start.spec, start.resume.accepted.tool_loosening
     if not model.info.end_token_ids:
         problem = "needs a model that has an end token"
-        raise invalid(grammar_field(spec), problem, Reason.UNSUPPORTED_PARAMETER)
-    loose = [_tool_field(index) for index, tool in enumerate(spec.chat.tools) if not tool.strict]
-    given = zip(map(_tool_field, range(len(spec.chat.tools))), earlier, strict=False)
+        raise invalid(tools.grammar_field(spec), problem, Reason.UNSUPPORTED_PARAMETER)
+    loose = [
+        tools.parameters_field(index)
+        for index, tool in enumerate(spec.chat.tools)
+        if not tool.strict
+    ]
+    given = zip(map(tools.parameters_field, range(len(spec.chat.tools))), earlier, strict=False)
     loosening = Counter({field: steps for field, steps in given if field in loose})
     seconds = _RESUMED_SECONDS if start.HasField("resume") else _COMPILE_SECONDS
     ended_trials = 0
@@ -111,7 +110,3 @@ def _enforceable_grammar(
             ended_trials += verdict.timed_out or verdict.crashed
         if ended_trials > 1:  # finding every slow tool could take minutes
             loosening = Counter(dict.fromkeys(loose, _LOOSEST))
-
-
-def _tool_field(index: int) -> str:
-    return f"tools[{index}].parameters"

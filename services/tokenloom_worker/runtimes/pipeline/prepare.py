@@ -18,14 +18,13 @@ from tokenloom_worker.engine.ending import ending_at
 from tokenloom_worker.engine.sequence import Guide, GuideError, SamplingParams, Sequence
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host import parameters
-from tokenloom_worker.runtimes.pipeline.answer import grammar_field
 from tokenloom_worker.runtimes.pipeline.images import ImageFile, Shown
 from tokenloom_worker.runtimes.pipeline.schemas import shape_leniently
 from tokenloom_worker.runtimes.pipeline.served import adapter_id
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 from tokenloom_worker.text.chat import tools
+from tokenloom_worker.text.chat.turns import template_kwargs
 from tokenloom_worker.text.decode.transcript import Transcript
-from tokenloom_worker.text.json_text import read_object
 from tokenloom_worker.text.tokenizer import MAX_TOKENS, TooManyTokensError
 
 # The error for a long prompt gives its exact length, unless the excess is more than this.
@@ -111,12 +110,12 @@ def prepare(
     promised = (resume.updates[-1] if resume.updates else resume.accepted).parameters.max_tokens
     shortened = transcript.parameters.max_tokens < promised
     files = shown.files if shown else {}
-    return Prepared(accepted, sequence, transcript, shortened, grammar_field(spec), files)
+    return Prepared(accepted, sequence, transcript, shortened, tools.grammar_field(spec), files)
 
 
 def _ignored_hints(chat: pb.Chat, model: TextModel) -> list[str]:
-    variables = read_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
-    in_vain = variables.get("enable_thinking") is True and not model.chat_format.thinks
+    switched_on = template_kwargs(chat).get("enable_thinking") is True
+    in_vain = switched_on and not model.chat_format.thinks
     return model.chat_format.ignored(chat) + ([SWITCH_FIELD] if in_vain else [])
 
 
@@ -135,7 +134,7 @@ def _check_spec(spec: pb.GenerationSpec, model: TextModel) -> None:
     if spec.logprobs.prompt and not model.continues_prompts:
         problem = "are not defined for an encoder-decoder model"
         raise invalid("prompt_logprobs", problem, Reason.UNSUPPORTED_PARAMETER)
-    parameters.check_beside_grammar(spec.parameters, grammar_field(spec))
+    parameters.check_beside_grammar(spec.parameters, tools.grammar_field(spec))
 
 
 def _given_parameters(start: pb.Start) -> pb.Parameters:

@@ -7,10 +7,11 @@ from tokenloom.v1.generate_pb2 import Start
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.threads import FairPool, TextPool, Ticket
-from tokenloom_worker.runtimes.pipeline.answer import SlowGrammarError, grammar_field
+from tokenloom_worker.runtimes.pipeline.answer import SlowGrammarError
 from tokenloom_worker.runtimes.pipeline.images import work_bytes
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared, prepare, read_prompt
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
+from tokenloom_worker.text.chat import tools
 
 _REPLAY_BYTES = 64  # replaying a token takes about as long as tokenizing this many bytes
 
@@ -31,7 +32,7 @@ class Preparer:
             spec.priority,
             start.HasField("resume"),
         )
-        if not grammar_field(spec):
+        if not tools.grammar_field(spec):
             return await self._text.run(ticket, partial(prepare, start, model))
         prompt = await self._text.run(ticket, partial(read_prompt, start, model))
         compiling = partial(prepare, start, model, prompt)

@@ -75,7 +75,7 @@ def _skipped_in_tools(chat: pb.Chat, loosening: list[int]) -> list[str]:
         return []
     names = []
     for index, tool in enumerate(chat.tools):
-        field = f"tools[{index}].parameters"
+        field = tools.parameters_field(index)
         if tool.strict or chat.tool_name not in ("", tool.name):
             continue
         if loosening and loosening[index]:

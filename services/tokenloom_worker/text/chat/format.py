@@ -9,7 +9,6 @@ from typing import Any
 
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid, quoted
-from tokenloom.internal.rpc.transport import MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import Chat, ChatMessage
 from tokenloom_worker.text.chat import tools
 from tokenloom_worker.text.chat.efforts import Efforts
@@ -19,15 +18,16 @@ from tokenloom_worker.text.chat.images import ImageMarks
 from tokenloom_worker.text.chat.templates import Template, Turn, try_render
 from tokenloom_worker.text.chat.tool_prompts import ToolPrompt, ToolPrompts
 from tokenloom_worker.text.chat.turns import (
+    check_message_count,
     fill_gaps,
     fold_system,
     join_repeats,
     merge_system,
+    template_kwargs,
     to_turn,
 )
 from tokenloom_worker.text.formats.answer_format import base_format
 from tokenloom_worker.text.formats.discovery import discover
-from tokenloom_worker.text.json_text import read_object
 from tokenloom_worker.text.tokenizer import MAX_TOKENS, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -76,8 +76,7 @@ class ChatFormat:
     def encode(
         self, chat: Chat, most: int = MAX_TOKENS, images: ImageMarks | None = None
     ) -> list[int]:
-        if not 0 < (count := len(chat.messages)) <= MAX_MESSAGES:
-            raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries, not {count}")
+        check_message_count(chat)
         tools.check_tools(chat)
         tools.check_past_calls(chat)
         escaper = ControlTokenEscaper(self._tokenizer)
@@ -139,7 +138,7 @@ class ChatFormat:
         field = "chat_template_kwargs"
         if len(chat.chat_template_kwargs) > _MAX_KWARGS_CHARS:
             raise invalid(field, f"may have {_MAX_KWARGS_CHARS} characters")
-        variables = read_object(chat.chat_template_kwargs or "{}", field)
+        variables = template_kwargs(chat)
         for name in filter(_RESERVED.fullmatch, variables):
             raise invalid(field, f"may not set {quoted(name)}")
         switched_on = variables.get("enable_thinking") is True

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 Turn = dict[str, Any]
+# Any tag but those that belong inside an answer.
+_TURN_TAG = re.compile(r"[<\[](?!/?(think|answer|tool_call)>)..")
 
 
 class Template(Protocol):
@@ -71,14 +73,8 @@ def turn_markers(template: Template, pretrained: Any) -> list[str]:
     asked = try_render(template, turns[:1], cue=True)
     answered = try_render(template, turns, cue=False).rstrip()
     added = [t.content for t in pretrained.added_tokens_decoder.values() if not t.special]
-    return [
-        tag
-        for tag in added
-        if re.match(
-            r"[<\[](?!/?(think|answer|tool_call)>)..", tag
-        )  # these tags belong to an answer
-        and (tag in asked or answered.endswith(tag))
-    ]
+    tags = filter(_TURN_TAG.match, added)
+    return [tag for tag in tags if tag in asked or answered.endswith(tag)]
 
 
 def try_render(template: Template, turns: list[Turn], cue: bool, **variables: Any) -> str:

@@ -18,6 +18,15 @@ def offered(chat: pb.Chat) -> list[pb.Tool]:
     return [] if chat.tool_choice == pb.TOOL_CHOICE_NONE else list(chat.tools)
 
 
+def grammar_field(spec: pb.GenerationSpec) -> str:
+    """The field that puts the answer under a grammar, if any does."""
+    return spec.output_format.WhichOneof("kind") or ("tools" if offered(spec.chat) else "")
+
+
+def parameters_field(index: int) -> str:
+    return f"tools[{index}].parameters"
+
+
 def check_tools(chat: pb.Chat) -> None:
     if len(chat.tools) > MAX_TOOLS:
         raise invalid("tools", f"may have {MAX_TOOLS} entries, not {len(chat.tools)}")
@@ -49,7 +58,7 @@ def check_past_calls(chat: pb.Chat) -> None:
 
 
 def parameters_of(tool: pb.Tool, index: int) -> dict[str, Any]:
-    field = f"tools[{index}].parameters"
+    field = parameters_field(index)
     schema = read_object(tool.parameters or "{}", field) or {"type": "object", "properties": {}}
     if schema.get("type", "object") != "object":
         raise invalid(field, 'must have "type": "object"')

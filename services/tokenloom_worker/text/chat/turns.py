@@ -1,12 +1,24 @@
 """A conversation as templates take it, and ways to reshape it for strict templates."""
 
+from typing import Any
+
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc.failures import invalid, quoted
-from tokenloom.v1.generate_pb2 import ChatMessage, ToolCall
+from tokenloom.internal.rpc.transport import MAX_MESSAGES
+from tokenloom.v1.generate_pb2 import Chat, ChatMessage, ToolCall
 from tokenloom_worker.text.chat.templates import Turn
-from tokenloom_worker.text.json_text import read_json
+from tokenloom_worker.text.json_text import read_json, read_object
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def check_message_count(chat: Chat) -> None:
+    if not 0 < (count := len(chat.messages)) <= MAX_MESSAGES:
+        raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries, not {count}")
+
+
+def template_kwargs(chat: Chat) -> dict[str, Any]:
+    return read_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
 
 
 def to_turn(message: ChatMessage, field: str) -> Turn:

@@ -1,7 +1,6 @@
 """A conversation, its tools and its reasoning options, as the upstream takes them."""
 
 from tokenloom.internal.rpc.failures import invalid, quoted
-from tokenloom.internal.rpc.transport import MAX_MESSAGES
 from tokenloom.internal.thinking import SWITCH_FIELD, SWITCHED_ON
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_TOOLS
@@ -11,16 +10,19 @@ from tokenloom_worker.runtimes.upstream.errors import unsupported
 from tokenloom_worker.runtimes.upstream.translation import images
 from tokenloom_worker.runtimes.upstream.translation.sampling import extra
 from tokenloom_worker.text.chat import tools
-from tokenloom_worker.text.chat.turns import merge_system, to_turn
-from tokenloom_worker.text.json_text import read_object
+from tokenloom_worker.text.chat.turns import (
+    check_message_count,
+    merge_system,
+    template_kwargs,
+    to_turn,
+)
 
 # A server may hand these to transformers as options, and would then run a caller's template.
 _NOT_VARIABLES = {"chat_template", "tokenize"}
 
 
 def chat_fields(chat: pb.Chat, upstream: Upstream) -> Json:
-    if not 0 < (count := len(chat.messages)) <= MAX_MESSAGES:
-        raise invalid("messages", f"must have 1 to {MAX_MESSAGES} entries, not {count}")
+    check_message_count(chat)
     body: Json = {"messages": _messages(chat, upstream.engine)}
     if chat.continue_final_message:
         if chat.messages[-1].role != "assistant":
@@ -87,14 +89,12 @@ def ignored_hints(chat: pb.Chat, engine: Engine) -> list[str]:
 
 def is_lost_switch(chat: pb.Chat, engine: Engine) -> bool:
     """Whether the engine has no field for the switch. An effort may still turn thinking on."""
-    field = "chat_template_kwargs"
-    variables = read_object(chat.chat_template_kwargs or "{}", field)
-    return field not in engine.fields and variables == SWITCHED_ON
+    return template_kwargs(chat) == SWITCHED_ON and "chat_template_kwargs" not in engine.fields
 
 
 def _reasoning_fields(chat: pb.Chat, engine: Engine) -> Json:
     field, effort = "chat_template_kwargs", chat.reasoning_effort
-    variables = read_object(chat.chat_template_kwargs or "{}", field)
+    variables = template_kwargs(chat)
     for name in variables.keys() & _NOT_VARIABLES:
         raise invalid(field, f"may not set {quoted(name)}")
     # Anthropic's callers say "none" by default, and servers refuse it for most models.

@@ -10,7 +10,8 @@ from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import LLAMA_CPP, NO_THINKING, Engine, Json
 from tokenloom_worker.runtimes.upstream.errors import unsupported
 from tokenloom_worker.text.chat import tools
-from tokenloom_worker.text.json_text import read_object, write_json
+from tokenloom_worker.text.chat.turns import template_kwargs
+from tokenloom_worker.text.json_text import write_json
 
 _MAX_COUNT = 2**30  # so that a sum of counts still fits its field
 
@@ -116,8 +117,7 @@ def _prefill(chat: pb.Chat, delivered: pb.DeliveredText, upstream: Upstream) -> 
     # Thinking is over, and a template must not open a block around the text. Older builds of
     # llama.cpp refuse to continue any message while thinking is on.
     if delivered.reasoning or upstream.engine is LLAMA_CPP:
-        variables = read_object(chat.chat_template_kwargs or "{}", "chat_template_kwargs")
-        chat.chat_template_kwargs = write_json(variables | NO_THINKING)
+        chat.chat_template_kwargs = write_json(template_kwargs(chat) | NO_THINKING)
         chat.ClearField("reasoning_effort")
         chat.ClearField("reasoning_budget")
 

@@ -94,10 +94,7 @@ def _body(spec: pb.GenerationSpec, resolved: pb.Parameters, upstream: Upstream) 
 def _check(start: pb.Start, upstream: Upstream) -> None:
     spec, capabilities = start.spec, upstream.info.capabilities
     parameters.check_spec(spec)
-    grammar_field = spec.output_format.WhichOneof("kind") or ""
-    parameters.check_beside_grammar(
-        spec.parameters, grammar_field or ("tools" if tools.offered(spec.chat) else "")
-    )
+    parameters.check_beside_grammar(spec.parameters, tools.grammar_field(spec))
     if start.resume.HasField("delivered"):
         continuation.check_resume(start, upstream)
     elif start.HasField("resume"):
