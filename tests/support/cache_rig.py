@@ -34,7 +34,7 @@ class Rig:
         self.network = CheckedCache(spec, blocks, windows, slots)
         self.cache = CacheManager.of(spec, blocks, windows, slots)
         self.scheduler = Scheduler(self.cache, StepCostModel(64), running, step, drafts)
-        self.scheduler.cost_model.least_chance = lambda position: 0
+        self.scheduler.cost_model.min_acceptance = lambda position: 0
         self.outputs, self.computed, self.touched = {}, 0, {pool: set() for pool in Pool}
 
     def add(self, prompt, max_tokens=4, credit=9999, **options):

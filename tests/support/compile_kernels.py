@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tokenloom_worker.engine.sampling.adjustments import LogitAdjustments
-from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, ScoreOrder
+from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, LogprobQuery
 from tokenloom_worker.engine.sequence import SamplingParams
 from tokenloom_worker.kernels.cuda.cache import AttentionShape
 from tokenloom_worker.kernels.cuda.device import Device
@@ -79,7 +79,7 @@ def launch_the_sampler():
         LogitAdjustments(np.ones(VOCABULARY // 8, np.uint8), key=1),
     )
     sampler.draw(logits, [Draw(0, SamplingParams(max_tokens=1, temperature=1, top_k=2), edits)])
-    sampler.score(logits, [ScoreOrder(0, 1)])
+    sampler.score(logits, [LogprobQuery(0, 1)])
 
 
 def main():

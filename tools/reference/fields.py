@@ -42,7 +42,9 @@ _HEADINGS = ("Field", "Type", "Default", "Meaning")
 
 def page():
     routes = _routes_by_body()
-    headings = {SamplingBody: _SHARED} | {body: max(p, key=_rank) for body, p in routes.items()}
+    headings = {SamplingBody: _SHARED} | {
+        body: max(p, key=_preference) for body, p in routes.items()
+    }
     yield "# Request fields"
     yield _INTRODUCTION
     yield "Routes: " + ", ".join(link(headings[body], code(headings[body])) for body in routes)
@@ -63,7 +65,7 @@ def page():
     yield table(("Field", "Value"), ((code(name), _json(*values)) for name, values in hints))
 
 
-def _rank(path):
+def _preference(path):
     """A section is named after its body's main route."""
     return path.startswith("/v1/"), path != "/", -len(path) if path.startswith("/v1/") else 0
 

@@ -28,7 +28,7 @@ from tokenloom_service.rpc.authentication import Authenticator
 from tokenloom_service.rpc.server import RpcServer
 
 _HEALTH_POLL_SECONDS = 0.1
-# A step's objects live until its events are written. At Python's 700, each step would be collected.
+# The garbage collector's first threshold. At Python's 700, every step's events would trigger it.
 _YOUNG_OBJECTS = 20_000
 
 

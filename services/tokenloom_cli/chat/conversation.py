@@ -45,7 +45,7 @@ class Conversation:
                 return
             try:
                 if command:
-                    self._obey(command[1] or command[2], command[3] or "")
+                    self._run_command(command[1] or command[2], command[3] or "")
                 elif interactive and re.fullmatch(r"(/|!!)[a-z]+", text):
                     remark(f"There is no command {text}.\n{_HELP}")
                 else:
@@ -63,7 +63,7 @@ class Conversation:
     def _system(self) -> list[Turn]:
         return [turn for turn in self.turns[:1] if turn["role"] == "system"]
 
-    def _obey(self, command: str, name: str) -> None:
+    def _run_command(self, command: str, name: str) -> None:
         if command == "help":
             remark(_HELP)
         elif command == "image":

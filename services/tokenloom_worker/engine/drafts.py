@@ -11,7 +11,7 @@ _PRIOR_WEIGHT = 3
 
 
 class Drafter:
-    """Scores its guess against every new token, drafted or not, so learning costs no model time."""
+    """N-gram speculation. It learns its acceptance rate from every new token, drafted or not."""
 
     def __init__(self, token_ids: Sequence[int]) -> None:
         self._text = "".join(map(chr, token_ids))  # a character for each token, for str.rfind
@@ -22,14 +22,14 @@ class Drafter:
         self._matched = 0
         self._search()
 
-    def draft(self, token_ids: Sequence[int], most: int, least_chance: float) -> list[int]:
-        """Up to `most` guesses, whose chance of all being right is at least `least_chance`."""
+    def draft(self, token_ids: Sequence[int], most: int, min_acceptance: float) -> list[int]:
+        """Up to `most` guesses, whose chance of all being right is at least `min_acceptance`."""
         for token_id in token_ids[len(self._text) :]:
             self._learn(chr(token_id))
         draft: list[int] = []
         period = len(self._text) - self._source
         for chance in self.chances(most):
-            if chance < least_chance:
+            if chance < min_acceptance:
                 break
             draft.append(token_ids[self._source + len(draft) % period])
         return draft

@@ -64,7 +64,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> int:
         """Queues a sequence. Returns how many of its tokens the cache holds now."""
-        if self._outgrows_its_rotations(sequence):
+        if self._needs_long_rope(sequence):
             sequence.become_long()
         # A resumed sequence has a reader in mid-answer, so it goes before new sequences.
         self._slots.roster.line_up(sequence, resumed=sequence.generated > 0)
@@ -80,15 +80,15 @@ class Scheduler:
         self._slots.preempt(sequence)
 
     def refresh(self, sequence: Sequence) -> None:
-        """Pauses or wakes a sequence whose credit or hold has changed."""
-        misplaced = sequence.may_run == (sequence in self.paused)
-        if misplaced and self._slots.remove(sequence):
+        """Pauses or wakes a sequence whose `may_run` may have changed."""
+        in_wrong_queue = sequence.may_run == (sequence in self.paused)
+        if in_wrong_queue and self._slots.remove(sequence):
             self._slots.queue(sequence)
 
     def schedule(self, in_flight: Plan | None = None) -> Plan:
         """The next step. `in_flight` is a step that has been launched and not recorded.
 
-        The new plan assumes that no answer ends in flight. An answer that does wastes its chunk.
+        The plan assumes that no answer ends in flight. If one ends, its new chunk is wasted.
         """
         self.lacking = {}
         if in_flight and any(chunk.drafted for _, chunk in in_flight):
@@ -126,7 +126,7 @@ class Scheduler:
             sequence.images.forget_features()
         if ending := ending_at(token_id, sequence.generated, sequence.params):
             self.remove(sequence)
-        elif self.cache.long_after and self._outgrows_its_rotations(sequence):
+        elif self.cache.long_after and self._needs_long_rope(sequence):
             self.remove(sequence)
             sequence.become_long()
             self._slots.queue(sequence)
@@ -142,7 +142,7 @@ class Scheduler:
             sequence.awaits_images = True
             self.refresh(sequence)
 
-    def _outgrows_its_rotations(self, sequence: Sequence) -> bool:
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
         limit = self.cache.long_after
         return limit is not None and not sequence.is_long and len(sequence.token_ids) > limit
 
@@ -189,7 +189,7 @@ class Scheduler:
             chunk = self._next_chunk(sequence, count)
             # A step with no decoding has no time limit. More of a long prompt in such a step would
             # delay another caller's first token.
-            if not (decoding or chunk.wants_logits) and _answers_another(plan, sequence):
+            if not (decoding or chunk.wants_logits) and _samples_for_another_caller(plan, sequence):
                 break
             if (end := self.cache.extend(sequence, chunk.end)) < chunk.end:  # for want of windows
                 if not (count := self._in_whole_runs(sequence, end - chunk.start)):
@@ -232,8 +232,8 @@ class Scheduler:
         if most <= 0 or sequence.unscored or (sequence.guide and self._plans_ahead):
             return []
         sequence.drafter = sequence.drafter or Drafter(sequence.token_ids)
-        least_chance = self.cost_model.least_chance(chunk.end)
-        return sequence.drafter.draft(sequence.token_ids, pending + most, least_chance)[pending:]
+        min_acceptance = self.cost_model.min_acceptance(chunk.end)
+        return sequence.drafter.draft(sequence.token_ids, pending + most, min_acceptance)[pending:]
 
     def _gain(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> float:
         """The tokens that a draft is expected to yield, less what its rows cost."""
@@ -241,7 +241,7 @@ class Scheduler:
             return 0
         pending = chunk.end - len(sequence.token_ids)
         chances = list(sequence.drafter.chances(pending + len(draft)))[pending:]
-        return sum(chances) - len(draft) * self.cost_model.least_chance(chunk.end)
+        return sum(chances) - len(draft) * self.cost_model.min_acceptance(chunk.end)
 
     def _add_draft(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
         if draft:
@@ -263,7 +263,7 @@ class Scheduler:
                 sequence.blocks += self.cache.pool.take(1) or []
 
 
-def _answers_another(plan: Plan, sequence: Sequence) -> bool:
+def _samples_for_another_caller(plan: Plan, sequence: Sequence) -> bool:
     return any(chunk.wants_logits and s.owner.caller != sequence.owner.caller for s, chunk in plan)
 
 

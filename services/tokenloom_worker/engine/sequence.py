@@ -46,7 +46,7 @@ class Guide(Protocol):
 
 
 class Sequence:
-    """Prompt, prefix hit, resume and decoding are one case: tokens that are not yet computed."""
+    """Prefill, prefix hits, resumes and decoding share one rule: compute the uncomputed tokens."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Sequence:
         self.setbacks = 0  # preemptions in a row at which `furthest` did not rise
         self.overtook = False  # it entered the batch past a sequence that lacked blocks
         self.computed = 0  # tokens whose keys and values are in `blocks`
-        self.last_cached = 0  # what the cache had of it when it arrived, or last left the batch
+        self.last_cached = 0  # its cached tokens when it arrived, or last left the batch
         self.blocks: list[int] = []
         self.window_blocks: list[int] = []  # as in a Chunk
         self.rolling_save: bytes | None = None  # the digest of a state that its next save replaces
@@ -130,7 +130,7 @@ class Sequence:
         return chunk.blocks is self.blocks
 
     def become_long(self) -> None:
-        """Its rotations change at every position, so its blocks get other names."""
+        """Switches to LongRoPE's long frequencies. All keys change, so all block digests do."""
         self.is_long, self.furthest = True, 0
         self._digests = [hashlib.sha256(self._digests[0] + b"long").digest()]
 

@@ -22,7 +22,7 @@ class StepCostModel:
 
     def __init__(self, hidden_size: int) -> None:
         # About the position at which attention costs as much as the matrices.
-        self._parity = 4 * hidden_size
+        self._attention_break_even = 4 * hidden_size
         self._work_seconds = 0.0  # of one unit of work, lately
         self._best_work_seconds = math.inf
         self._decode_seconds = 0.0  # of a step that reads no prompt
@@ -32,7 +32,7 @@ class StepCostModel:
 
     @property
     def needs_a_decode_step(self) -> bool:
-        """Behind a backlog of prompts, only a forced step shows what decoding alone takes."""
+        """Whether to force a step with no prefill, so that the cost of decoding can be measured."""
         return self._steps_since_decoding >= (_STALE_AFTER_STEPS if self._decoded_tokens else 2)
 
     @property
@@ -41,7 +41,7 @@ class StepCostModel:
         return max(_LEAST_SAMPLING_SECONDS, self._decode_seconds / 2)
 
     def weight(self, position: int) -> float:
-        return 1 + position / self._parity
+        return 1 + position / self._attention_break_even
 
     def work(self, chunk: Chunk) -> float:
         return len(chunk.token_ids) * self.weight((chunk.start + chunk.end) // 2)
@@ -59,7 +59,7 @@ class StepCostModel:
         seconds = max(_STEP_SECONDS, 2 * self._decode_seconds)
         return seconds / self._work_seconds - sum(map(self.work, decoding))
 
-    def least_chance(self, position: int) -> float:
+    def min_acceptance(self, position: int) -> float:
         """How likely a drafted token must be, to save more time than it takes.
 
         The bar is low for a lone stream, whose steps wait for memory, and near 1 in a full batch.
@@ -90,8 +90,8 @@ class StepCostModel:
             if sampled > 2 * self._decoded_tokens > 0:
                 self._steps_since_decoding = _STALE_AFTER_STEPS
         else:
-            share = 0.2 if self._decoded_tokens and not self.needs_a_decode_step else 1
+            smoothing = 0.2 if self._decoded_tokens and not self.needs_a_decode_step else 1
             self._steps_since_decoding = 0
-            self._decode_seconds += share * (seconds - self._decode_seconds)
-            self._decoded_tokens += share * (sampled - self._decoded_tokens)
+            self._decode_seconds += smoothing * (seconds - self._decode_seconds)
+            self._decoded_tokens += smoothing * (sampled - self._decoded_tokens)
         self._best_work_seconds = min(self._best_work_seconds, work_seconds)

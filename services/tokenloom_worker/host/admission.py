@@ -17,7 +17,7 @@ class Admission:
         self._live = live
         self._limit = limit
         # The (caller, priority, resumed) of requests refused since `live` last changed.
-        # A like request is refused without a search, so that a flood is cheap.
+        # A similar request is refused without a search, so that a flood is cheap.
         self._refused: set[tuple[str, int, bool]] = set()
 
     def note_change(self) -> None:
@@ -43,17 +43,19 @@ class Admission:
         by_request = Counter([owner, *(generation.owner for generation in self._live)])
         by_caller = Counter(each.caller for each in by_request.elements())
 
-        def greed(owner: Owner, priority: int) -> tuple[int, int, int]:
+        def usage(owner: Owner, priority: int) -> tuple[int, int, int]:
             return by_caller[owner.caller], priority, by_request[owner]
 
-        own_greed, most_held = greed(owner, priority), max(by_caller.values())
-        worse = [g for g in self._live if greed(g.owner, g.priority) > own_greed]
-        waiting = [g for g in worse if g.is_dispensable and by_caller[g.owner.caller] == most_held]
+        own_usage, most_held = usage(owner, priority), max(by_caller.values())
+        worse = [g for g in self._live if usage(g.owner, g.priority) > own_usage]
+        waiting = [
+            g for g in worse if g.can_be_displaced and by_caller[g.owner.caller] == most_held
+        ]
         if waiting:
-            victim = max(reversed(waiting), key=lambda g: greed(g.owner, g.priority))  # the newest
+            victim = max(reversed(waiting), key=lambda g: usage(g.owner, g.priority))  # the newest
             victim.fail(_displaced(self._limit))
             return True
-        # No greedier generation can be displaced, so the newcomer goes past the limit instead.
+        # No heavier user's generation can be displaced, so the newcomer goes past the limit.
         # The caller that holds the most gets a lower ceiling, which leaves room for other callers.
         ceiling = self._limit * (3 if by_caller[owner.caller] < most_held else 2)
         return bool(worse) and len(self._live) < ceiling

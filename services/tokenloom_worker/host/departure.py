@@ -14,7 +14,7 @@ _NAMED_GENERATIONS = 8
 
 
 class Departure:
-    """A planned departure has no time limit. SIGTERM starts the grace period, even during one."""
+    """A planned drain has no time limit, until a SIGTERM starts the grace period."""
 
     leases: Leases | None = None
 

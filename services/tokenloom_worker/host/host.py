@@ -73,7 +73,7 @@ class Host:
 
     @property
     def state(self) -> "registry_pb2.WorkerState.ValueType":
-        if self.runtime.ailment:
+        if self.runtime.why_unhealthy:
             return registry_pb2.WORKER_STATE_UNHEALTHY
         if self.draining:
             return registry_pb2.WORKER_STATE_DRAINING
@@ -81,12 +81,12 @@ class Host:
 
     @property
     def models(self) -> list[Model]:
-        """The runtime's own comes first."""
+        """The base model, then its adapters."""
         return [self.runtime.info, *self._adapters]
 
     def check_healthy(self) -> None:
-        if ailment := self.runtime.ailment:
-            raise Reason.UNHEALTHY.error(ailment)
+        if why_unhealthy := self.runtime.why_unhealthy:
+            raise Reason.UNHEALTHY.error(why_unhealthy)
 
     def model_named(self, name: str) -> Model:
         """A request that was sent straight to a worker may leave the model's name out."""

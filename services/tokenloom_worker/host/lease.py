@@ -68,7 +68,7 @@ class Leases:
             self._changed.notify_all()
 
     def retire(self) -> None:
-        """Blocks. Where a registry is away or too old, the names stay merely unavailable."""
+        """Blocks. A registry that is down or too old keeps the names, as unavailable."""
         names = names_of([self._latest])
         for registry, address in list(self._granted.values()):
             with suppress(grpc.RpcError, ValueError):  # the second from a closed channel

@@ -22,7 +22,7 @@ class Peers:
         self._security = security
 
     def replicas(self, model: Model) -> list[Worker] | None:
-        """The ready ones, or None if no registry answers.
+        """The ready replicas, or None if no registry answers.
 
         Replicas with the same numerics come first. They follow this worker in a ring of ids, so
         each worker is the first choice of one other.

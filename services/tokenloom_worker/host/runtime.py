@@ -40,7 +40,7 @@ class Runtime(Protocol):
     def max_running(self) -> int: ...
 
     @property
-    def ailment(self) -> str:
+    def why_unhealthy(self) -> str:
         """Why the runtime cannot take work at the moment, or ""."""
 
     @property
@@ -101,7 +101,7 @@ class BaseGeneration(ABC):
         self._end_callbacks: list[Callable[[Any], object]] = []
 
     @property
-    def is_dispensable(self) -> bool:
+    def can_be_displaced(self) -> bool:
         """Whether the generation has only waited, so that its caller can still take a refusal."""
         streams = self.start.streamed and self.timeline.accepted
         return not (streams or self.timeline.begun or is_resumed(self.start))

@@ -80,7 +80,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Any:
-        """transformers may keep only the text half of the stored one."""
+        """The loaded model's config. transformers may keep only the stored config's text half."""
         return _config_of(self.model, self.stored)
 
 
@@ -95,7 +95,9 @@ def place(settings: WorkerSettings) -> Placement:
     )
     if placement.lack and settings.engine == "transformers":
         return replace(placement, warning=None)
-    if placement.lack and (cause := placement.warning):  # for its refusal
+    if placement.lack and (
+        cause := placement.warning
+    ):  # raises if an option rules transformers out
         choice.fall_back(placement.lack, cause, placement, settings.engine, settings.quantize)
     return placement
 
@@ -161,7 +163,7 @@ def open_checkpoint(
     text = load_text(source, config, kind, settings.model, settings.chat_template, trust, from_gguf)
 
     dtype = _choose_dtype(settings.dtype, files[0], config, widen_if_room=as_reference)
-    if not (as_reference or why_not_tuned):  # it widens quantised weights to the dtype of the rest
+    if not (as_reference or why_not_tuned):  # quantised weights get the other weights' dtype
         dtype = dtype or files[0].dtype
     converts = (settings.dtype, settings.quantize) != ("auto", "none") or source.adapter
     is_encoded = source.is_gguf or quantised.has_kernels(config)
@@ -169,7 +171,7 @@ def open_checkpoint(
     stored = StoredModel(source, config, kind, files, dtype, trust, in_gguf, as_stored)
     card_findings: list[Finding] = []
     if placement.on_gpu and settings.engine == "auto" and not (as_reference or why_not_tuned):
-        finding, lack = _check_the_card(stored, placement, settings, text, afresh)
+        finding, lack = _check_gpu_kernels(stored, placement, settings, text, afresh)
         card_findings.append(finding)
         why_not_tuned = lack and choice.fall_back(
             lack, finding, placement, settings.engine, settings.quantize
@@ -213,7 +215,7 @@ def open_checkpoint(
     return checkpoint
 
 
-def _check_the_card(
+def _check_gpu_kernels(
     stored: StoredModel, placement: Placement, settings: WorkerSettings, text: Text, afresh: bool
 ) -> layer_check.Result:
     if stored.source.adapter and (shortfall := lack_of_room_to_merge(stored, placement)):

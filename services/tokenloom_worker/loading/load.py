@@ -190,7 +190,7 @@ def _cache_dtype(checkpoint: Checkpoint, settings: WorkerSettings) -> str:
 def _allocate_cache(
     backend: Backend, context: int, placement: Placement, settings: WorkerSettings
 ) -> tuple[sizing.CacheSize, int]:
-    """Returns its size, and the context length that this allows."""
+    """Returns the cache's size, and the context length that fits in it."""
     if not backend.network:
         return sizing.CacheSize(), context
     max_running, step_tokens = _batch_limits(settings, placement.on_gpu, backend.vision)
@@ -245,7 +245,7 @@ def _engine_config(
 def _warn_of_idle_options(
     checkpoint: Checkpoint, backend: Backend, settings: WorkerSettings
 ) -> None:
-    """None can change an answer, and `serve` gives them to all its models, so no refusal."""
+    """These are not refused: they change no answer, and `serve` gives them to every model."""
     if settings.kv_cache_gb is not None and not backend.network:
         log.warning("--kv-cache-gb has no effect: an encoder has no KV cache")
     if settings.kv_cache_dtype != "auto" and not backend.network:

@@ -31,7 +31,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class ServedAdapter:
-    """It is in memory only while it is in use."""
+    """An adapter whose weights are read when a request needs them."""
 
     info: Model
     size: int  # in bytes

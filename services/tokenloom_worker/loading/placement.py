@@ -37,7 +37,7 @@ class Placement:
         return replace(self, device=torch.device("cuda", self.device.index + rank))
 
     def select_card(self) -> None:
-        """Only after the check of the kernels: in exclusive mode, a card admits one process."""
+        """Call it after the kernel check's process: a card in exclusive mode admits only one."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device.index)
 
@@ -77,7 +77,7 @@ def choose_placement(
         return on_cpu
     if not torch.cuda.is_available():
         if (cause := cards.why_unseen()) or wanted != "auto":
-            return _instead_of_a_gpu(on_cpu, wanted, cause or _no_card())
+            return _fall_back_to_cpu(on_cpu, wanted, cause or _no_card())
         return on_cpu
     count = torch.cuda.device_count()
     places = 1 if match[1] else max(1, count // ranks)
@@ -90,7 +90,7 @@ def choose_placement(
     oldest = min(range(index, index + ranks), key=torch.cuda.get_device_capability)
     if not torch.version.hip and torch.cuda.get_device_capability(oldest) < _OLDEST_CARD:
         problem = f"found a {torch.cuda.get_device_name(oldest)}, which is older than Ampere"
-        return _instead_of_a_gpu(on_cpu, wanted, Cause(problem, "Use a newer card"))
+        return _fall_back_to_cpu(on_cpu, wanted, Cause(problem, "Use a newer card"))
     sharers = len(range(place % places, neighbours, places)) or 1
     on_gpu = Placement(torch.device("cuda", index), threads, ranks, sharers)
     if not (lack := toolchain.lack()):
@@ -106,7 +106,7 @@ def _no_card() -> Cause:
     return Cause(problem, "Install a CUDA build of torch")
 
 
-def _instead_of_a_gpu(on_cpu: Placement, wanted: str, cause: Cause) -> Placement:
+def _fall_back_to_cpu(on_cpu: Placement, wanted: str, cause: Cause) -> Placement:
     remedy = f"{cause.remedy}, or pass --device cpu."
     if wanted != "auto":
         raise _refusal(wanted, cause.problem, remedy)

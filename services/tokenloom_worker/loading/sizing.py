@@ -28,7 +28,7 @@ def fits_in_memory(weight_bytes: int) -> bool:
 def check_memory(
     weight_bytes: int, smaller: str = "", reading_bytes: int = 0, why: str = ""
 ) -> None:
-    """`smaller` is an option with which they would take less. `why` explains a surprising size.
+    """`smaller` is an option that would shrink the weights. `why` explains a surprising size.
 
     `reading_bytes` are the stored tensors that are held at one time beside the loaded weights.
     """
@@ -51,7 +51,7 @@ def context_length(trained: int | None, wanted: int | None) -> int:
 
 
 class CacheSize(NamedTuple):
-    """Of each pool."""
+    """The size of each pool."""
 
     blocks: int = 0
     window_blocks: int = 0
@@ -94,7 +94,7 @@ def size_cache(
     def overflows(room: int, context_blocks: int) -> bool:
         return _bytes_of(_divide(room, budget, spec, context_blocks), spec) > utmost
 
-    # A context length that the user chose goes before the room for many sequences.
+    # To fit a context length that the user chose, give up room for concurrent sequences.
     for room in [usual] if may_shorten else [usual * tenths // 10 for tenths in range(10, -1, -1)]:
         if not overflows(room, needed):
             return _divide(room, budget, spec, needed), context
@@ -118,7 +118,7 @@ def size_cache(
 
 
 def _divide(room: int, budget: CacheBudget, spec: CacheSpec, context_blocks: int) -> CacheSize:
-    """Shares `room` bytes among the pools. They take more only if one sequence needs more."""
+    """Shares `room` bytes among the pools, but gives each enough for one sequence."""
     full_bytes, window_bytes, slot_bytes = map(spec.bytes_in, (Pool.FULL, Pool.WINDOW, Pool.STATE))
 
     def count(affordable: int, least: int, useful_to_each: int) -> int:
@@ -139,7 +139,7 @@ def _divide(room: int, budget: CacheBudget, spec: CacheSpec, context_blocks: int
         # A prompt passes through the pool, and in a small one evicts every other chat's window.
         window_blocks = count(affordable, least, context_blocks)
         room -= window_blocks * window_bytes
-    if not full_bytes:  # blocks are then only counted, and must never be what is short
+    if not full_bytes:  # full blocks then take no memory, so they must never run out
         return CacheSize(4 * context_blocks * budget.max_running, window_blocks, slots)
     blocks = count(room // full_bytes, context_blocks, context_blocks)
     return CacheSize(blocks, window_blocks, slots)

@@ -18,7 +18,7 @@ _TRIAL_TOKENS = 4
 
 
 def overflow_fault(backend: Backend) -> Fault:
-    """Why finite weights give values that are not."""
+    """Explains NaN or infinite outputs from finite weights."""
     arithmetic, network = backend.arithmetic, backend.network
     if arithmetic == torch.float16:
         message = "the model gives NaN or infinite values: its activations overflow float16"

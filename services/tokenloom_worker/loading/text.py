@@ -60,7 +60,7 @@ def load_text(
         return partial(read_tokenizer, place, config, trust)
 
     folder = source.first_with(*TOKENIZER_FILES)
-    pretrained, findings = _whole_tokenizer(reader(folder), folder, source, config)
+    pretrained, findings = _checked_tokenizer(reader(folder), folder, source, config)
     if kind == Kind.ENCODER:
         if chat_template and is_classifier(config):
             pretrained.chat_template = _read_template(Path(chat_template).expanduser())
@@ -117,7 +117,7 @@ def _only_reranks(template: Template, pretrained: Any) -> bool:
     return not chats and PairTemplate(pretrained, template.source).prints_pairs
 
 
-def _whole_tokenizer(
+def _checked_tokenizer(
     read: TokenizerReader, folder: Path, source: Source, config: Any
 ) -> tuple[Any, list[Finding]]:
     try:
@@ -137,7 +137,7 @@ def _whole_tokenizer(
 def _stored_template(
     pretrained: Any, folder: Path, source: Source, reader: Callable[[Path], TokenizerReader]
 ) -> Any:
-    """An adapter's before its base's. `pretrained` was read from `folder`."""
+    """An adapter's template wins over its base's. `pretrained` was read from `folder`."""
     for place in filter(None, (source.adapter, source.folder)):
         if place == folder:
             template = pretrained.chat_template

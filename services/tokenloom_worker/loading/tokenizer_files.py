@@ -22,7 +22,7 @@ _TEKKEN_IDS = {"A": 1000 + ord("A"), "z": 1000 + ord("z")}
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Those of a tokenizer in transformers' own formats."""
+    """The tokenizer's files that are in transformers' own formats."""
     return [folder / name for name in _OWN_FILES if (folder / name).exists()]
 
 

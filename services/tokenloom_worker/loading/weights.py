@@ -30,7 +30,7 @@ def read_whole(
     surveyors: Sequence[Surveyor] = (),
     on_host: bool = False,
 ) -> tuple[Any, list[Finding]]:
-    """On a GPU, each tensor goes straight to the card. `on_host` keeps unquantised ones back."""
+    """Reads straight onto the device. With `on_host`, an unquantised model stays on the CPU."""
     method, widening = quantised.method_of(stored.config), ""
     if on_host and not method:
         placement = Placement(torch.device("cpu"), placement.threads)
@@ -40,11 +40,11 @@ def read_whole(
         widening = gguf.widening(stored.gguf, "transformers", dtype_name(stored.dtype))
     if placement.on_gpu:
         placement.select_card()
-        option = f"pass {smaller}, " if (smaller := _narrower(stored)) else ""
+        option = f"pass {smaller}, " if (smaller := _narrower_dtype_option(stored)) else ""
         remedy = f"Free some, {option}or serve it in another engine and use --upstream."
         placement.check_room(stored.whole_bytes, remedy, widening)
     else:
-        sizing.check_memory(stored.whole_bytes, _narrower(stored), why=widening)
+        sizing.check_memory(stored.whole_bytes, _narrower_dtype_option(stored), why=widening)
     for surveyor in surveyors:
         surveyor.survey(placement.threads)
     model, findings = stored.read_whole(placement.device)
@@ -76,7 +76,7 @@ def open_for_decoder(
         return PackedWeights.of(store, stored, surveyors[0], quantize)
 
     if merges := bool(stored.source.adapter):  # each rank then reads the whole model
-        sizing.check_memory(placement.ranks * stored.whole_bytes, _narrower(stored))
+        sizing.check_memory(placement.ranks * stored.whole_bytes, _narrower_dtype_option(stored))
     stored.files[0].digests = surveyors[0].digests
     weights, findings = tuned.open_weights(stored, quantize)
     method, widening = quantised.method_of(stored.config), ""
@@ -90,7 +90,7 @@ def open_for_decoder(
         findings.append(Finding("weights", f"{widening}, so {what} take {size}"))
     is_shared = (cached := in_cache()) and cached.are_in_memory(placement.ranks)
     if not (merges or placement.on_gpu or is_shared):
-        smaller = _narrower(stored) or "--quantize int8" if quantize == "none" else ""
+        smaller = _narrower_dtype_option(stored) or "--quantize int8" if quantize == "none" else ""
         if stored.gguf.is_quantised if stored.gguf else stored.as_stored:
             smaller = ""
         held, largest = weights.packed_bytes(), stored.files[0].reading_bytes
@@ -107,10 +107,12 @@ def open_for_decoder(
             for n in surveys[0]
             if stored.gguf or {n.removesuffix("_scale_inv"), _SCALES.sub("weight", n)} & names
         ]
-        spoilt = [n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()]
-        findings += mismatches.non_finite(spoilt, weights.dtype, stored.files[0].dtype)
+        non_finite = [
+            n for n in used if not surveys[0][n].extremes.to(weights.dtype).isfinite().all()
+        ]
+        findings += mismatches.non_finite(non_finite, weights.dtype, stored.files[0].dtype)
     return weights, findings, cached or in_cache()
 
 
-def _narrower(stored: StoredModel) -> str:
+def _narrower_dtype_option(stored: StoredModel) -> str:
     return "--dtype bfloat16" if (stored.widened_to or stored.dtype) == torch.float32 else ""

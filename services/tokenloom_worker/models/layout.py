@@ -60,7 +60,7 @@ class Layout:
         self.uses = Counter(place.name for place in places)
 
     def places(self, leaf: LinearSpec | NormSpec | TensorSpec) -> list[Place]:
-        """The weight's, then the bias's if there is one."""
+        """The weight's place, then the bias's if there is a bias."""
         if isinstance(leaf, TensorSpec):
             return [Place(leaf.name, leaf.shape)]
         if isinstance(leaf, NormSpec):
@@ -74,7 +74,7 @@ class Layout:
         return [weight, Place(f"{leaf.name}.bias", (total,), None, leaf.rows)]
 
     def find(self, name: str) -> str:
-        """The name under which it is stored, or else an empty one."""
+        """The name under which the tensor is stored, or ""."""
         if name in self._shapes:
             return name
         if name not in self._found:

@@ -32,10 +32,10 @@ def run_alone(
 
 
 def row_errors(outputs: Floats, expected: Floats) -> Floats:
-    """Of each row of [rows, width], beside its spread. A shift of a row changes no probability."""
+    """Each row's error, relative to its spread. A constant shift changes no probability."""
     return (outputs - expected).std(axis=1) / expected.std(axis=1)
 
 
 def relative_error(outputs: Floats, expected: Floats) -> float:
-    """Of the worst row."""
+    """The worst row's error."""
     return float(row_errors(outputs, expected).max())

@@ -94,7 +94,7 @@ class Ranks:
         with _exchanging():
             dist.broadcast(values, 0)
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         if self.count == 1:
             return value
         values = torch.tensor([value], device=self._device)

@@ -69,7 +69,7 @@ class Queue:
 )
 def test_tokens_are_exact_through_ends_pauses_updates_and_preemption(asks, actions, blocks, drafts):
     scheduler = Scheduler(CacheManager(blocks), StepCostModel(64), 4, 24, drafts, plans_ahead=True)
-    scheduler.cost_model.least_chance = lambda position: 0
+    scheduler.cost_model.min_acceptance = lambda position: 0
     scheduler.cost_model.stall_tokens = lambda: 0
     events, ending = SimpleQueue(), frozenset([5])
     sequences = [

@@ -21,10 +21,10 @@ def model():
     return served(SMOLLM, max_model_len=256, kv_cache_gb=0.1)
 
 
-def answer(model, params, least_chance, credit=99, **options):
+def answer(model, params, min_acceptance, credit=99, **options):
     """Its outputs, and the number of steps. Costs are given, so that no clock decides."""
     scheduler = scheduler_for(configured(model, max_running=1, step_tokens=64))
-    scheduler.cost_model.least_chance = lambda position: least_chance
+    scheduler.cost_model.min_acceptance = lambda position: min_acceptance
     sequence = Sequence(
         model.tokenizer.encode_prompt(SENTENCE * 3 + "The keeper climbed"),
         params,
@@ -104,8 +104,8 @@ def observed(streams, decode_seconds):
 
 
 def test_drafts_must_be_likelier_in_a_batch_than_alone():
-    assert observed(1, 0.01).least_chance(0) < 0.2
-    assert observed(32, 0.04).least_chance(0) > 1
+    assert observed(1, 0.01).min_acceptance(0) < 0.2
+    assert observed(32, 0.04).min_acceptance(0) > 1
 
 
 def test_prompts_get_the_time_that_decoding_leaves_and_at_least_half():

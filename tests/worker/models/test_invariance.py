@@ -63,7 +63,7 @@ class Oracle:
         right = prompt + [int(np.frombuffer(row, np.float32).argmax()) for row in logits]
         self.guesses = [token if at % 7 else abs(token - 1) for at, token in enumerate(right)]
 
-    def draft(self, token_ids, most, least_chance):
+    def draft(self, token_ids, most, min_acceptance):
         return self.guesses[len(token_ids) :][:most]
 
 

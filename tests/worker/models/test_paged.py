@@ -184,7 +184,7 @@ def test_a_step_reads_nothing_back_from_its_device(name, monkeypatch):
 @pytest.mark.parametrize("name", ["windows", "soft cap"])
 def test_a_processor_without_16_bit_products_gives_the_same_logits(name, monkeypatch):
     for module in (attention, cpu_products):
-        monkeypatch.setattr(module, "lacks_products_of", lambda dtype: dtype.itemsize == 2)
+        monkeypatch.setattr(module, "lacks_matmul_for", lambda dtype: dtype.itemsize == 2)
     model = tiny_model(MODELS[name][0], torch.float16, attention_bias=True, **MODELS[name][1])
     expected = [last_logits(copy.deepcopy(model).float(), IDS[:end]) for end in (30, 31)]
     cpu_products.speed_up_16_bit_products(model)

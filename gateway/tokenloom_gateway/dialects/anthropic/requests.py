@@ -142,7 +142,7 @@ class MessagesBody(SamplingBody, Conversation):
         return () if self.output_config.effort else ("reasoning_effort",)
 
     def _variables(self) -> Json | None:
-        """A worker names the switch if its model cannot think, and not for a rejected level."""
+        """Sets the thinking switch, which a worker ignores only if its model cannot think."""
         if self._effort() in (None, "none"):
             return self.chat_template_kwargs
         return SWITCHED_ON | (self.chat_template_kwargs or {})

@@ -12,9 +12,9 @@ from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
     respond,
+    retried_if_broken,
     start_chat,
     tokens_of,
-    tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
@@ -30,7 +30,7 @@ def _routes(context: RouteContext) -> APIRouter:
     mesh = context.mesh
 
     @router.post("", **_gives(shapes.Message, streams=True))
-    @tried_again_if_broken
+    @retried_if_broken
     async def create_message(request: Request) -> Response:
         body = await bodies.read(request, MessagesBody)
         choices = await start_chat(request, mesh, body, body.turns)

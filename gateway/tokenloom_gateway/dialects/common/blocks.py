@@ -52,7 +52,7 @@ async def steps(
             if block is None or block.kind != kind or call.id:
                 if block:
                     yield Step("close", block)
-                    held = held[-1:]  # the others spelt the marker between the two
+                    held = held[-1:]  # the earlier tokens spelt the marker between the blocks
                 block = Block(block.index + 1 if block else 0, kind, call, PackedDeltas(budget))
                 yield Step("open", block)
             if piece:

@@ -162,7 +162,7 @@ class Choices:
     async def _in_turns(self) -> AsyncGenerator[Piece]:
         """In an order that does not depend on timing.
 
-        A choice that waits for a place gets one: the others run out of credit, and leave the batch.
+        A queued choice cannot block this: the others run out of credit, and leave the batch.
         """
         turns = deque(map(self._pieces_of, range(len(self.generations))))
         while turns:

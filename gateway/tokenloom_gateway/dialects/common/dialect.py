@@ -15,7 +15,7 @@ from tokenloom_gateway.store.client import StoreClient
 
 
 class Reply(Protocol):
-    """An answer in one dialect's JSON. Moves are added to its events, unless it `tells_moves`."""
+    """An answer in a dialect's JSON. `respond` adds moves to events, unless `tells_moves`."""
 
     choices: Choices
 

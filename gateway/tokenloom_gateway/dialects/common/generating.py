@@ -97,7 +97,7 @@ async def begin(
     names: Mapping[str, str],
     implied: Collection[str] = (),
 ) -> Choices:
-    """Has the choices accepted, and notes the hints that their workers ignore."""
+    """Waits until the choices are accepted, and notes the hints that their workers ignore."""
 
     def note(field: str) -> None:
         state_of(request).ignored.add(renamed(field, names))
@@ -153,7 +153,7 @@ async def tokens_of(
         return await without_refused_hints(ask, [wanted.chat], state_of(request).ignored.add)
 
 
-def tried_again_if_broken(route: Route) -> Route:
+def retried_if_broken(route: Route) -> Route:
     """An error that leaves a route has sent nothing, so an unstreamed answer can begin again."""
 
     @wraps(route)

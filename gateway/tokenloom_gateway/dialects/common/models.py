@@ -14,7 +14,7 @@ async def describe(mesh: Mesh, name: str | None) -> Model:
 
 
 async def describe_loaded(mesh: Mesh, name: str | None) -> Model:
-    """An idle model that has never been loaded has no details yet, so this has it loaded."""
+    """An idle model has no details until it has been loaded once, so this makes it load."""
     if (model := await describe(mesh, name)).capabilities:
         return model
     try:

@@ -18,9 +18,9 @@ from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
     completion_starts,
     respond,
+    retried_if_broken,
     start,
     start_chat,
-    tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.models import describe, served_models
 from tokenloom_gateway.dialects.common.requests import bodies
@@ -53,7 +53,7 @@ def chat_route(path: str, context: RouteContext) -> list[BaseRoute]:
     router = APIRouter(tags=[_TAG])
 
     @router.post(path, **_gives(shapes.ChatCompletion, body=ChatBody, streams=True))
-    @tried_again_if_broken
+    @retried_if_broken
     async def chat(request: Request) -> Response:
         body = await bodies.read(request, ChatBody)
         choices = await start_chat(request, context.mesh, body, body.turns, body.n)
@@ -67,7 +67,7 @@ def _add_generating_routes(router: APIRouter, context: RouteContext) -> None:
     router.routes += chat_route("/v1/chat/completions", context)
 
     @router.post("/v1/completions", **_gives(shapes.Completion, body=CompletionBody, streams=True))
-    @tried_again_if_broken
+    @retried_if_broken
     async def complete(request: Request) -> Response:
         body = await bodies.read(request, CompletionBody)
         if len(body.prompt) * body.n > MAX_CHOICES:

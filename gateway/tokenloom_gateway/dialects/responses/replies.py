@@ -45,7 +45,7 @@ class ResponsesReply:
         self._output: list[shapes.OutputItem] = []
         self._open: Block | None = None
         self._numbers = itertools.count()
-        self._first_sent = 0  # events with a lower number are made empty
+        self._first_sent = 0  # earlier events are skipped, but keep their numbers
         self._offers = body.toolbox.by_name
         self._input_reader = InputReader()  # of the open block
         self._head = head_of(ids.response_id(key), created_at, body, self._generation.accepted)

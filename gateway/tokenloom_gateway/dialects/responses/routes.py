@@ -10,8 +10,8 @@ from tokenloom_gateway.dialects.common.dialect import Dialect, RouteContext
 from tokenloom_gateway.dialects.common.documented import documented
 from tokenloom_gateway.dialects.common.generating import (
     respond,
+    retried_if_broken,
     start_chat,
-    tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.models import describe
 from tokenloom_gateway.dialects.common.requests import bodies
@@ -36,7 +36,7 @@ def _routes(context: RouteContext) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     @router.post("/v1/responses", **_gives(shapes.Response, body=ResponsesBody, streams=True))
-    @tried_again_if_broken
+    @retried_if_broken
     async def create_response(request: Request) -> Response:
         body = await bodies.read(request, ResponsesBody)
         state, store, saved = state_of(request), context.store, await request.body()
@@ -50,10 +50,10 @@ def _routes(context: RouteContext) -> APIRouter:
                 return await respond(request, context, body, resumed)
             model = await describe(context.mesh, body.model or "")
             body.model = body.model or model.names[0]
-            whole = await references.written_out(request, context, body)
+            whole = await references.expand(request, context, body)
             return await background.create(request, context, *whole, model)
         if body.previous_response_id or body.references():
-            body, saved = await references.written_out(request, context, body)
+            body, saved = await references.expand(request, context, body)
         choices = await start_chat(request, context.mesh, body, body.turns)
         stores = store.exists and body.store is not False
         save = partial(records.save, store, body, saved) if stores else None

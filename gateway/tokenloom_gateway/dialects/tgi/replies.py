@@ -78,14 +78,14 @@ class GenerateReply:
             body["details"] = details
         now, tokens = time.monotonic(), summary["generated_tokens"]
         prompt_tokens = results[0].usage.prompt_tokens
-        milliseconds = {
+        seconds = {
             "total-time": now - started_at,
             "validation-time": self._accepted_at - started_at,
             "queue-time": self._first_token_at - self._accepted_at,  # the prefill too
             "inference-time": now - self._first_token_at,
             "time-per-token": (now - self._first_token_at) / max(1, tokens - 1),
         }
-        headers = {f"x-{name}": str(round(value * 1000)) for name, value in milliseconds.items()}
+        headers = {f"x-{name}": str(round(value * 1000)) for name, value in seconds.items()}
         return body, headers | {
             "x-compute-time": f"{now - started_at:.6f}",
             "x-compute-characters": str(characters),
@@ -107,7 +107,7 @@ class GenerateReply:
                 }
                 event |= {"top_tokens": top} if (top := _top_tokens(delta)) else {}
                 if delta.last:
-                    # An old chat-ui whose first event is the last overwrites the user's message.
+                    # An old chat-ui overwrites the user's message if a stream has only one event.
                     if index == 1 and not self._given.details:
                         blank = {**_token(delta), "text": "", "special": False}
                         yield sse.event(event | {"index": 0, "token": blank})

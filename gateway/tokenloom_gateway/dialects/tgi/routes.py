@@ -19,8 +19,8 @@ from tokenloom_gateway.dialects.common.generating import (
     begin,
     check_fan_out,
     event_stream,
+    retried_if_broken,
     tokens_of,
-    tried_again_if_broken,
 )
 from tokenloom_gateway.dialects.common.models import describe, describe_loaded, replicas_of
 from tokenloom_gateway.dialects.common.moves import telling_moves
@@ -50,12 +50,12 @@ def _routes(context: RouteContext) -> APIRouter:
     mesh, answer = context.mesh, partial(_answer, context)
 
     @router.post("/", **_gives(list[shapes.Generated], body=GenerateBody, streams=True))
-    @tried_again_if_broken
+    @retried_if_broken
     async def generate_or_stream(request: Request) -> Response:
         return await answer(request, stream=None)
 
     @router.post("/generate", **_gives(shapes.Generated, body=GenerateBody))
-    @tried_again_if_broken
+    @retried_if_broken
     async def generate(request: Request) -> Response:
         return await answer(request, stream=False)
 

@@ -30,7 +30,7 @@ from tokenloom.internal.mesh.loop_calls import LoopCalls
 from tokenloom.internal.mesh.observer import CallObserver
 from tokenloom.internal.mesh.unary import UnaryCall
 from tokenloom.internal.reasons import Reason
-from tokenloom.internal.routing.directory import Directory, breadth, is_leaving
+from tokenloom.internal.routing.directory import Directory, capability_count, is_leaving
 from tokenloom.internal.routing.routes import Route
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import CALLER_METADATA, current_caller, reply_is_streamed
@@ -135,7 +135,7 @@ class Mesh:
     def describe(self, name: str) -> Model:
         with self._lock:
             self._await_directory(lambda: self._knows(name))
-            return deepcopy(max(self._directory.replicas(name).values(), key=breadth))
+            return deepcopy(max(self._directory.replicas(name).values(), key=capability_count))
 
     def tokenize(
         self, request: TokenizeRequest, timeout: float | None = None
@@ -270,7 +270,7 @@ class Mesh:
                 try:
                     if not self._closed:
                         self._dispatcher.tick()
-                        if self._directory.excuse(self._links.pausing()):
+                        if self._directory.keep_pausing(self._links.pausing()):
                             self.on_change()
                 except Exception:  # without this thread, every stream could hang
                     log.exception("housekeeping failed")

@@ -18,8 +18,8 @@ from tokenloom.v1.registry_pb2 import (
 _REMEMBERED_NAMES = 4096
 
 
-def breadth(model: Model) -> int:
-    """The replica that can do most speaks for all, since requests find their way to it."""
+def capability_count(model: Model) -> int:
+    """A model is described by its most capable replica, since requests are routed there."""
     return len(model.capabilities)
 
 
@@ -83,10 +83,10 @@ class Directory:
         self._merge()
         return True
 
-    def excuse(self, pausing: set[str]) -> bool:
+    def keep_pausing(self, pausing: set[str]) -> bool:
         """Keeps these workers past their leases, while no listed one serves their model.
 
-        Returns whether that is news.
+        Returns whether the set has changed.
         """
         if changed := pausing != self._pausing:
             self._pausing = pausing
@@ -105,7 +105,7 @@ class Directory:
         by_name: dict[str, Model] = {}
         listed = [(route, model) for route in self.routes for model in route.worker.models]
         served = [m for r, m in self._current(listed) if r.worker.stand_in != STAND_IN_FAILED]
-        for model in sorted(served, key=breadth, reverse=True):
+        for model in sorted(served, key=capability_count, reverse=True):
             if model.names[0] not in by_name:
                 by_name[model.names[0]] = Model()
                 by_name[model.names[0]].CopyFrom(model)
@@ -132,7 +132,7 @@ class Directory:
     def _current(
         self, listed: list[tuple[Route, Model]], name: str = ""
     ) -> list[tuple[Route, Model]]:
-        """Leaves out what has been replaced or removed: under `name`, or else under any name."""
+        """Leaves out replicas whose `name` (if empty, any name) was taken over or retired."""
         if not any(route.worker.stand_in or is_leaving(route.worker) for route, _ in listed):
             return listed
         staying = [(route, model) for route, model in listed if not is_leaving(route.worker)]
@@ -156,7 +156,7 @@ class Directory:
         return failures.unknown_model(name, [model.names[0] for model in self.models()])
 
     def _merge(self) -> None:
-        # A lost registry's last word stands until another has the whole picture.
+        # A lost registry's last snapshot counts until another registry has a complete list.
         if any(source.warm for source in self._sources.values()):
             self._sources = {a: source for a, source in self._sources.items() if source.connected}
         newest: dict[tuple[str, str], Worker] = {}
@@ -166,12 +166,12 @@ class Directory:
                 if key not in newest or worker.report_number > newest[key].report_number:
                     newest[key] = worker
         direct = (route.worker for route in self.routes if not route.gateway)
-        if excused := [worker for worker in direct if worker.id in self._pausing]:
+        if kept := [worker for worker in direct if worker.id in self._pausing]:
             served = names_of(newest.values())
-            for worker in excused:
+            for worker in kept:
                 if any(model.names[0] not in served for model in worker.models):
                     newest[worker.id, ""] = worker
-        # Each gateway is a way to a worker, unless there is a direct one.
+        # A worker gets a route through each gateway, unless it has a direct route.
         self._routes = {
             (id_, gateway): self._route(worker, gateway)
             for (id_, gateway), worker in newest.items()

@@ -70,7 +70,7 @@ def for_model(prefixes: list[Prefix], model: Model) -> list[Prefix]:
 
 
 def generation_checksum(spec: GenerationSpec, accepted: Accepted) -> int:
-    """Names a generation in Load.standby_for. Every worker that it moves to gives the same name."""
+    """Names a generation in Load.standby_for. Every worker computes the same checksum."""
     ids = accepted.prompt_token_ids
     name = f"{len(ids)} {accepted.parameters.seed} {spec.choice_index} {spec.cache_salt}"
     return zlib.crc32(array("i", ids[-_NAMING_IDS:]).tobytes(), zlib.crc32(name.encode()))

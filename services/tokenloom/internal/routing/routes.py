@@ -20,14 +20,14 @@ class Route:
     worker: Worker
     gateway: str = ""  # the address of the gateway that it is reached through, if any
     own_calls: int = 0
-    # A report is older than our own count, so only the rest of its load is taken from it.
+    # The reported load less `own_calls`. Our own count is more recent than any report.
     others_calls: int = 0
     last_chosen: int = 0
     reported_prefixes: frozenset[int] | None = None
     own_prefixes: RecentPrefixes = field(default_factory=lambda: RecentPrefixes(128))
-    # The adapters of our calls before its last report and since, which that report may lack.
+    # Adapters that our calls used before the latest report, and since. The report may lack both.
     own_adapters: tuple[set[int], set[int]] = field(default_factory=lambda: (set(), set()))
-    _places: dict[str, int] | None = None  # in `worker.models`, by name
+    _model_indexes: dict[str, int] | None = None  # in `worker.models`, by name
 
     @property
     def address(self) -> str:
@@ -52,12 +52,12 @@ class Route:
 
     @property
     def names(self) -> Mapping[str, int]:
-        """All that it serves, each with its model's place."""
-        if self._places is None:
+        """Each name that the worker serves, with its model's index in `worker.models`."""
+        if self._model_indexes is None:
             named = [list(model.names) for model in self.worker.models]
             aliases = {name: place for place, names in enumerate(named) for name in names[1:]}
-            self._places = aliases | {names[0]: place for place, names in enumerate(named)}
-        return self._places
+            self._model_indexes = aliases | {names[0]: place for place, names in enumerate(named)}
+        return self._model_indexes
 
     def models_named(self, name: str) -> Sequence[Model]:
         """One or none. An empty name means the first, which is the base of any others."""
@@ -69,7 +69,7 @@ class Route:
         load = worker.load
         # A worker's adapters are fixed, and may be a thousand. A gateway may show other ones.
         if self.gateway or not 1 < len(worker.models) == len(self.worker.models):
-            self._places = None
+            self._model_indexes = None
         self.own_adapters = self.own_adapters[1], set()
         self.worker, self.reported_prefixes = worker, None
         self.others_calls = max(0, load.running + load.waiting + load.paused - self.own_calls)
@@ -91,7 +91,7 @@ class Route:
 def choose_route(
     routes: Sequence[Route], prefixes: Sequence[Prefix], adapter: int | None = None
 ) -> Route:
-    """`adapter` is the checksum of the request's model, if that is one."""
+    """`adapter` is the checksum of the request's model, if that model is an adapter."""
     idlest = min(routes, key=lambda route: (route.full, route.load, route.last_chosen))
     chosen = idlest
     # The tie-break depends on the request alone, so gateways agree before any report tells them.

@@ -6,8 +6,8 @@ from tokenloom.v1.generate_pb2 import Start
 
 CALLER_METADATA = "tokenloom-caller-bin"  # Start.caller, for unary calls
 
-# How a `cache_salt` begins that a gateway derived from a key's name, and one of those to which the
-# caller added no salt of its own.
+# Prefixes of a `cache_salt` that a gateway derived from a key's name. The second one marks a
+# request whose caller gave no salt.
 DERIVED_SALT = "tokenloom-key-"
 KEY_ONLY_SALT = f"{DERIVED_SALT}only-"
 

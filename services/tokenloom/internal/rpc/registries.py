@@ -19,8 +19,8 @@ from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub
 # Capped well below a lease period, so that workers are back before a new registry is warm.
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 1.0
 _RESOLVE_SECONDS = 2.0
-# An address outlasts its place in a name, or a worker could leave a registry before the gateways
-# that watch it have found the next one.
+# An address is kept for this many DNS answers. Otherwise a worker could leave a registry before
+# the gateways that watch that registry have found the next one.
 _ANSWERS_KEPT = 3
 
 

@@ -46,7 +46,7 @@ class Origin:
 
     @staticmethod
     def current() -> "Origin | None":
-        """That of the request which this task is serving."""
+        """The origin of the request that this task is serving."""
         return _current.get()
 
     @contextmanager

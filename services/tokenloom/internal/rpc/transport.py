@@ -21,7 +21,7 @@ _MAX_MESSAGE_BYTES = 64 * 2**20
 HEARTBEAT_SECONDS = 1.0
 MISSED_HEARTBEATS = 3
 
-# In a lease's initial metadata, it asks the worker to keep changes of load for its next renewal.
+# A registry's initial metadata on a lease. The worker then reports load only when it renews.
 PACED_LEASE = ("tokenloom-reports", "paced")
 
 SHARED_OPTIONS = (

@@ -83,7 +83,7 @@ class BlockPool:
             self._digests[block] = digest
 
     def take_over(self, block: int, digest: bytes) -> None:
-        """Publishes a block in place of an idle one with its content, which is nearer eviction."""
+        """Publishes `block`, and frees any idle duplicate, which would be evicted sooner."""
         self.discard(digest)
         self.publish(block, digest)
 

@@ -14,8 +14,8 @@ from tokenloom_worker.kv_cache import CacheSpec, Pool
 
 
 class Hit(NamedTuple):
-    blocks: int  # after so many, the sequence can go on from what the cache holds
-    matched: list[int]  # of the full pool. They may go further, where a window or a state is gone
+    blocks: int  # how many blocks the sequence can skip
+    matched: list[int]  # in the full pool. More than `blocks`, if a window or state is evicted
 
 
 class Shortage(NamedTuple):
@@ -85,8 +85,8 @@ class CacheManager:
             weight = max(weight, self._scaled(self.windows.needed_by(sequence), self.windows.pool))
         return max(weight, self._scaled(1, self.states.pool)) if self.states else weight
 
-    def is_most(self, sequence: Sequence, running: Collection[Sequence] = ()) -> bool:
-        """Whether these together need over half of a pool. A place in the batch includes slots."""
+    def needs_over_half(self, sequence: Sequence, running: Collection[Sequence] = ()) -> bool:
+        """Of the full or the window pool. State slots come with a place in the batch."""
         if windows := self.windows:
             needed = sum(map(windows.needed_by, [sequence, *running]))
             if 2 * needed > windows.pool.size:
@@ -144,7 +144,7 @@ class CacheManager:
         sequence.blocks, sequence.computed = blocks, hit * BLOCK_TOKENS
         if self.states:
             self.states.take(sequence, hit)
-            if len(matched) > hit + 1:  # two prompts have parted here, so a third may well do so
+            if len(matched) > hit + 1:  # two prompts diverge here, so a third may too
                 self.states.mark(sequence, len(matched))
         return True
 
@@ -157,7 +157,7 @@ class CacheManager:
         return not self.windows or self.windows.grow(sequence)
 
     def extend(self, sequence: Sequence, end: int) -> int:
-        """Takes free blocks for the tokens before `end`. Returns how far the sequence's go."""
+        """Takes free blocks for the tokens before `end`. Returns the end that they reach."""
         if (missing := blocks_for(end) - len(sequence.blocks)) > 0:
             sequence.blocks += self.pool.take(missing) or []
         end = min(end, len(sequence.blocks) * BLOCK_TOKENS)
@@ -176,7 +176,7 @@ class CacheManager:
         sequence.computed += computed
         filled = range(first_open_block, sequence.computed // BLOCK_TOKENS)
         if filled and self.shares_prefixes and self.has_full_layers:
-            # For want of a window or a state, blocks that are cached may have been computed again.
+            # If a window or a state was evicted, blocks that are still cached were recomputed.
             publish = self.pool.take_over if self.other_pools else self.pool.publish
             for index in filled:
                 publish(sequence.blocks[index], sequence.digest(index))

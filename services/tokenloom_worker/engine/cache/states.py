@@ -42,7 +42,7 @@ class States:
         self._holdings[sequence] = holding
 
     def mark(self, sequence: Sequence, blocks: int) -> None:
-        """Has a running sequence save its state after so many blocks, where prompts part."""
+        """Makes a running sequence save its state after `blocks`, where prompts diverge."""
         self._holdings[sequence].marks.add(blocks)
 
     def plan(self, sequence: Sequence, chunk: Chunk) -> StateSlots:

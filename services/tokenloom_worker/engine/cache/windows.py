@@ -47,14 +47,14 @@ class Windows:
         return self.extend(sequence, end) == end
 
     def extend(self, sequence: Sequence, end: int) -> int:
-        """Takes blocks for the tokens before `end`, while any are free. Returns how far they go."""
+        """Takes blocks for the tokens before `end`, while any are free. Returns the end reached."""
         missing = blocks_for(end) - len(sequence.window_blocks)
         if missing > 0:
             sequence.window_blocks += self.pool.take(min(missing, self.pool.free)) or []
         return min(end, len(sequence.window_blocks) * BLOCK_TOKENS)
 
     def slide(self, sequence: Sequence, filled: range) -> None:
-        """After a chunk, which has filled the blocks at these indexes."""
+        """Publishes the blocks that a chunk `filled`, and releases those now out of the window."""
         blocks = sequence.window_blocks
         for index in filled:
             self.pool.take_over(blocks[index], sequence.digest(index))

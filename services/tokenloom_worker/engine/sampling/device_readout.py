@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.outputs import NOT_FINITE, Dropped, Sampled
 from tokenloom_worker.engine.sampling.adjustments import adjustments_for
-from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, ScoreOrder
+from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, LogprobQuery
 from tokenloom_worker.engine.sampling.readout import Readout, scored_positions, with_rows
 from tokenloom_worker.engine.sampling.scores import Score
 from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence
@@ -32,7 +32,7 @@ class DeviceRunner:
 
     def read_out(self, plan: Plan) -> Readout:
         draws: list[Draw] = []
-        scores: list[ScoreOrder] = []
+        scores: list[LogprobQuery] = []
         failures: dict[int, Dropped] = {}
         picks: list[tuple[int, int]] = []  # a row and a token, for each logit that is wanted itself
         self._sampled_at = {}
@@ -43,7 +43,7 @@ class DeviceRunner:
             top = sequence.top_logprobs
             for position in filter(None, scored_positions(sequence, chunk)):  # none for token 0
                 row = rows[position - 1 - chunk.start]
-                scores.append(ScoreOrder(row, top or 0, token_id=sequence.token_ids[position]))
+                scores.append(LogprobQuery(row, top or 0, token_id=sequence.token_ids[position]))
             self._sampled_at[sequence] = len(draws)
             started = time.thread_time() if sequence.guide else None
             for index, row in enumerate(rows[-1 - chunk.drafted :] if chunk.wants_logits else ()):
@@ -53,7 +53,7 @@ class DeviceRunner:
                     failures[row] = Dropped("grammar_failed", str(error))
                     break
                 if top is not None:
-                    scores.append(ScoreOrder(row, top, draw=len(draws)))
+                    scores.append(LogprobQuery(row, top, draw=len(draws)))
                 draws.append(Draw(row, sequence.params, adjustments))
             if started is not None:
                 sequence.sampling_seconds = time.thread_time() - started
@@ -81,7 +81,7 @@ class _Readout:
         graph: CudaGraph,
         results: list[torch.Tensor],
         draws: list[Draw],
-        scores: list[ScoreOrder],
+        scores: list[LogprobQuery],
         picks: list[tuple[int, int]],
         failures: dict[int, Dropped],
     ) -> None:

@@ -21,7 +21,7 @@ class Draw(NamedTuple):
     adjustments: LogitAdjustments
 
 
-class ScoreOrder(NamedTuple):
+class LogprobQuery(NamedTuple):
     row: int
     top: int
     token_id: int = 0
@@ -69,7 +69,7 @@ class DeviceSampler:
         return self._sampled[: len(draws)]
 
     def score(
-        self, raw: torch.Tensor, orders: Sequence[ScoreOrder]
+        self, raw: torch.Tensor, orders: Sequence[LogprobQuery]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Ids and log-probabilities, with a row for each order. Call this after `draw`."""
         ids = raw.new_empty(len(orders), _SCORE_COLUMNS, dtype=torch.int32)

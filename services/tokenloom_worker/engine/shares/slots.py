@@ -156,7 +156,7 @@ class Slots:
     def _hoards(self, waiting: Sequence) -> bool:
         """Whether the caller would hold most of the cache. Others may then overtake `waiting`."""
         own = [s for s in self.roster.running if s.owner.caller == waiting.owner.caller]
-        return self._cache.is_most(waiting, own)
+        return self._cache.needs_over_half(waiting, own)
 
     def _owes_blocks(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether `running` must give its blocks to `waiting`, whose caller has no slot.
@@ -169,8 +169,8 @@ class Slots:
         if waiting.steps_passed_over >= PATIENCE_STEPS:
             return running.overtook
         owed_a_turn = running.steps_passed_over >= PATIENCE_STEPS and not _has_had_its_turn(running)
-        giant = self._cache.is_most(running)
-        return giant and not (owed_a_turn or self._cache.is_most(waiting))
+        giant = self._cache.needs_over_half(running)
+        return giant and not (owed_a_turn or self._cache.needs_over_half(waiting))
 
 
 def _keeps_losing_its_work(sequence: Sequence) -> bool:

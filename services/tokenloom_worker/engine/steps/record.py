@@ -21,7 +21,7 @@ from tokenloom_worker.engine.sampling.scores import Score
 from tokenloom_worker.engine.scheduler import Scheduler
 from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence
 
-# A plan goes by what sampling cost in the last step. The cost can jump, as when many choices reach
+# A plan assumes the last step's cost of sampling. The cost can jump, as when many choices reach
 # a slow part of their grammar at once. Once a caller has used this many times its share of a step,
 # the caller's other guided sequences are preempted, and computed again later.
 _MOST_OVERRUN = 4

@@ -43,7 +43,7 @@ def fall_back(lack: str, cause: Finding, placement: Placement, engine: str, quan
 
 
 def _needs(placement: Placement, engine: str, quantize: str) -> dict[str, str]:
-    """The options that need the tuned decoder, each with another way to its end."""
+    """The options that need the tuned decoder, each with an alternative for the user."""
     needs = {}
     if quantize != "none":
         needs[f"--quantize {quantize}"] = "serve a quantised checkpoint"

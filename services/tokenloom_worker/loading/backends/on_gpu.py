@@ -44,20 +44,20 @@ def build(
 
 
 def free_bytes(graph: CudaGraph, first: Placement) -> int:
-    """Of all ranks together. Their caches are equal, so the fullest card sets the size."""
+    """Summed over all ranks. Their caches are equal, so the fullest card sets the size."""
     own = first.of_rank(graph.ranks.index).free_bytes()
-    return graph.ranks.count * graph.ranks.least(own)
+    return graph.ranks.count * graph.ranks.all_reduce_min(own)
 
 
 def try_largest_step(graph: CudaGraph, vocab_size: int, tokens: int) -> bool:
-    """Runs it, so that every kernel is loaded before the free memory is measured.
+    """Runs the largest step, so that every kernel is loaded before free memory is measured.
 
     Returns whether smaller steps give the same bits. That rests on the card's matrix instructions
     summing alike in every tile shape, which no manual promises.
     """
     ids = np.random.default_rng(0).integers(vocab_size, size=tokens).tolist()
-    rules = SamplingParams(max_tokens=1, temperature=1, top_k=2, top_p=0.5)
-    sequence = Sequence(ids, rules, credit=1, top_logprobs=1, guide=_AnyToken(vocab_size))
+    params = SamplingParams(max_tokens=1, temperature=1, top_k=2, top_p=0.5)
+    sequence = Sequence(ids, params, credit=1, top_logprobs=1, guide=_AnyToken(vocab_size))
     sequence.blocks = blocks = list(range(blocks_for(tokens)))
     graph.allocate_cache(len(blocks))
     runner, plan = DeviceRunner(graph, vocab_size), [(sequence, Chunk(ids, 0, blocks, True))]

@@ -1,4 +1,4 @@
-"""Builds the tuned decoder, on each rank of a split model. Only a GPU's imports Triton."""
+"""Builds the tuned decoder, on each rank of a split model. Triton is imported only for a GPU."""
 
 import hashlib
 import logging
@@ -97,7 +97,7 @@ def build(
     )
     split = "" if count == 1 else f", split between {count} ranks"
     if isinstance(graph, CpuGraph):
-        # Unnamed when it rounds nothing, as in the releases that had no other cache.
+        # A float32 cache is left out of the name, to match releases that had only that cache.
         rounding = [] if limits.cache_dtype == "float32" else [f"{limits.cache_dtype} cache"]
         return Backend(
             description=f"the tuned decoder{split}",

@@ -7,7 +7,7 @@ import torch
 
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.sampling.adjustments import adjustments_for
-from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, ScoreOrder
+from tokenloom_worker.engine.sampling.device_sampler import DeviceSampler, Draw, LogprobQuery
 from tokenloom_worker.engine.sampling.sampler import sample
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kernels.cuda.graph import CudaGraph
@@ -54,7 +54,7 @@ def wrong_draw(graph: CudaGraph, vocab_size: int) -> str:
         drawn = int(sampler.draw(raw, [Draw(0, sequence.params, adjustments_for(sequence))])[0])
         if drawn != (right := sample(logits.copy(), sequence)):
             return f"with {case}, token {drawn} is drawn where {right} is right"
-    ids, logprobs = sampler.score(raw, [ScoreOrder(0, _ALTERNATIVES, token_id=vocab_size - 1)])
+    ids, logprobs = sampler.score(raw, [LogprobQuery(0, _ALTERNATIVES, token_id=vocab_size - 1)])
     exact = torch.from_numpy(logits).log_softmax(0)
     right_ids = [vocab_size - 1, *exact.topk(_ALTERNATIVES).indices.tolist()]
     errors = (logprobs[0, : len(right_ids)].cpu() - exact[right_ids]).abs()

@@ -100,7 +100,7 @@ class MixedBatches(ForeignNetwork):
 
 
 def _widened(factor: Factor) -> Floats:
-    """To float32, as peft loads it. On this thread, torch would start a second team of threads."""
+    """To float32, as peft loads it. Uses numpy: here, torch would start a second thread pool."""
     if factor.dtype == "BF16":
         return (factor.bits.astype(np.uint32) << 16).view(np.float32)
     return factor.bits.view(f"<f{factor.bits.itemsize}").astype(np.float32)

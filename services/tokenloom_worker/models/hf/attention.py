@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_worker.models.hf.cpu_products import lacks_products_of
+from tokenloom_worker.models.hf.cpu_products import lacks_matmul_for
 
-_MOST_SCORES = 2**25  # at a time, since not every kernel can do without a tensor of them
+_MOST_SCORES = 2**25  # in one call, since some kernels materialise the scores
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def attend_chunk(
 
     The others and the result are [tokens, heads or kv heads, head size].
     """
-    spoilt = _take_out_overflows(keys[earlier_keys:], values[earlier_keys:])[: len(query)]
+    non_finite = _zero_non_finite(keys[earlier_keys:], values[earlier_keys:])[: len(query)]
     query, keys, values, bias = _widened_if_faster(query, keys, values, bias)
     # Each kv head stands in for a sequence: given a mask, `enable_gqa` is not fused on a card.
     grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
@@ -58,22 +58,22 @@ def attend_chunk(
         _weighted(own, keys, values, own_bias[None, None], scoring, (kv_heads, group, 1, 1))
         for own, own_bias in zip(grouped.split(rows, dim=2), bias.split(rows), strict=True)
     ]
-    return torch.cat(outputs, dim=2).flatten(0, 1).transpose(0, 1) + spoilt[:, None, None]
+    return torch.cat(outputs, dim=2).flatten(0, 1).transpose(0, 1) + non_finite[:, None, None]
 
 
-def _take_out_overflows(keys: Tensor, values: Tensor) -> Tensor:
+def _zero_non_finite(keys: Tensor, values: Tensor) -> Tensor:
     """Zeroes what is not finite. Returns 0 for each token, but NaN from the first such token on.
 
     A mask does not hide a NaN from the tokens before it, whose blocks other sequences may share.
     """
-    spoilt = (keys * 0).sum(dim=(1, 2)) + (values * 0).sum(dim=(1, 2))
+    non_finite = (keys * 0).sum(dim=(1, 2)) + (values * 0).sum(dim=(1, 2))
     keys.nan_to_num_(0, 0, 0)
     values.nan_to_num_(0, 0, 0)
-    return spoilt.cumsum(dim=0)
+    return non_finite.cumsum(dim=0)
 
 
 def _widened_if_faster(*parts: Tensor) -> Sequence[Tensor]:
-    widen = parts[0].is_cpu and lacks_products_of(parts[0].dtype)
+    widen = parts[0].is_cpu and lacks_matmul_for(parts[0].dtype)
     return [part.float() for part in parts] if widen else parts
 
 

@@ -11,14 +11,14 @@ from torch.nn import functional
 
 from tokenloom_worker.kernels.cpu import unpacked
 
-# Below this torch's own kernel wins. Above it, that kernel costs as much for each row as for one.
+# With fewer rows, torch's own kernel is faster. It gains nothing from a larger batch.
 _FEWEST_ROWS = 4
 _USUAL_ROWS = 32
 
 
 @cache
-def lacks_products_of(dtype: torch.dtype) -> bool:
-    """Whether it has 16 bits, and this processor has no instructions for multiplying it."""
+def lacks_matmul_for(dtype: torch.dtype) -> bool:
+    """Whether `dtype` has 16 bits, and this processor cannot multiply it natively."""
     native = torch.backends.mkldnn.is_available() and {
         torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported(),
         torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
@@ -27,8 +27,8 @@ def lacks_products_of(dtype: torch.dtype) -> bool:
 
 
 def pack_weights(model: Any, still_works: Callable[[], bool]) -> None:
-    """Lays them out for oneDNN once. torch does so in every product, which few rows don't repay."""
-    if lacks_products_of(model.dtype) or not torch.backends.mkldnn.is_available():
+    """Packs the weights for oneDNN once. torch repacks them in every product, however small."""
+    if lacks_matmul_for(model.dtype) or not torch.backends.mkldnn.is_available():
         return
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     # A tied head is left alone, since packing would copy it.
@@ -46,8 +46,8 @@ def pack_weights(model: Any, still_works: Callable[[], bool]) -> None:
 
 
 def speed_up_16_bit_products(model: Any) -> None:
-    """For processors that have no instructions for them."""
-    for module in _plain_linears(model) if lacks_products_of(model.dtype) else ():
+    """For processors that have no 16-bit matrix instructions."""
+    for module in _plain_linears(model) if lacks_matmul_for(model.dtype) else ():
         if unpacked.can_multiply(module.weight):
             unpacked.compiled(model.dtype)  # now, or the first prompt would wait for it
             module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]

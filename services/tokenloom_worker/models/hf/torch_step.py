@@ -12,9 +12,9 @@ from tokenloom_worker.batch import DeviceLostError, Floats
 
 @contextmanager
 def torch_step(device: torch.device | None = None, by_default: bool = True) -> Iterator[None]:
-    """On a card, a model's own kernels go to that card, on any thread.
+    """Enters inference mode, and makes a GPU `device` the current one on this thread.
 
-    With `by_default` so do new tensors, at the price of a call to Python in every operation.
+    With `by_default`, new tensors go to that GPU too. That costs a Python call in each operation.
     """
     try:
         with torch.inference_mode(), ExitStack() as stack:

@@ -62,7 +62,7 @@ class Recorder(Generic[Matrix, Rows]):
         return self.packed("matrix", pack, linear)
 
     def side_by_side(self, own: Callable[[Linear], Linear], *linears: LinearSpec) -> Matrix:
-        """One matrix, with the part of each that `own` gives this rank."""
+        """Fuses `linears` into one matrix. `own` cuts this rank's part out of each."""
 
         def pack() -> Matrix:
             parts = (own(self.weights.linear(linear)) for linear in linears)

@@ -31,8 +31,8 @@ class EncoderRuntime:
         self._thread.start(lambda: self._thread.run_commands(wait=True))
 
     @property
-    def ailment(self) -> str:
-        return self._watchdog.ailment
+    def why_unhealthy(self) -> str:
+        return self._watchdog.why_unhealthy
 
     @property
     def fatal_error(self) -> str:

@@ -25,7 +25,7 @@ class Watchdog:
         self._step_ticks = 0
 
     @property
-    def ailment(self) -> str:
+    def why_unhealthy(self) -> str:
         stopped = self.fatal_error or self._step_seconds >= self._stall_seconds
         return "the worker's engine is not running" if stopped else ""
 

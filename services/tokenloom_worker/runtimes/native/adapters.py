@@ -69,7 +69,7 @@ class Adapters:
             self._unload(adapter)
 
     async def weights(self, adapter: Adapter, owner: Owner, resumed: bool = False) -> Any:
-        """For a caller that holds the adapter."""
+        """Loads the weights if need be. Call `hold` first."""
         if not adapter.loading:
             self._make_room(adapter, owner.caller, resumed)
             adapter.loaded_for = owner.caller
@@ -130,7 +130,7 @@ class Adapters:
         while self._idle:
             adapter, since = next(iter(self._idle.items()))
             is_stale = (self._ticks - since) * TICK_SECONDS >= IDLE_SECONDS
-            # One that is larger than the limit by itself must still stay between two requests.
+            # An adapter that alone exceeds the limit must still stay between two requests.
             if not (is_stale or (self._idle_bytes > MOST_IDLE_BYTES and len(self._idle) > 1)):
                 return
             self._unload(adapter)

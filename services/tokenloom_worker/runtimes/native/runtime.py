@@ -87,8 +87,8 @@ class NativeRuntime:
         self._sender = Sender(blocks, thread, costs, self._standby, copy_share > 0, grace_seconds)
 
     @property
-    def ailment(self) -> str:
-        return self._watchdog.ailment
+    def why_unhealthy(self) -> str:
+        return self._watchdog.why_unhealthy
 
     @property
     def fatal_error(self) -> str:

@@ -81,7 +81,7 @@ def shape_answer(
 def _enforceable_grammar(
     start: pb.Start, reading: Reading, model: TextModel, guides: Guides, hurried: bool
 ) -> tuple[Grammar, Counter[str]]:
-    """A grammar whose parts compile, and by field how far tools were loosened for that."""
+    """A grammar that compiles, and for each tool's field, how often its schema was loosened."""
     spec, earlier = start.spec, start.resume.accepted.tool_loosening
     if not model.info.end_token_ids:
         problem = "needs a model that has an end token"

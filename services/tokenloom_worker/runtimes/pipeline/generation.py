@@ -128,7 +128,7 @@ class PipelineGeneration(BaseGeneration, Generic[Served]):
         if finished.reason != pb.FINISH_REASON_LENGTH and self.prepared.transcript.blank:
             cause = _AT_A_STOP if finished.stop else _AT_AN_END_TOKEN
             self.log.warning("got an empty answer: %s", cause)
-        self._tell_of_dropped_controls(self.prepared.transcript.dropped_controls)
+        self._warn_of_dropped_controls(self.prepared.transcript.dropped_controls)
         finished.usage.prompt_tokens = self.prepared.sequence.prompt_tokens
         finished.usage.completion_tokens = self.prepared.transcript.tokens
         finished.usage.reasoning_tokens = self.prepared.transcript.reasoning_tokens
@@ -141,7 +141,7 @@ class PipelineGeneration(BaseGeneration, Generic[Served]):
             finished.inexact = cut_short or not same_bits
         self._end(pb.Event(finished=finished))
 
-    def _tell_of_dropped_controls(self, dropped: set[int]) -> None:
+    def _warn_of_dropped_controls(self, dropped: set[int]) -> None:
         unknown = sorted(dropped.difference(self._model.info.end_token_ids))[:_MOST_TOKENS_NAMED]
         if unknown and self.start.spec.HasField("chat"):
             self.log.warning(

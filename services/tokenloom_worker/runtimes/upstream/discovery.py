@@ -127,7 +127,7 @@ async def _identify(connection: Connection, listed: ListedModel) -> engines.Engi
     return engine
 
 
-async def _if_told(
+async def _call_optional(
     connection: Connection, shape: type[Shape], route: str, body: object = None
 ) -> Shape | None:
     """For a route that an old release lacks, or that a proxy may hide or guard."""
@@ -145,7 +145,7 @@ async def _continues_messages(
         return engine.continuing is not None
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _BEGUN_ANSWER}]
     body = {"model": listed.id, "messages": turns, "chat_template_kwargs": engines.NO_THINKING}
-    told = await _if_told(connection, LlamaPrompt, "../apply-template", body)
+    told = await _call_optional(connection, LlamaPrompt, "../apply-template", body)
     return told is None or told.prompt.endswith(_BEGUN_ANSWER)
 
 
@@ -159,15 +159,15 @@ async def _llama_props(connection: Connection) -> LlamaProps:
         raise
 
 
-async def _told_abilities(
+async def _reported_abilities(
     connection: Connection, listed: ListedModel, engine: engines.Engine
 ) -> list[str]:
     """In Ollama's words. Ollama and SGLang have every route, whatever the model can do."""
     if engine is engines.OLLAMA:
-        shown = await _if_told(connection, OllamaModel, "../api/show", {"model": listed.id})
+        shown = await _call_optional(connection, OllamaModel, "../api/show", {"model": listed.id})
         return shown.capabilities if shown else []
     for route in ("../model_info", "../get_model_info") if engine is engines.SGLANG else ():
-        if model := await _if_told(connection, SglangModel, route):
+        if model := await _call_optional(connection, SglangModel, route):
             vision = ["vision"] * model.has_image_understanding
             return ["completion", "tools", *vision] if model.is_generation else ["embedding"]
     return []
@@ -179,7 +179,7 @@ async def _capabilities(
     async def has(route: str, input_field: str) -> bool:
         return await connection.has_route(route, {"model": listed.id, input_field: {}})
 
-    if told := await _told_abilities(connection, listed, engine):
+    if told := await _reported_abilities(connection, listed, engine):
         completes = chats = "completion" in told
         embeds, takes_tools = "embedding" in told, "tools" in told
         sees = "vision" in told

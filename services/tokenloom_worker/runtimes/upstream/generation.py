@@ -119,13 +119,13 @@ class UpstreamGeneration(BaseGeneration):
             await self._shared.places.acquire()
             self.sent = self._has_place = True
             self.timeline.scheduled(cached_tokens=0, at=time.monotonic())
-            held_back, finished = await self._ask_in_a_form_that_it_takes(request)
+            held_back, finished = await self._ask_with_retries(request)
             for delta in held_back:
                 await self._send(delta)
         except TokenloomError as error:
             if error.retryable:
                 self.log.warning("failed: %s", error)
-                self._shared.health.doubt()
+                self._shared.health.note_failure()
             self.fail(error)
         except Exception as error:
             self.log.exception("could not be relayed")
@@ -142,7 +142,7 @@ class UpstreamGeneration(BaseGeneration):
         build = partial(_with_images, self.start, upstream, self._listed_as)
         return await self._shared.image_threads.run(ticket, build)
 
-    async def _ask_in_a_form_that_it_takes(self, request: Request) -> Ending:
+    async def _ask_with_retries(self, request: Request) -> Ending:
         delivered, resolved = request.delivered, request.accepted.parameters
         if delivered and (end := continuation.reached_end(self.start, resolved, request.engine)):
             return [pb.Delta(last=True)], end

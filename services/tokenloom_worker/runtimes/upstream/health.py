@@ -64,7 +64,7 @@ class Health:
     ) -> None:
         self.upstream = upstream
         self.choice = choice
-        self.ailment = ""
+        self.why_unhealthy = ""
         self.chunks = 0  # read from any stream: a sign of life from a server that is too busy
         self._connection = connection
         self._settings = settings
@@ -74,32 +74,32 @@ class Health:
         # If the upstream drops our model, another listed model must not take the name over.
         self._by_name = discovery.is_named(upstream.listed, settings.model)
         self._silent_probes = 0
-        self._doubted = asyncio.Event()
+        self._probe_now = asyncio.Event()
         self._next_probe_done = asyncio.Event()
 
-    def doubt(self) -> None:
+    def note_failure(self) -> None:
         """A request has failed, so the next probe comes at once."""
         self._has_failed = True
-        self._doubted.set()
+        self._probe_now.set()
 
     async def is_down(self) -> bool:
         """For a request that has just failed."""
-        if not self.ailment:
-            self.doubt()
+        if not self.why_unhealthy:
+            self.note_failure()
             await self._next_probe_done.wait()
-        return bool(self.ailment)
+        return bool(self.why_unhealthy)
 
     async def watch(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._doubted.wait(), _PAUSE_SECONDS)
-            self._doubted.clear()
+                await asyncio.wait_for(self._probe_now.wait(), _PAUSE_SECONDS)
+            self._probe_now.clear()
             done, self._next_probe_done = self._next_probe_done, asyncio.Event()
-            before, self.ailment = self.ailment, await self._probe()
+            before, self.why_unhealthy = self.why_unhealthy, await self._probe()
             done.set()
-            if self.ailment:
-                if self.ailment != before:
-                    log.warning("unhealthy, and will keep trying: %s", self.ailment)
+            if self.why_unhealthy:
+                if self.why_unhealthy != before:
+                    log.warning("unhealthy, and will keep trying: %s", self.why_unhealthy)
                 silent = self._silent_probes >= _SILENT_PROBES
                 self._on_fault(silent and self.upstream.engine.lists_while_busy)
             elif before:
@@ -112,12 +112,14 @@ class Health:
                 name, last = self._settings.model, self.upstream.listed
                 listed = await discovery.find_model(self._connection, name, self._by_name, last)
                 self._has_failed = False
-                if not self.ailment and listed == last:
+                if not self.why_unhealthy and listed == last:
                     return ""
                 # The upstream may have been restarted, and with another model.
                 limit.reschedule(asyncio.get_running_loop().time() + _DESCRIBE_SECONDS)
-                if self.choice.chosen and not self.ailment:
-                    self.ailment = f"{self._connection.name} has changed, and is being checked"
+                if self.choice.chosen and not self.why_unhealthy:
+                    self.why_unhealthy = (
+                        f"{self._connection.name} has changed, and is being checked"
+                    )
                 upstream = await discovery.describe(self._connection, listed, self._settings)
             await self.choice.choose(upstream)
             self.upstream = upstream
@@ -127,9 +129,9 @@ class Health:
                 self._silent_probes = silent_probes + 1
                 return f"{self._connection.name} has not answered for {_LIST_SECONDS} s"
             if self.choice.chosen:  # no ids go to an engine that has not been checked again
-                return self.ailment
+                return self.why_unhealthy
         except TokenloomError as error:
-            return self.ailment if error.reason == Reason.OVERLOADED else error.message
+            return self.why_unhealthy if error.reason == Reason.OVERLOADED else error.message
         except ServiceError as error:
             return str(error)
         return ""

@@ -58,8 +58,8 @@ class UpstreamRuntime:
         return ids.model.info if (ids := self._choice.chosen) else self._health.upstream.info
 
     @property
-    def ailment(self) -> str:
-        return self._health.ailment
+    def why_unhealthy(self) -> str:
+        return self._health.why_unhealthy
 
     def generate(self, start: pb.Start, timeline: Timeline) -> BaseGeneration:
         generation: UpstreamGeneration | IdGeneration
@@ -115,7 +115,7 @@ class UpstreamRuntime:
             generation.silent_ticks = 0 if excused else generation.silent_ticks + 1
             if generation.silent_ticks * TICK_SECONDS >= self._stall_seconds:
                 generation.fail(self._stalled())
-                self._health.doubt()
+                self._health.note_failure()
 
     def close(self, error: TokenloomError) -> None:
         self._watching.cancel()
@@ -129,7 +129,7 @@ class UpstreamRuntime:
     def _take_fault(self, frozen: bool) -> None:
         """A sent request fails only if the upstream is frozen: a leaving server may yet finish."""
         for generation in [g for g in self._live if frozen or not g.sent]:
-            generation.fail(Reason.UNHEALTHY.error(self.ailment))
+            generation.fail(Reason.UNHEALTHY.error(self.why_unhealthy))
 
     def _stalled(self) -> TokenloomError:
         seconds = self._stall_seconds

@@ -65,7 +65,7 @@ class ChatFormat:
         self._history = found.history
         self._efforts = Efforts(template, found.answer)
         self._tool_prompts = prompts = ToolPrompts(template, found)
-        self._told_of_refused_tools = False
+        self._warned_of_refused_tools = False
         self.findings = format_findings(found, prompts.template_lists_tools, prompts.own_calls)
         self.example_ids = self.encode(Chat(messages=EXAMPLE))
         control_ids = {text: id_ for id_, text in tokenizer.control_tokens.items()}
@@ -114,13 +114,13 @@ class ChatFormat:
                 problem = f"were refused by the model's chat template: {error}"
                 continue
             if listed and not listing and self._tool_prompts.template_lists_tools:
-                self._tell_of_refused_tools()
+                self._warn_of_refused_tools()
             return text
         raise invalid("messages", problem, Reason.CHAT_TEMPLATE_REFUSED)
 
-    def _tell_of_refused_tools(self) -> None:
-        if not self._told_of_refused_tools:
-            self._told_of_refused_tools = True
+    def _warn_of_refused_tools(self) -> None:
+        if not self._warned_of_refused_tools:
+            self._warned_of_refused_tools = True
             log.warning(
                 "the chat template failed on a request's tools or calls, so tokenloom's own "
                 "instructions list the tools. This is logged once"

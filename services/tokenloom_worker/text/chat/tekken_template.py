@@ -30,7 +30,7 @@ class TekkenTemplate(JinjaTemplate):
         self._sorts_results = version >= _FIRST_WITH_SORTED_RESULTS
         controls = (token.content for token in pretrained.added_tokens_decoder.values())
         self._control_pattern = re.compile("|".join(map(re.escape, controls)))
-        # Marks, which are cut out of the prompt, stand where the template refuses to have nothing.
+        # Placeholders for where the template refuses an empty value. They are cut out afterwards.
         self._no_text, self._no_turn, self._result = (f"x{secrets.token_hex(8)}" for _ in range(3))
         super().__init__(pretrained)
 

@@ -34,7 +34,7 @@ class JinjaTemplate:
         self._defaults: dict[str, Any] = {}
         self._roles_with_parts: set[str] = set()
         if not self._prints("user"):
-            self._find_what_it_needs()
+            self._detect_input_shape()
 
     def render(self, turns: Sequence[Turn], cue: bool, **variables: Any) -> str:
         turns = [_as_parts(t) if t["role"] in self._roles_with_parts else t for t in turns]
@@ -45,7 +45,7 @@ class JinjaTemplate:
             variables |= {"chat_template": "{% set messages = turns %}" + source, "turns": turns}
         return str(self._pretrained.apply_chat_template(turns, tokenize=False, **variables))
 
-    def _find_what_it_needs(self) -> None:
+    def _detect_input_shape(self) -> None:
         """A template for tools may loop over None. A template for images loops over parts."""
         self._defaults = {"tools": []}
         if self._prints("user"):

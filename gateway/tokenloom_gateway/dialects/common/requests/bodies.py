@@ -97,7 +97,7 @@ async def build(request: Request, work: Callable[[], Built], image_bytes: int = 
 
 @cache
 def _spellings(model: type[pydantic.BaseModel]) -> list[Sequence[str]]:
-    """Of each field that has several."""
+    """The names of each field that has aliases."""
     aliases = (getattr(f.validation_alias, "choices", ()) for f in model.model_fields.values())
     return [names for names in aliases if names]
 
@@ -110,7 +110,7 @@ def _refuse_two_spellings(fields: dict[str, Any], model: type[pydantic.BaseModel
 
 
 def _read_object(raw: bytes, encoding: str) -> dict[str, Any]:
-    """Whatever the content type says."""
+    """Parses the body as JSON, whatever its Content-Type."""
     try:
         body = json_input.loads(raw)
     except ValueError as error:
@@ -180,7 +180,7 @@ def _without_types(location: Location) -> Location:
 
 
 def _check_values(value: Any, location: Location) -> tuple[int, int]:
-    """Returns how many keys and values are in it, and apart from those, how many token ids."""
+    """Returns the number of keys and values in `value`, and the number of token ids."""
     if len(location) >= MAX_DEPTH:
         raise invalid(_path(location[:1]), f"nests more than {MAX_DEPTH} levels deep")
     is_object = isinstance(value, dict)

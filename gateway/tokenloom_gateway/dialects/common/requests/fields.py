@@ -166,7 +166,7 @@ class SamplingBody(_ParameterFields):
         return ()
 
     def implied_hints(self) -> Collection[str]:
-        """Those in `options` that the caller did not give. A worker may ignore them unnamed."""
+        """Hints that `options` adds unasked. The header does not list them as ignored."""
         return ()
 
     def _given(self, *names: str) -> ChatOptions:

@@ -9,7 +9,7 @@ from tokenloom import ChatOptions
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom_gateway.dialects.common.requests.fields import Json, present
 
-# A worker takes a quarter of this. The rest is room for white space, which parsing removes.
+# A worker's limit is a quarter of this. The rest is room for white space, which parsing removes.
 _MAX_SCHEMA_CHARS = 512 * 1024
 
 

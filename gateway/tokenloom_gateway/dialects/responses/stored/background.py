@@ -1,4 +1,4 @@
-"""Hands a generation to the store, and words what the store has of it."""
+"""Hands a generation to the store, and builds replies from the events that it has stored."""
 
 import asyncio
 import itertools

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 async def pages_of(
     store: StoreClient, response_id: str, wait: bool
 ) -> AsyncGenerator[FollowResponseResponse]:
-    """They go on through a store's restart. A page without events only shows that it is there."""
+    """Pages of events, also across a store's restart. An empty page is a heartbeat."""
     request = FollowResponseRequest(owner=current_caller.get(), id=response_id, wait=wait)
     patience = store.stream_patience if wait else PATIENCE_SECONDS
     replies = store.stream(lambda c: StoreServiceStub(c).FollowResponse, request, patience)
@@ -34,7 +34,7 @@ async def pages_of(
 
 
 class Follower:
-    """The Source of one generation, and its Handle. Cancelling it leaves the response running.
+    """The Source of one generation, and its Handle. `cancel` leaves the response running.
 
     Without `wait`, a response that has not ended breaks off where it is now, and `is_behind`
     tells that from a failure.
@@ -112,7 +112,7 @@ class Follower:
         self._fail(failures.cancelled())
 
     def _announce(self, first: FollowResponseResponse) -> None:
-        """At once, even if no worker has accepted it yet, so that its caller learns its id."""
+        """Emits Accepted even for a queued response, so that the caller learns its id at once."""
         accepted = first.events[0].accepted if first.events else pb.Accepted()
         event = pb.Event(accepted=accepted)
         # A resumed stream's checksum must not depend on whether the response was still queued.

@@ -59,7 +59,7 @@ async def load(store: StoreClient, id_: str, reply_only: bool = False) -> Stored
 
 
 async def reply_of(context: RouteContext, stored: StoredResponse) -> Json:
-    """As it is now, in plain JSON values."""
+    """The response's current state, in plain JSON values."""
     encoded = stored.reply
     if not encoded:
         reply = await BackgroundReply.of(context, stored, wait=False)
@@ -111,7 +111,7 @@ def _part_in_full(part: Json, text_kind: str, more: Json) -> Json:
 
 
 async def _encoded(response: Mapping[str, object]) -> bytes | None:
-    """None if it is too large for the store."""
+    """None if the response is too large for the store."""
     encoded = bytearray()
     for piece in pieces(response):
         encoded += piece

@@ -1,4 +1,4 @@
-"""Writes out what a request refers to: its previous response, and items that it names by id."""
+"""Expands what a request refers to: its previous response, and items that it names by id."""
 
 import asyncio
 from collections import defaultdict
@@ -23,7 +23,7 @@ _PREVIOUS = "previous_response_id"
 _READS_AT_ONCE = 4
 
 
-async def written_out(
+async def expand(
     request: Request, context: RouteContext, body: ResponsesBody
 ) -> tuple[ResponsesBody, bytes]:
     """The body with the whole conversation as its input, and that body as JSON.
@@ -83,7 +83,7 @@ async def _conversation(context: RouteContext, id_: str, budget: _Budget) -> lis
 async def _referenced(
     context: RouteContext, references: dict[int, str], budget: _Budget
 ) -> dict[int, Json]:
-    """Both are by the place in `input`. Each response is read once."""
+    """`references` and the result are keyed by index in `input`. Each response is read once."""
     places: defaultdict[tuple[str, bool], list[int]] = defaultdict(list)
     for index, id_ in references.items():
         if not (home := ids.home_of(id_)):

@@ -60,8 +60,10 @@ class Writer:
     ) -> AsyncGenerator[DrawnToken]:
         health, drew = self._health, False
         chosen = health.choice.chosen
-        if health.ailment or not chosen or chosen.model is not self._model:
-            raise Reason.UNHEALTHY.error(health.ailment or "the engine serves another model now")
+        if health.why_unhealthy or not chosen or chosen.model is not self._model:
+            raise Reason.UNHEALTHY.error(
+                health.why_unhealthy or "the engine serves another model now"
+            )
         self.requests += 1
         self.answering = False
         async with aclosing(self._model.dialect.draw(request)) as steps:

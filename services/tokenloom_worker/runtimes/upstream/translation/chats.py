@@ -75,7 +75,7 @@ def _tool_fields(chat: pb.Chat, upstream: Upstream) -> Json:
 
 
 def ignored_hints(chat: pb.Chat, engine: Engine) -> list[str]:
-    """Those that the engine has no field for."""
+    """The hints in `chat` that the engine has no field for."""
     lost_budget = chat.HasField("reasoning_budget") and "reasoning_budget" not in engine.fields
     lost_switch = is_lost_switch(chat, engine) and chat.reasoning_effort in ("", "none")
     can_stop_thinking = engine.takes_effort_none or "chat_template_kwargs" in engine.fields
