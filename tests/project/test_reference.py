@@ -28,3 +28,10 @@ def test_help_has_every_option_in_80_columns_and_no_noise(command, monkeypatch):
     assert not re.search(r"<\w|\bNone\b|\[x[<>]", text)
     assert set(re.findall(r"^  (--[\w-]+)", text, re.M)) == {f for f in flags if f[0] == "-"}
     assert all(len(re.findall(r"^  --", group, re.M)) <= 10 for group in text.split("\n\n"))
+
+
+def test_help_in_a_very_narrow_terminal_is_not_one_word_a_line(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "1")
+    status = PROGRAM.commands["status"]
+
+    assert "Show the workers of a running mesh." in status.get_help(status.make_context("", []))

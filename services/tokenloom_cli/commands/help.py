@@ -14,7 +14,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from tokenloom_service.settings import Group
 
-_MAX_WIDTH, _MAX_TERM = 100, 24
+_MIN_WIDTH, _MAX_WIDTH, _MAX_TERM = 60, 100, 24
 _OTHERS = "Options"
 
 Rows = list[tuple[str, str]]
@@ -102,7 +102,7 @@ def _row(term: str, text: str, indent: str) -> str:
 def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(
         text,
-        min(shutil.get_terminal_size().columns, _MAX_WIDTH) - 1,
+        min(max(shutil.get_terminal_size().columns, _MIN_WIDTH), _MAX_WIDTH) - 1,
         initial_indent=indent,
         subsequent_indent=indent,
         break_long_words=False,
