@@ -11,13 +11,14 @@ from tokenloom_gateway.dialects.common import moves, sse
 from tokenloom_gateway.dialects.common.choices import Choices
 from tokenloom_gateway.dialects.common.requests.fields import Json
 from tokenloom_gateway.dialects.openai import shapes
+from tokenloom_gateway.dialects.openai.chats import ChatBody
 from tokenloom_gateway.dialects.openai.logprobs import (
     CompletionLogprobs,
     chat_entries,
     long_chat_entries,
 )
 from tokenloom_gateway.dialects.openai.replies import error_body
-from tokenloom_gateway.dialects.openai.requests import ChatBody, GenerationBody
+from tokenloom_gateway.dialects.openai.requests import GenerationBody
 from tokenloom_gateway.limits.answers import Recording
 from tokenloom_gateway.limits.json_output import Item, LongList, LongText
 from tokenloom_gateway.request_state import RequestState

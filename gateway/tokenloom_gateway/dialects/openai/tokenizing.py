@@ -17,8 +17,9 @@ from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
 from tokenloom_gateway.dialects.common.requests.fields import Json
 from tokenloom_gateway.dialects.openai import shapes
+from tokenloom_gateway.dialects.openai.chats import ChatBody
 from tokenloom_gateway.dialects.openai.messages import Messages
-from tokenloom_gateway.dialects.openai.requests import ChatBody, CompletionBody, Ids
+from tokenloom_gateway.dialects.openai.requests import CompletionBody, Ids
 from tokenloom_gateway.limits.answers import check_echo
 from tokenloom_gateway.limits.json_output import LongList, LongText, json_response
 

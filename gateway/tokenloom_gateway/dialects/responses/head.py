@@ -2,7 +2,7 @@
 
 from tokenloom.v1.generate_pb2 import Accepted
 from tokenloom_gateway.dialects.common.requests.fields import Json
-from tokenloom_gateway.dialects.openai.requests import ResponseFormat
+from tokenloom_gateway.dialects.openai.formats import ResponseFormat
 from tokenloom_gateway.dialects.responses import shapes
 from tokenloom_gateway.dialects.responses.requests import ResponsesBody
 from tokenloom_gateway.dialects.responses.tools import HostedTool

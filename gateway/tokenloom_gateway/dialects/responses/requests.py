@@ -19,7 +19,7 @@ from tokenloom_gateway.dialects.common.requests.fields import (
     at_most,
     present,
 )
-from tokenloom_gateway.dialects.openai.requests import ResponseFormat
+from tokenloom_gateway.dialects.openai.formats import ResponseFormat
 from tokenloom_gateway.dialects.responses.items import InputItem, as_items, turns_of
 from tokenloom_gateway.dialects.responses.tools import Tool, Toolbox, ToolChoice, refuse_hosted
 

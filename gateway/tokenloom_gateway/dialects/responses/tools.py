@@ -9,7 +9,7 @@ from tokenloom import ChatOptions
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid, quoted
 from tokenloom_gateway.dialects.common.requests.fields import FIRST_ERROR, Json, present
-from tokenloom_gateway.dialects.openai.requests import Function, FunctionName
+from tokenloom_gateway.dialects.openai.chats import Function, FunctionName
 from tokenloom_gateway.dialects.responses.custom_input import ARGUMENT
 
 Mode = Literal["auto", "none", "required"]

@@ -28,7 +28,8 @@ from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
 from tokenloom_gateway.dialects.common.requests.fields import present
 from tokenloom_gateway.dialects.common.resuming import reconnection_of
-from tokenloom_gateway.dialects.openai.requests import MAX_CHOICES, ChatBody
+from tokenloom_gateway.dialects.openai.chats import ChatBody
+from tokenloom_gateway.dialects.openai.requests import MAX_CHOICES
 from tokenloom_gateway.dialects.openai.tokenizing import TokenizeBody, tokenize
 from tokenloom_gateway.dialects.tgi import shapes
 from tokenloom_gateway.dialects.tgi.chat_stream import adapt_chat_stream
