@@ -103,7 +103,9 @@ class _Mesh:
             if models and all(served.failure for served in models):
                 raise ServiceError("\n".join(served.failure for served in models))
             listening = all(child.ports for child in (gateway, *children))
-            return listening and all(served.settled for served in models)
+            # The ready message reads from a worker's listing what its model can do.
+            listed = all(r.listing for served in models for r in served.replicas if r.running)
+            return listening and listed and all(served.settled for served in models)
 
         await until(is_ready)
         models = self.fleet.models.values()

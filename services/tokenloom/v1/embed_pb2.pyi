@@ -53,7 +53,7 @@ class EmbedRequest(_message.Message):
     """Puts the checkpoint's prompt of this name before each text, instead of its default prompt."""
     input_type: _builtins.str
     """"query" or "document". Chooses the checkpoint's prompt for such a text, or none if it has none.
-    `prompt_name` goes before it.
+    It is ignored beside `prompt_name`.
     """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedInput]:

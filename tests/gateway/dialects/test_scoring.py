@@ -1,6 +1,9 @@
 """The routes for reranking and classification. tests/worker/models checks the scores themselves."""
 
 import asyncio
+import json
+import math
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import cohere
@@ -67,7 +70,7 @@ def test_coheres_first_version(site):
     by_fields = client.rerank(query=QUERY, documents=objects[:1], rank_fields=["title", "text"])
     chunked = client.rerank(query=QUERY, documents=[LONG], max_chunks_per_doc=2)
 
-    assert pairs(plain.results) == site.ranking[:2] and plain.results[0].document is None
+    assert pairs(plain.results) == site.ranking[:2]
     assert (plain.meta.billed_units.search_units, plain.meta.api_version.version) == (1, "1")
     assert pairs(echoed.results) == site.ranking
     assert all(result.document.dict() == objects[result.index] for result in echoed.results)
@@ -118,6 +121,30 @@ def test_teis_shape(site):
     assert ends[0] == ends[1] != ends[2]
     assert (refused := post(["a", LONG])).status_code == 422
     assert refused.json()["error"].startswith("Input validation error: texts[1] is too long")
+
+
+@pytest.mark.parametrize("path", ["/v2/rerank", "/rerank"])
+def test_scores_that_are_not_raw_are_sigmoids_whatever_the_models_activation(site, path):
+    def scores(**fields):
+        body = {"query": QUERY, "texts" if path == "/rerank" else "documents": TEXTS, **fields}
+        reply = site.door.post(path, body).json()
+        if path == "/rerank":
+            return [rank["score"] for rank in reply]
+        return [result["relevance_score"] for result in reply["results"]]
+
+    logits = scores(raw_scores=True)
+
+    assert scores(raw_scores=False) == pytest.approx([1 / (1 + math.exp(-x)) for x in logits])
+    assert scores() == pytest.approx([*map(math.tanh, logits)], abs=1e-6)  # the stub's activation
+    assert scores(raw_scores=False, use_activation=False) == logits
+
+
+def test_equal_documents_keep_their_order_and_top_n_of_0_gives_all(site):
+    body = {"query": QUERY, "documents": ["a"] * 5, "top_n": 0}
+
+    results = site.door.post("/v2/rerank", body).json()["results"]
+
+    assert [result["index"] for result in results] == [*range(5)]
 
 
 def test_vllms_routes(site):
@@ -210,3 +237,5 @@ def test_serve_wakes_a_real_reranker_and_a_real_classifier(cluster, tmp_path):
     assert [entry["label"] for entry in labelled["data"]] == ["POSITIVE", "NEGATIVE"]
     assert serve.get(f"/v1/models/{MS_MARCO}").json()["capabilities"] == ["rerank"]
     assert "gives scores only" in serve.chat(SST_2).text
+    printed = subprocess.check_output(serve.logged(r"curl .*")[0], shell=True)
+    assert json.loads(printed)["data"][0]["label"] == "POSITIVE"  # of the model that is loaded

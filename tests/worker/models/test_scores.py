@@ -97,6 +97,13 @@ def test_a_cross_encoder_cuts_the_longer_text_as_its_tokenizer_does(bert, words)
     assert_ranks_as(*bert, query=" ".join((QUERY[:-1].split() * 40)[:words]), texts=texts)
 
 
+@pytest.mark.parametrize("kind", ["bert", "qwen"])
+def test_odd_texts_score_as_in_sentence_transformers(request, kind):
+    texts = ["", " ", "\r\n", "\ufeffa\x00b", "👩‍👩‍👧 e\u0301 İ ß", "שלום 鲸", "x" * 150, "a", "a"]
+
+    assert_ranks_as(*request.getfixturevalue(kind), query="Où?\n", texts=texts)
+
+
 def test_each_document_may_have_its_own_query_and_all_an_instruction(bert):
     model, reference = bert
 
@@ -120,6 +127,8 @@ def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     assert score(f"{words}people", max_text_tokens=1, keep_end=True) == score(" people").expected
     assert reply(model, QUERY, [words]).prompt_tokens == room
     assert reply(model, QUERY, [words], max_tokens=room - 9).prompt_tokens == room - 9
+    chunked = reply(model, QUERY, [words], truncate=False, max_chunks=1, max_tokens=room - 9)
+    assert chunked.prompt_tokens == room - 9
     assert reply(model, words, [words]).prompt_tokens == pytest.approx(room, abs=2)
     assert reply(model, QUERY, [words], max_chunks=2).prompt_tokens == pytest.approx(
         2 * room, abs=8
@@ -167,6 +176,20 @@ def test_a_chat_model_reranks_on_the_engine_and_reads_its_query_once(qwen):
     assert abilities(model) == {"rerank", "embed"}
     with pytest.raises(TokenloomError, match="is a reranker, and cannot chat"):
         ask(model, lambda runtime: runtime.generate(Start(spec={"chat": {}}), None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("option", "tolerance"), [({"tensor_parallel": 2}, 1e-4), ({"quantize": "int8"}, 0.02)], ids=str
+)
+def test_a_chat_model_reranks_when_split_or_quantised(tmp_path, option, tolerance):
+    folder = save_qwen(tmp_path)
+    expected = CrossEncoder(str(folder)).predict([(QUERY, text) for text in DOCUMENTS])
+
+    given = scores(served(folder, **option), QUERY, DOCUMENTS)
+
+    np.testing.assert_allclose(given, expected, atol=tolerance)
+    assert np.ptp(expected) > 2 * tolerance
 
 
 def test_a_reranker_with_a_chat_models_files_is_known_by_its_name_or_given_template(tmp_path):

@@ -56,10 +56,15 @@ class ScoringBody(BaseModel):
     """`left` cuts the start of an input, and not its end."""
     use_activation: bool = True
     """False gives logits."""
-    raw_scores: bool = False
-    """True gives logits."""
+    raw_scores: bool | None = None
+    """True gives logits. False makes a reranker's score a sigmoid, from 0 to 1."""
     timeout: Number | None = None
     """Seconds after which the request fails."""
+
+    @property
+    def wants_sigmoid(self) -> bool:
+        """Of the logit, in place of the checkpoint's own activation, which may be none."""
+        return False
 
     def request(self) -> ScoreRequest:
         raise NotImplementedError
@@ -71,7 +76,7 @@ class ScoringBody(BaseModel):
             "max_text_tokens": "max_tokens_per_doc",
             "max_chunks": "max_chunks_per_doc",
             "keep_end": "truncation_side",
-            "raw": "raw_scores" if self.raw_scores else "use_activation",
+            "raw": "raw_scores" if self.use_activation else "use_activation",
         }
         for theirs, ours in list(names.items()):
             field = type(self).model_fields.get(ours)
@@ -89,7 +94,7 @@ class ScoringBody(BaseModel):
             truncate=self.truncate or keep is not None,
             max_tokens=max(keep, 0) if keep is not None and keep < ALL_TOKENS else None,
             keep_end=self.truncation_side == "left",
-            raw=self.raw_scores or not self.use_activation,
+            raw=self.raw_scores or not self.use_activation or self.wants_sigmoid,
         )
 
 
@@ -110,6 +115,10 @@ class _PairsBody(ScoringBody):
     """Reads at most this many tokens of each document."""
     max_chunks_per_doc: _Count | None = None
     """Splits a long document into at most this many chunks, and takes the best score."""
+
+    @property
+    def wants_sigmoid(self) -> bool:
+        return self.raw_scores is False and self.use_activation
 
     def _request(self, queries: Sequence[str], texts: Sequence[str]) -> ScoreRequest:
         request = super()._request(queries, texts)

@@ -1,5 +1,7 @@
 """The routes, as three dialects, since each API words its errors in its own way."""
 
+import math
+
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
@@ -27,7 +29,6 @@ from tokenloom_gateway.limits.json_output import json_response
 from tokenloom_gateway.request_state import state_of
 
 _TAG = "Reranking and classification"
-_COHERE_SDK_HEADER = "x-fern-sdk-name"
 
 
 def _cohere_routes(context: RouteContext) -> APIRouter:
@@ -35,10 +36,9 @@ def _cohere_routes(context: RouteContext) -> APIRouter:
 
     @router.post("/v1/rerank", **documented(shapes.Reranked, shapes.RerankError, RerankBody))
     async def rerank(request: Request) -> Response:
-        # On this one path, Jina and vLLM return the documents by default, and Cohere does not.
-        echoes = _COHERE_SDK_HEADER not in request.headers
         body = await bodies.read(request, RerankBody)
-        return await _rerank(request, context.mesh, body, "1", echoes)
+        # Jina's clients expect the documents back, and Cohere's do not mind them.
+        return await _rerank(request, context.mesh, body, "1", echoes=True)
 
     @router.post("/v2/rerank", **documented(shapes.Reranked, shapes.RerankError, RerankBody))
     async def rerank_v2(request: Request) -> Response:
@@ -96,7 +96,16 @@ async def _score(request: Request, mesh: Mesh, body: ScoringBody) -> ScoreRespon
         wanted = await bodies.build(request, body.request)
         if not (state.path_model or "model" in state.given_fields):
             body.model = wanted.model = await _only_able(mesh, wanted) or wanted.model
-        return await mesh.awaiting(mesh.score, wanted, body.timeout)
+        response: ScoreResponse = await mesh.awaiting(mesh.score, wanted, body.timeout)
+    if body.wants_sigmoid:
+        for scores in response.scores:
+            scores.values[0] = _sigmoid(scores.values[0])
+    return response
+
+
+def _sigmoid(logit: float) -> float:
+    """In the form that cannot overflow."""
+    return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))
 
 
 async def _only_able(mesh: Mesh, wanted: ScoreRequest) -> str:

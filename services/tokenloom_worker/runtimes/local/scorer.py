@@ -69,10 +69,11 @@ def _tokenize(request: ScoreRequest, model: LoadedModel) -> list[list[Ids]]:
         problem = "is not supported: the model's template has no place for one"
         raise invalid("instruction", problem, Reason.UNSUPPORTED_PARAMETER)
     instruction = request.instruction if request.HasField("instruction") else scoring.instruction
-    limits = model.info.context_length, scoring.max_tokens, request.truncate and request.max_tokens
+    truncate = request.truncate or request.HasField("max_chunks")
+    limits = model.info.context_length, scoring.max_tokens, truncate and request.max_tokens
     cutting = Cutting(
         limit=min(filter(None, limits)),
-        truncate=request.truncate or request.HasField("max_chunks"),
+        truncate=truncate,
         keep_end=request.keep_end,
         text_tokens=request.max_text_tokens or None,
         chunks=request.max_chunks or 1,
