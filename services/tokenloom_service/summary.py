@@ -22,7 +22,7 @@ def summarize(workers: Iterable[Worker]) -> dict[str, list[dict[str, Any]]]:
 
 
 def _entry(worker: Worker) -> dict[str, Any]:
-    return {
+    entry = {
         "id": worker.id,
         "address": worker.address,
         "models": [name for model in worker.models for name in model.names],
@@ -30,3 +30,7 @@ def _entry(worker: Worker) -> dict[str, Any]:
         **{name: getattr(worker.load, name) for name in _LOAD_FIELDS},
         "version": worker.version,
     }
+    if worker.HasField("loading"):
+        entry["models"] = entry["models"] or [worker.loading.model]
+        entry["progress"] = worker.loading.progress
+    return entry

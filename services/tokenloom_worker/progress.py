@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tokenloom_service.telemetry.logs import PROGRESS_LOG
 from tokenloom_worker import resources
 
 log = logging.getLogger(__name__)
 
 FIRST_SECONDS, LONGEST_SECONDS = 5.0, 30.0  # between lines
+_TICK_SECONDS = 1.0
 
 
 @contextmanager
@@ -19,11 +21,14 @@ def reporting(task: str, state: Callable[[], str]) -> Iterator[None]:
     ended, started = threading.Event(), time.monotonic()
 
     def report() -> None:
-        pause = FIRST_SECONDS
-        while not ended.wait(pause):
-            seconds = time.monotonic() - started
-            log.info("%s: %s after %.0f s", task, state(), seconds)
-            pause = min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
+        line_due = FIRST_SECONDS
+        while not ended.wait(min(_TICK_SECONDS, FIRST_SECONDS)):
+            seconds, now = time.monotonic() - started, state()
+            PROGRESS_LOG.debug("%s: %s", task, now)
+            if seconds >= line_due:
+                log.info("%s: %s after %.0f s", task, now, seconds)
+                line_due = seconds + min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
+        PROGRESS_LOG.debug("")
 
     (thread := threading.Thread(target=report, name="progress", daemon=True)).start()
     try:

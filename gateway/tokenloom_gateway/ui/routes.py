@@ -1,6 +1,6 @@
 """Serves the page's files. They hold no data, so they need no API key."""
 
-from importlib.resources import files
+from pathlib import Path
 
 from fastapi import APIRouter, Request
 from starlette.exceptions import HTTPException
@@ -9,11 +9,13 @@ from starlette.responses import RedirectResponse, Response
 from tokenloom_gateway.request_state import state_of
 
 _MEDIA_TYPES = {
-    "html": "text/html",
-    "css": "text/css",
-    "js": "text/javascript",
-    "svg": "image/svg+xml",
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".svg": "image/svg+xml",
 }
+_STATIC = Path(__file__).parent / "static"
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -34,9 +36,9 @@ _HEADERS = {
 }
 # A path is only ever looked up here, so no request can name another file.
 _FILES = {
-    "/ui" if file.name == "index.html" else f"/ui/{file.name}": (file.read_bytes(), media_type)
-    for file in (files("tokenloom_gateway.ui") / "static").iterdir()
-    if (media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]))
+    f"/ui/{file.relative_to(_STATIC)}".removesuffix("/index.html"): (file.read_bytes(), media_type)
+    for file in _STATIC.rglob("*")
+    if (media_type := _MEDIA_TYPES.get(file.suffix))
 }
 
 PATHS = frozenset({*_FILES, "/ui/"})
@@ -53,7 +55,7 @@ def ui_routes() -> APIRouter:
         content, media_type = _FILES[path]
         return Response(content, media_type=media_type, headers=_HEADERS)
 
-    for path in ("/ui", "/ui/", "/ui/{name}"):
+    for path in ("/ui", "/ui/", "/ui/{name:path}"):
         router.add_api_route(path, serve, methods=["GET", "HEAD"], include_in_schema=False)
     return router
 

@@ -92,6 +92,7 @@ class Worker(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     STAND_IN_FIELD_NUMBER: _builtins.int
     SUPERSEDED_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start of the process."""
     address: _builtins.str
@@ -115,6 +116,12 @@ class Worker(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def loading(self) -> Global___Loading:
+        """Set while `stand_in` is LOADING. At a model's first start the listing has no `models`, since
+        nothing can be sent to it yet.
+        """
+
     def __init__(
         self,
         *,
@@ -127,14 +134,41 @@ class Worker(_message.Message):
         version: _builtins.str = ...,
         stand_in: Global___StandIn.ValueType = ...,
         superseded: _builtins.bool = ...,
+        loading: Global___Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "loading", b"loading"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "load", b"load", "models", b"models", "report_number", b"report_number", "stand_in", b"stand_in", "state", b"state", "superseded", b"superseded", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "load", b"load", "loading", b"loading", "models", b"models", "report_number", b"report_number", "stand_in", b"stand_in", "state", b"state", "superseded", b"superseded", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
+class Loading(_message.Message):
+    """How far the loading of a model has come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model's main name."""
+    progress: _builtins.str
+    """For people, such as "loading the weights: 40% (1.2 of 3.0 GiB)". Empty between long tasks."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        progress: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loading: _TypeAlias = Loading  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

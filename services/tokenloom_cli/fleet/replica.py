@@ -42,6 +42,10 @@ class Replica:
         return self._child.serving
 
     @property
+    def progress(self) -> str:
+        return self._child.progress
+
+    @property
     def listing(self) -> Worker | None:
         return self._listings.of(self.address) if self.running else None
 

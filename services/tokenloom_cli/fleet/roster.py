@@ -75,6 +75,11 @@ class Roster:
         )
         return stand_in
 
+    def new_notice(self, deployment: Deployment) -> StandIn:
+        """A stand-in with no models. It gets no calls, and health checks do not count it."""
+        self._members.append(notice := StandIn([], self._internal(deployment), capacity=0))
+        return notice
+
     async def switch(
         self, arriving: Sequence[Member], leaving: Sequence[Member], retired: Iterable[str] = ()
     ) -> None:

@@ -96,14 +96,14 @@ class Served:
     async def _load(self) -> None:
         staged: list[Replica] = []
         if self.stand_in:
-            self.stand_in.show_loading()
+            self.stand_in.show_loading(self.deployment.name)
         try:
             if self.deployment.fault:
                 raise ServiceError(self.deployment.fault)
             neighbours = self._neighbours(self.deployment)
             while len(staged) < self.deployment.workers:
                 staged.append(self._roster.start_replica(self.deployment, neighbours))
-            await until(lambda: all(r.running for r in staged) or any(r.failure for r in staged))
+            await self._show_progress(staged)
             if failure := next(filter(None, (replica.failure for replica in staged)), None):
                 raise ServiceError(failure)
             async with self.switching:
@@ -119,6 +119,28 @@ class Served:
             for replica in staged:
                 replica.leave()
         await self._fail(cause)
+
+    async def _show_progress(self, staged: Sequence[Replica]) -> None:
+        """Returns once they have all loaded, or one has failed."""
+
+        def has_ended() -> bool:
+            return all(r.running for r in staged) or any(r.failure for r in staged)
+
+        def progress() -> str:
+            return next(filter(None, (replica.progress for replica in staged)), "")
+
+        listing, shown = self.stand_in or self._roster.new_notice(self.deployment), ""
+        is_notice = listing is not self.stand_in
+        try:
+            if is_notice:
+                listing.show_loading(self.deployment.name)
+                await listing.join()
+            while not has_ended():
+                await until(lambda: has_ended() or progress() != shown)  # noqa: B023
+                listing.show_loading(self.deployment.name, shown := progress())
+        finally:
+            if is_notice:
+                await listing.close()
 
     async def _fail(self, cause: str) -> None:
         error = Reason.LOAD_FAILED.error(f"{self.deployment.name} could not be loaded: {cause}")

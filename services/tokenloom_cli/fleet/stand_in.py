@@ -97,9 +97,10 @@ class StandIn:
             registry_pb2.WORKER_STATE_READY, registry_pb2.Load(waiting=self.waiting)
         )
 
-    def show_loading(self) -> None:
+    def show_loading(self, model: str, progress: str = "") -> None:
         self._refuse_until = 0
-        self._leases.mark(registry_pb2.STAND_IN_LOADING)
+        loading = registry_pb2.Loading(model=model, progress=progress)
+        self._leases.mark(registry_pb2.STAND_IN_LOADING, loading)
 
     def show_failure(self, error: TokenloomError, seconds: float = math.inf) -> None:
         """Fails the calls that wait, and those that come within `seconds`."""

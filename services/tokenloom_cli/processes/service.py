@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from tokenloom_service.open_files import raise_file_limit, watch_open_files
 from tokenloom_service.process import OnReady, ServiceError
 from tokenloom_service.settings import Monitored, Traced
-from tokenloom_service.telemetry.logs import REQUEST_LOG, JsonFormatter, TextFormatter
+from tokenloom_service.telemetry.logs import PROGRESS_LOG, REQUEST_LOG, JsonFormatter, TextFormatter
 
 # A socket on which a child reports to its supervisor, and learns of its death.
 SUPERVISOR_FD_VARIABLE = "TOKENLOOM_SUPERVISOR_FD"
@@ -66,6 +66,15 @@ class SupervisorLine:
                 self.socket.sendall(json.dumps(message).encode() + b"\n")
 
 
+class _ProgressHandler(logging.Handler):
+    def __init__(self, supervisor: SupervisorLine) -> None:
+        super().__init__()
+        self._supervisor = supervisor
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._supervisor.tell(progress=record.getMessage())
+
+
 def run_service(
     role: str,
     serve: Callable[[OnReady], Coroutine[Any, Any, None]],
@@ -77,6 +86,9 @@ def run_service(
     configure_logging(role, settings)
     raise_file_limit()
     supervisor = line or SupervisorLine()
+    PROGRESS_LOG.addHandler(_ProgressHandler(supervisor))
+    PROGRESS_LOG.setLevel(logging.DEBUG)
+    PROGRESS_LOG.propagate = False
 
     async def run() -> None:
         # Until the service takes signals over, Ctrl-C ends it at once, even inside a download.

@@ -43,6 +43,7 @@ class Child:
         self.ports: dict[str, int] = {}  # empty until it has been ready
         self.serving = False  # the present process has been ready
         self.workers: set[str] = set()  # the addresses that a gateway routes new calls to
+        self.progress = ""  # of a worker's long task, such as a download
         self._arguments = arguments
         self._variables = dict(variables or {})
         self._descriptors = descriptors
@@ -97,7 +98,8 @@ class Child:
                 self.ports = message.get("ports", self.ports)
                 self.serving |= "ports" in message
                 self.workers = set(message.get("workers", self.workers))
-                self._error = message.get("error", "")
+                self.progress = message.get("progress", "")
+                self._error = message.get("error", self._error)
 
 
 class Supervisor:

@@ -9,6 +9,8 @@ from typing import Any
 from tokenloom.internal.rpc.request_ids import Origin
 
 REQUEST_LOG = logging.getLogger("tokenloom.requests")
+# A long task's state each second, and "" at its end. It is for a supervisor, and is never printed.
+PROGRESS_LOG = logging.getLogger("tokenloom.progress")
 
 
 def log_request(

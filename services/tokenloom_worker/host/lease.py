@@ -59,9 +59,12 @@ class Leases:
                 self._latest, self._reported_at = worker, time.monotonic()
                 self._changed.notify_all()
 
-    def mark(self, stand_in: "pb.StandIn.ValueType") -> None:
+    def mark(self, stand_in: "pb.StandIn.ValueType", loading: pb.Loading | None = None) -> None:
         worker = pb.Worker()
         worker.CopyFrom(self._latest)
+        worker.ClearField("loading")
+        if loading:
+            worker.loading.CopyFrom(loading)
         worker.stand_in, worker.report_number = stand_in, worker.report_number + 1
         with self._changed:
             self._latest = worker

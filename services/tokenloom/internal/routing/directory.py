@@ -149,7 +149,7 @@ class Directory:
     def _missing(self, name: str) -> TokenloomError:
         if not self.heard:
             return self.unreachable()
-        if not (self.routes or name in self.retired):
+        if not (any(route.worker.models for route in self.routes) or name in self.retired):
             return Reason.NO_WORKERS.error("no worker is registered")
         if name in self._names_seen:  # not NOT_FOUND: its worker is probably restarting
             return Reason.NO_WORKERS.error(f"no worker serves {name} at the moment")
