@@ -28,7 +28,6 @@ def start_registry(supervisor: Supervisor, values: Mapping[str, Any]) -> tuple[C
     host = values.get("registry_host", INTERNAL["host"])
     port = values.get("registry_port") or _reserve_port()
     settings = build(RegistrySettings, values, **INTERNAL | {"host": host, "port": port})
-    settings.image_addresses()
     settings.authenticator()  # so that no worker is started in vain
     return supervisor.start(["registry"], settings), addresses.local_address(host, port)
 
