@@ -112,6 +112,8 @@ def _state(worker: Worker) -> Finding:
     if worker.stand_in == registry_pb2.STAND_IN_FAILED:
         remedy = "A request for it gives the cause. Mend that, and run `tokenloom reload`."
         return Finding("worker", f"{names} could not be loaded", remedy, SETUP)
+    if worker.loading.model:
+        return Finding("worker", f"{worker.loading.model} is still loading, so it is not tried")
     if worker.stand_in:
         return Finding("worker", f"{names} is not loaded until it is used, so it is not tried")
     message = f"worker {worker.id} runs tokenloom {worker.version} with {names}"

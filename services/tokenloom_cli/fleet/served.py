@@ -129,6 +129,7 @@ class Served:
         def progress() -> str:
             return next(filter(None, (replica.progress for replica in staged)), "")
 
+        await until(lambda: self._roster.gateway)  # by then the registry listens
         listing, shown = self.stand_in or self._roster.new_notice(self.deployment), ""
         is_notice = listing is not self.stand_in
         try:

@@ -57,6 +57,7 @@ export class Session {
 
   sendFrom(firstSent) {
     this.chat.firstSent = firstSent;
+    this.chat.exchanges.at(-1).answer.lastId = ""; // only the same request can continue it
     this.#commit();
   }
 

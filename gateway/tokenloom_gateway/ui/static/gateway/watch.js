@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 
 const POLL_MS = 1000;
-const LOCKED_POLL_MS = 3000; // the gateway may come back with other keys, or with none
+const LOCKED_POLL_MS = 5000; // the gateway may come back with other keys, or with none
 
 /** Returns a function that asks again at once. */
 export function watchMesh(onState, onError) {
