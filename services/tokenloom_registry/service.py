@@ -86,7 +86,8 @@ class RegistryService(RegistryServiceServicer):
         for name in () if is_leaving(worker) else names_of([worker]):
             self._retired.pop(name, None)
         self.feed.changed()
-        log.info("worker %s joined at %s", worker.id, worker.address)
+        if not worker.HasField("loading"):  # which would say that it is ready
+            log.info("worker %s joined at %s", worker.id, worker.address)
         return lease
 
     @asynccontextmanager
@@ -125,7 +126,8 @@ class RegistryService(RegistryServiceServicer):
             if self._by_address.get(address) is lease:
                 del self._by_address[address]
                 self.feed.changed()
-                log.info("worker %s left", worker_id)
+                if not lease.worker.HasField("loading"):
+                    log.info("worker %s left", worker_id)
 
     def workers(self) -> list[pb.Worker]:
         return [lease.worker for lease in self._by_address.values()]

@@ -129,7 +129,7 @@ class Mesh:
 
     def models(self) -> list[Model]:
         with self._lock:
-            self._await_directory(lambda: bool(self._directory.routes))
+            self._await_directory(lambda: self._directory.has_models)
             return self._directory.models()
 
     def describe(self, name: str) -> Model:
@@ -220,7 +220,7 @@ class Mesh:
             raise Reason.CLIENT_CLOSED.error("the client is closed")
 
     def _knows(self, name: str) -> bool:
-        return self.is_served(name) if name else bool(self._directory.routes)
+        return self.is_served(name) if name else self._directory.has_models
 
     def _await_directory(self, enough: Callable[[], bool], deadline: float | None = None) -> None:
         self._check_open()

@@ -55,6 +55,11 @@ class Directory:
         return self._routes.values()
 
     @property
+    def has_models(self) -> bool:
+        """The listing that tells of a model's first load has none."""
+        return any(route.worker.models for route in self.routes)
+
+    @property
     def heard(self) -> bool:
         return bool(self._sources)
 
@@ -149,7 +154,7 @@ class Directory:
     def _missing(self, name: str) -> TokenloomError:
         if not self.heard:
             return self.unreachable()
-        if not (any(route.worker.models for route in self.routes) or name in self.retired):
+        if not (self.has_models or name in self.retired):
             return Reason.NO_WORKERS.error("no worker is registered")
         if name in self._names_seen:  # not NOT_FOUND: its worker is probably restarting
             return Reason.NO_WORKERS.error(f"no worker serves {name} at the moment")

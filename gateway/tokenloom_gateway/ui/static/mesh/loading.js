@@ -8,7 +8,7 @@ export function showLoading(workers) {
   const views = workers.filter(({ state }) => state === "loading").map(({ models: [name], progress }) => {
     const view = viewByName.get(name) ?? instantiate("loading-model");
     setText(view.name, `Loading ${name}`);
-    setText(view.progress, progress || "starting");
+    setText(view.progress, progress || "preparing");
     const percent = progress?.match(/: (\d+)%/)?.[1];
     if (percent) view.bar.value = percent;
     else view.bar.removeAttribute("value");
