@@ -1,7 +1,6 @@
 """Runs a model in transformers, in the fastest way that computes it correctly."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ import transformers
 
 from tokenloom_worker import numerics
 from tokenloom_worker.checkpoint.config import Kind
+from tokenloom_worker.kernels.interface import ImageUse
 from tokenloom_worker.loading.adapters.fitting import targets_of
 from tokenloom_worker.loading.adapters.stored import StoredAdapter
-from tokenloom_worker.loading.backends import pooling, tuned_encoder
+from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf import generic
@@ -19,6 +19,7 @@ from tokenloom_worker.models.hf.adapters import MixedBatches, adaptable_shapes
 from tokenloom_worker.models.hf.cpu_products import pack_weights, speed_up_16_bit_products
 from tokenloom_worker.models.hf.encoder import Encoder
 from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_prefix
+from tokenloom_worker.models.hf.paged import Paged
 
 # Part of `numerics_id`, and so of the format under which replicas exchange blocks. Raise it when
 # models/hf rounds differently, or exports other bytes for a block.
@@ -26,7 +27,7 @@ _REVISION = 3
 
 
 def build(
-    checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = (), may_tune: bool = True
+    checkpoint: Checkpoint, adapters: Sequence[StoredAdapter] = (), images: ImageUse | None = None
 ) -> Backend:
     model, placement = checkpoint.model, checkpoint.placement
     targets = targets_of(adapters, adaptable_shapes(model)) if adapters else None
@@ -43,8 +44,6 @@ def build(
 
     if checkpoint.kind == Kind.ENCODER:
         encoder = pooling.encoder_of(checkpoint)
-        if may_tune and (tuned := tuned_encoder.build(checkpoint, encoder)):
-            return backend("the tuned encoder", encoder=replace(encoder, tuned=tuned))
         if not placement.on_gpu:
             anchor = checkpoint.text.tokenizer.anchor
             pack_weights(model, lambda: len(encoder.embed([anchor])) == 1)
@@ -56,4 +55,9 @@ def build(
     causal, how = generic.network_for(model, checkpoint.vocab_size)
     mixed = MixedBatches(causal, model, targets) if targets else None
     description = f"transformers, {how}, as {checkpoint.why_not_tuned}"
-    return backend(description, network=mixed or causal, adapters=mixed)
+    built = backend(description, network=mixed or causal, adapters=mixed)
+    if images and isinstance(causal, Paged):
+        causal.both_ways_layers = images.both_ways_layers
+    elif images and images.both_ways_layers:
+        built.why_no_images = f"attention within an image cannot run in transformers {how}"
+    return built
