@@ -137,7 +137,7 @@ class Served:
                 listing.show_loading(self.deployment.name)
                 await listing.join()
             while not has_ended():
-                await until(lambda: has_ended() or progress() != shown)  # noqa: B023
+                await until(lambda: has_ended() or progress() != shown)
                 listing.show_loading(self.deployment.name, shown := progress())
         finally:
             if is_notice:
