@@ -1,6 +1,10 @@
 """How the page is served."""
 
+import re
+
 import pytest
+
+from tokenloom.internal.parameters import TABLE
 
 HTML = {"accept": "text/html,application/xhtml+xml,*/*;q=0.8"}
 
@@ -32,6 +36,19 @@ def test_the_policy_allows_only_the_gateways_own_files(mesh):
     assert set(sources.values()) == {"'self'", "'none'"}
 
 
-@pytest.mark.parametrize("name", ["missing.js", "routes.py", "..%2Froutes.py"])
+@pytest.mark.parametrize("name", ["missing.js", "routes.py", "..%2Froutes.py", "chat"])
 def test_no_other_file_is_served(mesh, name):
     assert mesh.gateway.get(f"/ui/{name}").json()["error"]["code"] == "route_not_found"
+
+
+def test_the_settings_take_the_range_that_the_gateway_takes(mesh):
+    fields = r'name="(\w+)" data-min="(\S+)" data-max="(\S+)"'
+    ranges = {name: ends for name, *ends in re.findall(fields, mesh.gateway.get("/ui").text)}
+
+    assert ranges.pop("seed") == ["0", str(2**64 - 1)]
+    assert ranges.pop("max_tokens")[0] == "1"  # 0 would ask for no answer
+    for name, (low, high) in ranges.items():
+        assert (float(low), float(high)) == (
+            TABLE[name].bounds[0],
+            TABLE[name].bounds[1] or 2**31 - 1,
+        )
