@@ -4,24 +4,25 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
+from tokenloom_service.telemetry.logs import PROGRESS_LOG
 from tokenloom_worker import resources
 
 log = logging.getLogger(__name__)
 
 FIRST_SECONDS, LONGEST_SECONDS = 5.0, 30.0  # between lines
+_TICK_SECONDS = 1.0
 
 
 @contextmanager
-def repeating(name: str, first_seconds: float, action: Callable[[], float]) -> Iterator[None]:
-    """Repeats `action` on a thread while the block runs. `action` returns the next pause."""
+def repeating(name: str, pause_seconds: float, action: Callable[[], None]) -> Iterator[None]:
+    """Repeats `action` on a thread while the block runs."""
     ended = threading.Event()
 
     def repeat() -> None:
-        pause = first_seconds
-        while not ended.wait(pause):
-            pause = action()
+        while not ended.wait(pause_seconds):
+            action()
 
     (thread := threading.Thread(target=repeat, name=name, daemon=True)).start()
     try:
@@ -31,16 +32,24 @@ def repeating(name: str, first_seconds: float, action: Callable[[], float]) -> I
         thread.join()
 
 
-def reporting(task: str, state: Callable[[], str]) -> AbstractContextManager[None]:
+@contextmanager
+def reporting(task: str, state: Callable[[], str]) -> Iterator[None]:
     """Logs `state` from a thread, so that a stall shows too. A quick task logs nothing."""
-    started = time.monotonic()
+    started, line_due = time.monotonic(), FIRST_SECONDS
 
-    def report() -> float:
-        seconds = time.monotonic() - started
-        log.info("%s: %s after %.0f s", task, state(), seconds)
-        return min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
+    def report() -> None:
+        nonlocal line_due
+        seconds, now = time.monotonic() - started, state()
+        PROGRESS_LOG.debug("%s: %s", task, now)
+        if seconds >= line_due:
+            log.info("%s: %s after %.0f s", task, now, seconds)
+            line_due = seconds + min(max(FIRST_SECONDS, seconds / 8), LONGEST_SECONDS)
 
-    return repeating("progress", FIRST_SECONDS, report)
+    try:
+        with repeating("progress", min(_TICK_SECONDS, FIRST_SECONDS), report):
+            yield
+    finally:
+        PROGRESS_LOG.debug("")
 
 
 @contextmanager

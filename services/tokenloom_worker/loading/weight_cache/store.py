@@ -131,11 +131,10 @@ class Store:
         self._has_warned = True
 
 
-def _touch(file: IO[bytes]) -> float:
+def _touch(file: IO[bytes]) -> None:
     """Tells waiting workers that a large matrix or a slow flush is not a freeze."""
     with suppress(OSError):  # the builder's next write reports it
         os.utime(file.fileno())
-    return _HEARTBEAT_SECONDS
 
 
 def _wait_for_builder(partial: Path) -> None:
