@@ -42,8 +42,9 @@ class _Job:
 
 
 class FairPool:
-    def __init__(self, name: str) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, name)
+    def __init__(self, name: str, threads: int = _THREADS) -> None:
+        self._threads = ThreadPoolExecutor(threads, name)
+        self._most_callers = threads
         self._queue = FairQueue()
         self._waiting: list[Work[_Job]] = []
         self._busy_callers: set[str] = set()
@@ -61,7 +62,7 @@ class FairPool:
         self._threads.shutdown(wait=False)
 
     def _dispatch(self) -> None:
-        if len(self._busy_callers) == _THREADS:
+        if len(self._busy_callers) == self._most_callers:
             return
         self._waiting = [work for work in self._waiting if not work.item.result.done()]
         in_order = self._queue.order(self._waiting)

@@ -1,7 +1,6 @@
 """Loading and running the tower, and what happens when either fails."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from tokenloom import TokenloomError
 from tokenloom.internal.images import check_chat
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.thread import ModelThread
+from tokenloom_worker.fairness import Owner
 from tokenloom_worker.models.vision.pieces import Crew, InPieces
 from tokenloom_worker.runtimes.native.images.features import Features
 from tokenloom_worker.runtimes.pipeline.prepare import prepare
@@ -45,6 +45,20 @@ def test_pieces_give_torchs_result_with_the_same_bits_on_any_number_of_threads()
     assert torch.allclose(alone, model(), atol=1e-3)
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(torch.get_num_threads).result() == before
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [torch.nn.GELU("tanh"), torch.nn.LayerNorm(512), torch.nn.Conv2d(3, 4, 16, stride=16)],
+    ids=["activation", "norm", "patches"],
+)
+def test_other_slow_operations_pause_between_pieces_too(layer):
+    x, pauses = torch.randn(6, 3, 512, 512), []
+    with torch.inference_mode():
+        with InPieces(Crew(1), lambda: pauses.append(True)):
+            pieced = layer(x)
+        assert len(pauses) >= 3
+        assert torch.allclose(pieced, layer(x), atol=1e-5)
 
 
 def without_projector(folder):
@@ -77,13 +91,17 @@ def tower(tmp_path):
     save_vision_checkpoint(tmp_path, "llava")
     text, engine = TextModel(served(tmp_path)), ModelThread(print)
     engine.start(lambda: engine.run_commands(wait=True))
-    features = Features(text.images, engine)
+    features = Features(text.images, engine, free_bytes=8 * 2**30)
 
     async def ask(seed, caller="a"):
         start = pb.Start(spec={"chat": {"messages": [message(picture(seed))]}}, caller=caller)
         prepared = prepare(start, text)
-        [image] = prepared.sequence.images.images
-        return await features.of(image, prepared.image_files[image.digest], prepared.sequence)
+        sequence = prepared.sequence
+        sequence.owner = Owner(caller, str(seed))
+        [found] = (
+            await features.gather(sequence, sequence.images.images, prepared.image_files)
+        ).values()
+        return found
 
     layer = text.images.vision.tower._model.multi_modal_projector
     yield SimpleNamespace(ask=ask, layer=layer, engine=engine)
@@ -104,26 +122,29 @@ def test_a_failure_in_the_tower_is_named_and_fails_only_its_request(tower):
     asyncio.run(run())
 
 
-def test_an_endless_encoding_holds_up_no_step_or_other_caller_and_ends_with_its_request(tower):
-    entered, left = threading.Event(), threading.Event()
+def test_endless_encodings_hold_up_no_step_or_other_caller_and_end_with_their_requests(tower):
+    entered, left = [], []
 
-    def endless_once(*_):
-        if not entered.is_set():
-            entered.set()
+    def endless_twice(*_):
+        if len(entered) < 2:
+            entered.append(True)
             try:
                 while True:
                     torch.ones(1)
             finally:
-                left.set()
+                left.append(True)
 
     async def run():
-        tower.layer.register_forward_hook(endless_once)
-        endless = asyncio.create_task(tower.ask(1))
-        await asyncio.to_thread(eventually, entered.is_set)
+        tower.layer.register_forward_hook(endless_twice)
+        endless = [asyncio.create_task(tower.ask(*own)) for own in ((1, "a"), (2, "b"))]
+        await asyncio.to_thread(eventually, lambda: len(entered) == 2)
         await asyncio.wrap_future(tower.engine.submit(nullcontext))
-        await tower.ask(2, caller="b")
-        assert not left.is_set()
-        endless.cancel()
-        await asyncio.to_thread(eventually, left.is_set)
+        queued = asyncio.create_task(tower.ask(3, "a"))
+        await asyncio.sleep(0)
+        assert await asyncio.wait_for(tower.ask(3, "c"), 60) is await queued
+        assert not left
+        for task in endless:
+            task.cancel()
+        await asyncio.to_thread(eventually, lambda: len(left) == 2)
 
     asyncio.run(run())

@@ -59,6 +59,7 @@ class Generation(PipelineGeneration[LoadedModel]):
     def take(self, output: Output) -> None:
         match output:
             case Sampled(token_id, score, ending):
+                self._release_features()  # the engine forgets them at each token
                 self._deliver(token_id, ending, self._logprob(score) if score else None)
             case Scored(scores):
                 self.credit -= 1
@@ -78,9 +79,9 @@ class Generation(PipelineGeneration[LoadedModel]):
 
     async def _supply(self, images: list[PlacedImage]) -> None:
         assert self.prepared and self._features
-        sequence, files, of = self.prepared.sequence, self.prepared.image_files, self._features.of
+        sequence = self.prepared.sequence
         try:
-            found = {image: await of(image, files[image.digest], sequence) for image in images}
+            found = await self._features.gather(sequence, images, self.prepared.image_files)
         except TokenloomError as error:
             self.fail(error)
         else:
@@ -108,6 +109,12 @@ class Generation(PipelineGeneration[LoadedModel]):
     def _release(self) -> None:
         if self.prepared:
             self._engine.remove(self.prepared.sequence)
-        if self._supplying:
-            self._supplying.cancel()
+        self._release_features()
         self._awaiting_change.clear()
+
+    def _release_features(self) -> None:
+        if self._supplying:
+            assert self.prepared and self._features
+            self._supplying.cancel()
+            self._supplying = None
+            self._features.release(self.prepared.sequence)

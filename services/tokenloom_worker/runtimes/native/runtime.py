@@ -70,7 +70,9 @@ class NativeRuntime:
         self._preparer = Preparer(text)
         self._adapters = Adapters(model, available_memory_bytes() if model.adapters else 0)
         self._tokenizing = Tokenizing(model, text.images)
-        self._features = Features(text.images, self._engine.thread) if text.images else None
+        self._features: Features | None = None
+        if text.images:
+            self._features = Features(text.images, self._engine.thread, available_memory_bytes())
         self._pooled = PooledBatches(model, self._engine)
         # An encoder-decoder model embeds with its encoder alone.
         encoded = EncoderBatches(model, self._engine.thread) if model.backend.encoder else None
