@@ -1,8 +1,8 @@
 """Runs a torch model in short pieces, whose bits do not depend on the number of threads.
 
 A library that spreads one product over its threads may sum in another order for each number of
-them. Here every operation runs on one thread. Products and attention, which are most of the work,
-are first cut into pieces by their shapes alone, and the pieces are shared out.
+them. Here every operation runs on one thread. The slow ones are first cut into pieces by their
+shapes alone, and the pieces are shared out.
 """
 
 import threading
@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 _PIECE_PRODUCTS = 2**29  # multiply-adds: some tens of milliseconds on one core
 _FEWEST_ROWS = 128  # with fewer, a product waits for its weights
+_PIECE_VALUES = 2**21  # for an operation that treats each row alone
+_BY_ROW = (functional.gelu, functional.silu, functional.layer_norm)
 
 
 class Crew:
@@ -62,7 +64,27 @@ class InPieces(TorchFunctionMode):
         is_plain = not (kwargs.get("is_causal") or kwargs.get("enable_gqa"))
         if is_attention and is_plain and args[0].is_cpu and args[0].dim() == 4:
             return self._attention(*args, **kwargs)
+        if func in _BY_ROW and args[0].is_cpu and _splits_by_row(func, args, kwargs):
+            rows = args[0].reshape(-1, args[0].shape[-1])
+            return self._by_entry(func, rows, args[1:], kwargs).view(args[0].shape)
+        if func is functional.conv2d and args[0].is_cpu and args[0].dim() == 4:
+            return self._by_entry(func, args[0], args[1:], kwargs)
         return func(*args, **kwargs)
+
+    def _by_entry(self, func: Any, x: Tensor, args: Any, kwargs: Any) -> Tensor:
+        """For an operation that treats each of `x[0]`, `x[1]` and so on alone."""
+        size = max(1, _PIECE_VALUES // x[0].numel())
+        first: Tensor = func(x[:size], *args, **kwargs)
+        if len(x) <= size:
+            return first
+        out = first.new_empty(len(x), *first.shape[1:])
+        out[:size] = first
+
+        def piece(own: slice) -> None:
+            out[own] = func(x[own], *args, **kwargs)
+
+        self._run([partial(piece, own) for own in _slices(len(x), size)[1:]])
+        return out
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
@@ -110,6 +132,12 @@ class InPieces(TorchFunctionMode):
         for wave in _slices(len(pieces), self._crew.threads):
             self._pause()
             self._crew.run(pieces[wave])
+
+
+def _splits_by_row(func: Any, args: Any, kwargs: Any) -> bool:
+    if args[0].numel() <= _PIECE_VALUES or kwargs.get("inplace"):
+        return False
+    return func is not functional.layer_norm or len(args[1]) == 1
 
 
 def _slices(count: int, size: int) -> list[slice]:
