@@ -1,12 +1,14 @@
 """Loading and running the tower, and what happens when either fails."""
 
 import asyncio
+import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 
 from harness.checkpoints import edit_weights, logits_after, served
 from harness.cluster import eventually
@@ -104,9 +106,17 @@ def tower(tmp_path):
         return found
 
     layer = text.images.vision.tower._model.multi_modal_projector
-    yield SimpleNamespace(ask=ask, layer=layer, engine=engine)
+    yield SimpleNamespace(ask=ask, layer=layer, engine=engine, reader=text.images)
     features.close()
     engine.stop()
+
+
+def test_a_chat_with_too_many_pixels_is_refused_before_any_is_decoded(tower):
+    Image.new("1", (8192, 8192)).save(file := io.BytesIO(), "PNG")
+    header = file.getvalue()[:200]  # decoding it would fail in another way
+    with pytest.raises(TokenloomError, match=r"images\[16\].* pixels in all") as refusal:
+        tower.reader.encode(pb.Chat(messages=[message(*[header] * 17)]))
+    assert refusal.value.reason == "image_too_large"
 
 
 def test_a_failure_in_the_tower_is_named_and_fails_only_its_request(tower):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tokenloom_worker.models.vision.vision import Vision
 
 _MOST_OUTLINES = 256
+_MAX_PIXELS = 2**30  # in a chat. A small file can hold many, and all are decoded in one job
 _IMAGE_BYTES = 2**19  # processing an image takes about as long as tokenizing this much text
 
 
@@ -74,6 +75,7 @@ class ImageReader:
         if (most := self.vision.most_images) and len(files) > most:
             problem = f"have {len(files)} images, and this model takes {most} (--max-images)"
             raise invalid("messages", problem)
+        _check_pixels(files)
         digests, outlines = [self._digest(file, salt) for file in files], []
         for digest, file in zip(digests, files, strict=True):
             outlines.append(self._outline(digest, file))
@@ -135,6 +137,15 @@ class ImageReader:
             if len(self._outlines) > _MOST_OUTLINES:
                 self._outlines.popitem(last=False)
         return outline
+
+
+def _check_pixels(files: list[ImageFile]) -> None:
+    pixels = 0
+    for file in files:
+        width, height = decoding.open_checked(file.image.data, file.field).size
+        if (pixels := pixels + width * height) > _MAX_PIXELS:
+            problem = f"takes the request's images past {_MAX_PIXELS} pixels in all"
+            raise invalid(file.field, problem, Reason.IMAGE_TOO_LARGE)
 
 
 def _refused(file: ImageFile, why: str) -> TokenloomError:
