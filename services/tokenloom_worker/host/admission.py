@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from tokenloom import TokenloomError
+from tokenloom.internal.images import image_bytes
 from tokenloom.internal.rpc import failures
 from tokenloom.internal.rpc.callers import is_resumed
 from tokenloom.v1.generate_pb2 import Start
@@ -57,6 +58,31 @@ class Admission:
         # The caller that holds the most gets a lower ceiling, which leaves room for other callers.
         ceiling = self._limit * (3 if by_caller[owner.caller] < most_held else 2)
         return bool(worse) and len(self._live) < ceiling
+
+
+class ImageLimit:
+    """Bounds the files that live generations hold. No context length does, as it does for text."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit_bytes = limit_bytes
+        self._held: dict[BaseGeneration, tuple[str, int]] = {}  # a caller, and its bytes
+
+    def check(self, start: Start) -> None:
+        """A caller below its share may pass the limit. A resumed stream may go further still."""
+        if not (size_bytes := image_bytes(start.spec.chat)):
+            return
+        by_caller = Counter({start.caller: size_bytes})
+        for caller, held_bytes in self._held.values():
+            by_caller[caller] += held_bytes
+        is_modest = by_caller[start.caller] <= self._limit_bytes // len(by_caller)
+        if by_caller.total() > self._limit_bytes * (3 if is_resumed(start) else 1 + is_modest):
+            message = f"a worker holds {self._limit_bytes} bytes of images at a time"
+            raise failures.overloaded(message)
+
+    def hold(self, start: Start, generation: BaseGeneration) -> None:
+        if size_bytes := image_bytes(start.spec.chat):
+            self._held[generation] = start.caller, size_bytes
+            generation.add_end_callback(self._held.pop)
 
 
 class CallLimit:

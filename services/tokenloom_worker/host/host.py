@@ -16,7 +16,7 @@ from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, Sc
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_service.rpc.session import Emit
 from tokenloom_service.telemetry.logs import RequestLog
-from tokenloom_worker.host.admission import Admission, CallLimit
+from tokenloom_worker.host.admission import Admission, CallLimit, ImageLimit
 from tokenloom_worker.host.monitor import WorkerMonitor
 from tokenloom_worker.host.runtime import (
     TICK_SECONDS,
@@ -32,6 +32,7 @@ from tokenloom_worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 MAX_EMBED_CALLS = 256
+MAX_HELD_IMAGE_BYTES = 2**30
 _HANDOFF_ANSWER_TICKS = 10
 _HANDOFF_REPEAT_TICKS = 20
 
@@ -53,6 +54,7 @@ class Host:
         self._adapters = runtime.adapters if isinstance(runtime, ServesAdapters) else ()
         self._adapter_by_name = {name: info for info in self._adapters for name in info.names}
         self._embed_calls = CallLimit("Embed", MAX_EMBED_CALLS)
+        self._images = ImageLimit(MAX_HELD_IMAGE_BYTES)
         self._reader_timeout = settings.reader_timeout
         self._loop = asyncio.get_running_loop()
         self._live: dict[BaseGeneration, _Timers] = {}
@@ -110,12 +112,14 @@ class Host:
         timeline = Timeline(self.monitor, self.id, start, emit)
         try:
             self.check_healthy()
+            self._images.check(start)
             self._admission.make_room(start)
             generation = self._generate(start, timeline)
         except TokenloomError as error:
             timeline.end(pb.Event(failed=failures.to_proto(error)))
             raise
         generation.add_end_callback(self._forget)
+        self._images.hold(start, generation)
         self._live[generation] = _Timers(deadline_of(start, self._loop.time()))
         self._admission.note_change()
         return generation
