@@ -1,13 +1,13 @@
 """A chat's images, as the upstream takes them."""
 
 import copy
-from importlib.util import find_spec
 
 from tokenloom.internal import images
 from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.internal.rpc.transport import MAX_IMAGE_BYTES
 from tokenloom.v1 import generate_pb2 as pb
+from tokenloom_worker.images.plain import as_plain_file
 from tokenloom_worker.runtimes.upstream.engines import Json
 
 _MAX_PLAIN_BYTES = 3 * MAX_IMAGE_BYTES
@@ -15,12 +15,8 @@ _SHOWN_BY_TOOLS = "The tool's result has this image:"
 
 
 def with_plain_images(start: pb.Start) -> pb.Start:
-    """A copy. The slim install has no Pillow, and leaves the files as they are."""
+    """A copy, whose files are checked, upright and opaque."""
     start, total_bytes = copy.deepcopy(start), 0
-    if not find_spec("PIL"):
-        return start
-    from tokenloom_worker.images.plain import as_plain_file
-
     for field, image in images.images_of(start.spec.chat):
         image.data = data = as_plain_file(image.data, field)
         if (total_bytes := total_bytes + len(data)) > _MAX_PLAIN_BYTES:
