@@ -1,12 +1,17 @@
 """--image-hosts. Both web servers are the test's own, and the unlisted one must hear nothing."""
 
+import asyncio
 import gzip
+from contextlib import closing
 
 import openai
 import pytest
 
 from harness import resumable
-from tests.support.pictures import BLUE, RED, image_part, user
+from tests.support.pictures import BLUE, RED, WebServer, image_part, user
+from tokenloom import TokenloomError
+from tokenloom.internal.rpc.callers import current_caller
+from tokenloom_gateway.dialects.common.images.fetching import Budget, ImageFetcher
 from tokenloom_gateway.settings import GatewaySettings
 from tokenloom_service.process import ServiceError
 
@@ -36,6 +41,7 @@ def refusals(web, other):
     yield web.offer("/out", status=307, location=elsewhere), "image_host_not_allowed", "redirects"
     yield f"http://{web.address}@{other.address}/a", "invalid_image", "no user name"
     yield f"ftp://{other.address}/a", "invalid_image", "http"
+    yield f"http://{web.address}/{'é' * 2**14}", "invalid_image", "16384 characters"
     yield web.offer("/loop", status=301, location="/loop"), "image_fetch_failed", "3 times"
     yield f"http://{web.address}/none{SECRET}", "image_fetch_failed", "HTTP 404"
     yield f"https://{web.address}/a{SECRET}", "image_fetch_failed", "TLS"
@@ -74,6 +80,22 @@ def test_a_stream_is_not_resumed_with_other_bytes(site):
 
     assert resumable.comparable(rest) == resumable.comparable(events[2:])
     assert error["code"] == "request_changed" and "now gives other bytes" in error["message"]
+
+
+def test_large_bodies_that_wait_for_a_stalled_host_are_few_and_stop_no_other_key():
+    async def crowd(web):
+        fetcher = ImageFetcher({web.server_address})
+        never, red = web.offer("/never", None), web.offer("/red", RED)
+        stalled = [fetcher.fetch({"it": never}, Budget(), 32 * 2**20) for _ in range(16 + 8 + 1)]
+        *tasks, last = map(asyncio.create_task, stalled)
+        with pytest.raises(TokenloomError, match="8 requests that fetch images are waiting"):
+            await last
+        current_caller.set("another")
+        assert await fetcher.fetch({"it": red}, Budget(), 100) == [RED]
+        assert not any(task.done() for task in tasks)
+
+    with closing(WebServer()) as web:
+        asyncio.run(crowd(web))
 
 
 def test_hosts_as_people_write_them():

@@ -12,6 +12,7 @@ import pytest
 from harness.cluster import TOKENLOOM, eventually
 from harness.streams import channel_to, spec
 from tests.keys.teams import ORIGIN, KeyedStream, bearer, complete, secret
+from tests.support.pictures import image_part, user
 from tests.support.programs import require
 from tests.support.scripted_upstream import USAGE, ScriptedUpstream, saying
 from tests.support.telemetry import Scrape
@@ -47,6 +48,7 @@ def check_facts(facts):
     [
         ("/v1/chat/completions", CHAT | {"stream": True}),
         ("/v1/completions", {"prompt": ["a", "b"], "n": 2}),
+        ("/v1/chat/completions", CHAT | {"messages": user(image_part("http://127.0.0.1/a"))}),
         ("/v1/responses", {"input": "Hi"}),
         ("/v1/embeddings", {"input": "Hi"}),
         ("/v2/rerank", {"query": "Hi", "documents": ["a"]}),

@@ -61,6 +61,8 @@ RED, BLUE = plain("red"), plain("blue")
 class WebServer(ThreadingHTTPServer):
     """`pages` has a status, headers and a body for each path. A body of None never comes."""
 
+    request_queue_size = 64
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.pages, self.seen = {}, []

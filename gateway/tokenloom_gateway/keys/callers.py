@@ -33,10 +33,14 @@ class Caller:
         """None for a key that has no name."""
         return self._keyring.usage.get(self.key.name)
 
-    def admit(self, resumed: bool) -> None:
+    def check_limits(self, resumed: bool) -> None:
         """Raises RESOURCE_EXHAUSTED if the key is at a limit."""
         if self.usage and not self._admitted:
             self.usage.check(resumed)
+
+    def admit(self, resumed: bool) -> None:
+        self.check_limits(resumed)
+        if self.usage:
             self._admitted = self.is_one_request
 
     def refresh(self) -> Key:

@@ -33,7 +33,14 @@ class Slots:
     Once all `count` slots are taken, a caller that holds no slot may take one of `spare` more.
     """
 
-    def __init__(self, count: int, max_waiting: int = sys.maxsize, spare: int = 0) -> None:
+    def __init__(
+        self,
+        count: int,
+        max_waiting: int = sys.maxsize,
+        spare: int = 0,
+        what: str = "bodies of this size",
+    ) -> None:
+        self._what = what  # waits for a slot, as a refusal names it
         self._free = count  # negative while spare slots are taken
         self._spare = spare
         self._max_waiting = max_waiting  # for each caller
@@ -44,15 +51,16 @@ class Slots:
     def wanted(self) -> bool:
         return bool(self._waiting)
 
-    async def acquire(self) -> Release:
+    async def acquire(self, max_waiting: int = sys.maxsize) -> Release:
+        """`max_waiting` may lower the limit on the caller's queue, for this request."""
         caller = current_caller.get()
         release = partial(self._release, caller)
         if self._has_room_for(caller):
             self._take(caller)
             return release
         queue = self._waiting.setdefault(caller, deque())
-        if len(queue) >= self._max_waiting:
-            message = f"the gateway is overloaded: {len(queue)} bodies of this size are waiting"
+        if len(queue) >= min(max_waiting, self._max_waiting):
+            message = f"the gateway is overloaded: {len(queue)} {self._what} are waiting"
             raise Reason.OVERLOADED.error(message)
         queue.append(granted := asyncio.get_running_loop().create_future())
         try:

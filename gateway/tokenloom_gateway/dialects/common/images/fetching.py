@@ -16,13 +16,16 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid, quoted
 from tokenloom.internal.rpc.transport import MAX_IMAGE_BYTES
 from tokenloom_gateway.limits.gzip_input import ENCODINGS
-from tokenloom_gateway.limits.lanes import Slots
+from tokenloom_gateway.limits.lanes import LANES, Slots
 from tokenloom_service.process import describe_connect_error
 
 FETCH_SECONDS = 20  # for all of a request's images
 MAX_REDIRECTS = 3
+# Parsing a URL holds the event loop, and urllib and yarl keep the latest ones in caches.
+MAX_URL_CHARS = 2**14
 
 _REQUESTS_AT_ONCE, _WAITING_REQUESTS = 16, 256
+_WAITING_BYTES = 256 * 2**20  # of one caller's bodies, if all are of one size
 _IMAGES_AT_ONCE = 4  # of one request
 _REDIRECTS = (301, 302, 303, 307, 308)
 _KEPT_IN_URLS = "%/?:@!$&'()*+,;=[]"
@@ -53,12 +56,20 @@ class Budget:
 class ImageFetcher:
     def __init__(self, hosts: Collection[tuple[str, int]]) -> None:
         self._hosts = hosts
-        self._places = Slots(_REQUESTS_AT_ONCE, _WAITING_REQUESTS, spare=_REQUESTS_AT_ONCE)
+        self._places = Slots(
+            _REQUESTS_AT_ONCE, spare=_REQUESTS_AT_ONCE, what="requests that fetch images"
+        )
 
-    async def fetch(self, urls: Mapping[str, str], budget: Budget) -> list[bytes]:
-        """`urls` are by field. The files come in the same order."""
-        allowed = {field: self._allowed(url, field) for field, url in urls.items()}
-        release = await self._places.acquire()
+    async def fetch(self, urls: Mapping[str, str], budget: Budget, held_bytes: int) -> list[bytes]:
+        """`urls` are by field, and the files come in the same order.
+
+        `held_bytes` is the size of the request, which stays in memory while it waits its turn.
+        """
+        allowed = await LANES.run(
+            sum(map(len, urls.values())),
+            lambda: {field: self._allowed(url, field) for field, url in urls.items()},
+        )
+        release = await self._places.acquire(min(_WAITING_REQUESTS, _WAITING_BYTES // held_bytes))
         try:
             deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
             async with _new_session() as http, asyncio.TaskGroup() as group:
@@ -85,6 +96,8 @@ class ImageFetcher:
             problem = f"it redirected more than {MAX_REDIRECTS} times"
         except TimeoutError:
             problem = f"it took longer than the limit of {FETCH_SECONDS} s"
+        except aiohttp.ClientConnectorCertificateError as error:  # which may have no os_error
+            problem = f"the TLS handshake failed: {error.certificate_error}"
         except aiohttp.ClientSSLError as error:
             problem = f"the TLS handshake failed: {error.os_error}"
         except aiohttp.ClientConnectorError as error:
@@ -95,6 +108,9 @@ class ImageFetcher:
 
     def _allowed(self, text: str, field: str, redirected_from: URL | None = None) -> URL:
         verb = "redirects to" if redirected_from else "is"
+        if len(text) > MAX_URL_CHARS:
+            problem = f"{verb} neither a data URL nor a URL of up to {MAX_URL_CHARS} characters"
+            raise invalid(field, problem, Reason.INVALID_IMAGE)
         if not (url := _parsed(text, redirected_from)):
             problem = f"{verb} neither a data URL nor an http(s) URL with no user name"
             raise invalid(field, problem, Reason.INVALID_IMAGE)

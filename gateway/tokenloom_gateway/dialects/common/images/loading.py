@@ -13,6 +13,8 @@ from tokenloom_gateway.dialects.common.images.content import Conversation, Pictu
 from tokenloom_gateway.dialects.common.images.fetching import Budget, ImageFetcher
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.fields import Json
+from tokenloom_gateway.dialects.common.resuming import LAST_ID_HEADER
+from tokenloom_gateway.keys.callers import Caller
 from tokenloom_gateway.limits.lanes import LANES
 from tokenloom_gateway.request_state import state_of
 
@@ -52,12 +54,16 @@ async def _load(request: Request, pictures: Named) -> None:
         raise invalid(pictures[MAX_IMAGES][0], f"is past the limit of {MAX_IMAGES} images")
     remote = {f: p for f, p in pictures if p.is_url and not images.is_data_url(p.source)}
     inline = [(field, picture) for field, picture in pictures if field not in remote]
-    budget = Budget()
-    await LANES.run(sum(len(p.source) for _, p in inline), lambda: _decode(inline, budget))
+    budget, inline_bytes = Budget(), sum(len(picture.source) for _, picture in inline)
+    await LANES.run(inline_bytes, lambda: _decode(inline, budget))
     if not remote:
         return
+    if caller := Caller.current():  # a key that is at its limit must cost no download
+        caller.check_limits(resumed=bool(request.headers.get(LAST_ID_HEADER)))
     fetcher: ImageFetcher = request.app.state.image_fetcher
-    files = await fetcher.fetch({field: p.source for field, p in remote.items()}, budget)
+    urls = {field: picture.source for field, picture in remote.items()}
+    held_bytes = max(len(await request.body()), inline_bytes)  # a history is not in the body
+    files = await fetcher.fetch(urls, budget, held_bytes)
     for (field, picture), data in zip(remote.items(), files, strict=True):
         images.media_type(data, field)
         picture.data = data
