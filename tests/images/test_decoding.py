@@ -87,14 +87,21 @@ def test_it_is_turned_as_its_exif_says(kind, orientation):
         *((saved(new("RGB", "red"), kind), kind) for kind in ("PDF", "TIFF", "BMP")),
         (RED[:20], "damaged"),
         (saved(Image.effect_noise((64, 64), 50), "JPEG")[:-900], "cut short"),
+        (saved(Image.effect_noise((64, 64), 50))[:-900], "cut short"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_another_file_is_refused_by_name(data, words):
+@pytest.mark.parametrize("read", [decode, as_plain_file])
+def test_another_file_is_refused_by_name(data, words, read):
     with pytest.raises(TokenloomError, match=words) as refusal:
-        decode(data, "it")
+        read(data, "it")
 
     assert (refusal.value.reason, refusal.value.field) == ("invalid_image", "it")
+
+
+def test_a_plain_file_goes_to_an_engine_as_it_is():
+    for data in (RED, FILES["jpeg"][0], FILES["grey"][0]):
+        assert as_plain_file(data, "it") is data
 
 
 def test_a_bomb_is_refused_by_its_header_and_a_phones_photo_is_not():
