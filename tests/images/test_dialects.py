@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from io import BytesIO
 
 import anthropic
@@ -81,6 +83,17 @@ def test_a_tools_output_in_responses(site, kind):
     site.openai.responses.create(model="sees", input=calls + outputs, store=False)
 
     assert [turn["content"] for turn in site.arrived()[1:]] == ["Here", "None", FROM_A_TOOL]
+
+
+@pytest.mark.slow
+def test_more_requests_than_places_may_continue_one_response(site):
+    create = partial(site.openai.responses.create, model="sees")
+    first = create(input=user(input_image(RED)))
+
+    with ThreadPoolExecutor(40) as pool:
+        replies = pool.map(lambda _: create(input="And?", previous_response_id=first.id), range(40))
+
+    assert {reply.output_text for reply in replies} == {"Hello there"}
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -7,8 +7,9 @@ them. Within a lane, callers take turns.
 import asyncio
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
@@ -71,6 +72,14 @@ class Slots:
             raise
         return release
 
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        release = await self.acquire()
+        try:
+            yield
+        finally:
+            release()
+
     def _has_room_for(self, caller: str) -> bool:
         return self._free > (0 if self._held[caller] else -self._spare)
 
@@ -109,6 +118,8 @@ class Lanes:
             Lane(sys.maxsize, bodies=2, max_waiting=64),  # only images make a body so large
         )
         self.files = Slots(16, max_waiting=128, spare=16)  # uploads, which pass through in chunks
+        # A small request can load a history of 32 MiB, whose size is known only once it has come.
+        self.histories = Slots(16, max_waiting=1024, spare=16, what="reads of stored conversations")
         self._busy_threads = 0
         self._usual_switch_seconds = sys.getswitchinterval()
         self._loop_turn = Slots(1)

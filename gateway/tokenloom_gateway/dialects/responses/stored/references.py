@@ -30,6 +30,13 @@ async def written_out(
 
     Each response keeps its own copy, so it outlives the expiry or deletion of earlier ones.
     """
+    async with LANES.histories.held():
+        return await _written_out(request, context, body)
+
+
+async def _written_out(
+    request: Request, context: RouteContext, body: ResponsesBody
+) -> tuple[ResponsesBody, bytes]:
     raw, budget = await request.body(), _Budget()
     budget.spend(len(raw))
     given = await LANES.run(len(raw), lambda: json_input.loads(raw))

@@ -73,8 +73,9 @@ def add_routes(router: APIRouter, context: RouteContext) -> None:
     async def list_input_items(request: Request, response_id: str) -> Response:
         """Takes `after`, `limit` and `order`."""
         query = _query(request, _Listing)
-        stored = await load(response_id, reply_only=False)
-        items = await records.input_items_of(stored)
+        async with LANES.histories.held():
+            stored = await load(response_id, reply_only=False)
+            items = await records.input_items_of(stored)
         if query.order == "desc":
             items.reverse()
         if query.after is not None:
