@@ -7,8 +7,9 @@ them. Within a lane, callers take turns.
 import asyncio
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
@@ -33,7 +34,14 @@ class Slots:
     Once all `count` slots are taken, a caller that holds no slot may take one of `spare` more.
     """
 
-    def __init__(self, count: int, max_waiting: int = sys.maxsize, spare: int = 0) -> None:
+    def __init__(
+        self,
+        count: int,
+        max_waiting: int = sys.maxsize,
+        spare: int = 0,
+        what: str = "bodies of this size",
+    ) -> None:
+        self._what = what  # waits for a slot, as a refusal names it
         self._free = count  # negative while spare slots are taken
         self._spare = spare
         self._max_waiting = max_waiting  # for each caller
@@ -44,15 +52,16 @@ class Slots:
     def wanted(self) -> bool:
         return bool(self._waiting)
 
-    async def acquire(self) -> Release:
+    async def acquire(self, max_waiting: int = sys.maxsize) -> Release:
+        """`max_waiting` may lower the limit on the caller's queue, for this request."""
         caller = current_caller.get()
         release = partial(self._release, caller)
         if self._has_room_for(caller):
             self._take(caller)
             return release
         queue = self._waiting.setdefault(caller, deque())
-        if len(queue) >= self._max_waiting:
-            message = f"the gateway is overloaded: {len(queue)} bodies of this size are waiting"
+        if len(queue) >= min(max_waiting, self._max_waiting):
+            message = f"the gateway is overloaded: {len(queue)} {self._what} are waiting"
             raise Reason.OVERLOADED.error(message)
         queue.append(granted := asyncio.get_running_loop().create_future())
         try:
@@ -62,6 +71,14 @@ class Slots:
                 release()
             raise
         return release
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        release = await self.acquire()
+        try:
+            yield
+        finally:
+            release()
 
     def _has_room_for(self, caller: str) -> bool:
         return self._free > (0 if self._held[caller] else -self._spare)
@@ -101,6 +118,8 @@ class Lanes:
             Lane(sys.maxsize, bodies=2, max_waiting=64),  # only images make a body so large
         )
         self.files = Slots(16, max_waiting=128, spare=16)  # uploads, which pass through in chunks
+        # A small request can load a history of 32 MiB, whose size is known only once it has come.
+        self.histories = Slots(16, max_waiting=1024, spare=16, what="reads of stored conversations")
         self._busy_threads = 0
         self._usual_switch_seconds = sys.getswitchinterval()
         self._loop_turn = Slots(1)
