@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from tokenloom_service.findings import SETUP, Fault, Finding
-from tokenloom_worker.checkpoint.config import Kind, read_config
+from tokenloom_worker.checkpoint.config import Kind, is_classifier, read_config
 from tokenloom_worker.checkpoint.faults import blaming, explaining, refuse_pointers
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf
@@ -145,8 +145,9 @@ def _summary(checkpoint: Checkpoint) -> Finding:
     stored = checkpoint.stored
     form = quantised.method_of(stored.config) or dtype_name(stored.files[0].dtype)
     form = stored.gguf.label if stored.gguf else form
+    kind = "classifier" if is_classifier(checkpoint.config) else checkpoint.kind.value
     return Finding(
         "files",
-        f"{model.config.model_type} ({checkpoint.kind.value}), {model.num_parameters():,} "
+        f"{model.config.model_type} ({kind}), {model.num_parameters():,} "
         f"parameters stored as {form} in {source.folder}{adapter}",
     )

@@ -116,6 +116,14 @@ def test_each_document_may_have_its_own_query_and_all_an_instruction(bert):
 
 
 @pytest.mark.parametrize("kind", ["bert", "qwen"])
+def test_an_instruction_that_would_push_the_query_out_is_refused(request, kind):
+    model, _ = request.getfixturevalue(kind)
+
+    with pytest.raises(TokenloomError, match="instruction is too long"):
+        reply(model, QUERY, ["a"], instruction=LONG * 2)
+
+
+@pytest.mark.parametrize("kind", ["bert", "qwen"])
 def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     model, _ = request.getfixturevalue(kind)
     words, room = LONG.replace(".", "") * 3, model.scoring.max_tokens

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tokenloom.internal.rpc.failures import invalid
 from tokenloom_worker.text.scoring.inputs import Cutting, Ids, Joined, plain_ids
 from tokenloom_worker.text.tokenizer import Tokenizer
 
@@ -38,11 +39,14 @@ class TokenPairs:
         room = cutting.room(own := len(self._prefix) + len(self._middle) + len(self._suffix))
         asked = self._read(cutting.shortened(instruction + query, is_query=True))
         cutting.check(own + len(asked))
+        before_query = 0 if cutting.keep_end else len(self._read(instruction))
 
         def inputs(document: str) -> list[Ids]:
             ids = cutting.of_text(self._read(cutting.shortened(document)))
             cutting.check(own + len(asked) + len(ids))
             first = cutting.kept(asked, _share_of_query(len(asked), len(ids), room))
+            if len(first) <= before_query and len(first) < len(asked):
+                raise invalid("instruction", "is too long: it leaves no room for the query")
             return [
                 Joined(self._prefix, first, self._middle, chunk, self._suffix)
                 for chunk in cutting.in_chunks(ids, max(1, room - len(first)))
