@@ -182,8 +182,12 @@ def test_a_full_conversation_goes_on_without_its_oldest_messages(page):
     expect(finished(page).locator(".answer")).to_have_text("three")
     assert contents(body) == [questions[1], "two", questions[2]] == on_screen(page)[:-1]
     expect(page.locator(".left-out + #boundary")).to_be_visible()
+    ask(page, script(LONG[:100], 0.5))
+    expect(page.locator(".answer").last).to_contain_text("we")
+    expect(button(page, "Include them")).to_be_disabled()  # or the stream could not be resumed
+    page.keyboard.press("Escape")
     button(page, "Include them").click()
-    assert len(on_screen(page)) == 6
+    assert len(on_screen(page)) == 8
 
 
 @pytest.mark.slow
@@ -208,6 +212,50 @@ def test_two_tabs_never_overwrite_each_others_chat(page, mesh):
     expect(box(page)).to_be_focused()
     button(page, "Chats").click()
     expect(page.locator("#chat-list li")).to_have_count(1)
+
+
+@pytest.mark.slow
+def test_the_enter_that_ends_a_composition_sends_nothing(page):
+    box(page).fill("Hi")
+    for as_in_chrome_or_safari in ({"isComposing": True}, {"keyCode": 229}):
+        box(page).dispatch_event("keydown", {"key": "Enter"} | as_in_chrome_or_safari)
+        assert (box(page).input_value(), on_screen(page)) == ("Hi", [])
+    box(page).dispatch_event("keydown", {"key": "Enter"})
+    finished(page)
+
+
+@pytest.mark.slow
+def test_the_chat_works_unsaved_in_a_browser_that_stores_nothing(page):
+    page.add_init_script("indexedDB.open = () => { throw new Error('no room'); }")
+    page.reload()
+    expect(box(page)).to_be_focused()
+    ask(page, script("Hello"))
+
+    expect(finished(page).locator(".answer")).to_have_text("Hello")
+    expect(page.locator("#unsaved")).to_contain_text("not saving the chat: no room")
+
+
+SHOW = """async (source) => {
+  const { GrowingMarkdown } = await import("./ui/markdown/growing.js");
+  const root = document.body.appendChild(document.createElement("div"));
+  new GrowingMarkdown(root).show(source, [{ worker: "w", start: 0 }], true);
+  return root;
+}"""
+
+
+@pytest.mark.slow
+def test_degenerate_markdown_is_shown_with_bounded_work(page):
+    def shown(source, selector):
+        texts = "(root, found) => [...root.querySelectorAll(found)].map((n) => n.textContent)"
+        return page.evaluate_handle(SHOW, source).evaluate(texts, selector)
+
+    assert shown("*" * 20_000 + "a" + "*" * 20_000, "strong") == ["a"] * 100
+
+    html = "<script></script><script>let a</script><video" + "\n        muted" * 40
+    assert shown(f"```html\n{html}", "code, [data-kind=kwd]") == [html, "let"]
+
+    code = "\n".join(["pass # " + "x" * 92] * 400)
+    assert shown(f"```py\n{code}", "code, [data-kind=kwd]") == [code, *["pass"] * 200]
 
 
 GROW = """async ([source, step]) => {

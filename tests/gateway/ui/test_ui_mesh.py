@@ -18,8 +18,11 @@ from tests.support.page import (
     ask,
     box,
     button,
+    contents,
     finished,
+    on_screen,
     reload,
+    sent_by,
     style_of,
     unlock,
     visit,
@@ -196,6 +199,24 @@ def test_images_are_picked_pasted_and_dropped_and_outlive_a_reload(page, mesh):
     # The gateway has understood them, and the stub has no eyes.
     expect(page.locator("#refusal")).to_contain_text("takes only text")
     expect(page.locator("#attachments canvas")).to_have_count(3)
+
+
+def test_a_chat_with_images_can_go_on_with_a_model_that_takes_none(page, mesh):
+    listing(page, seeing=["chat", "images"], stub=["chat"])
+    visit(page, mesh.gateway.url)
+    events = 'id: 1\ndata: {"choices":[{"delta":{"content":"Red"}}]}\n\ndata: [DONE]\n\n'
+    page.route("**/chat/completions", lambda route: route.fulfill(body=events), times=1)
+    box(page).evaluate(HAND_OVER, ["paste", list(png((1, 1)))])
+    ask(page, "Which colour?")
+    finished(page)
+
+    page.get_by_label("Model", exact=True).select_option("stub")
+    ask(page, script("Hi"))
+    expect(page.locator("#refusal")).to_contain_text("takes only text")
+    body = sent_by(page, button(page, "Leave out messages up to the last image and send").click)
+
+    expect(finished(page).locator(".answer")).to_have_text("Hi")
+    assert contents(body) == [script("Hi")] == on_screen(page)[:-1]
 
 
 def test_it_shows_a_first_download_under_serve(page, cluster, tiny_checkpoint, tmp_path):

@@ -17,6 +17,8 @@ let onChange;
 
 export const draft = () => ({ text: message.value, images });
 export const focusComposer = () => message.focus();
+// Safari ends the composition before it reports the key that ended it, and marks that key only by this code.
+export const isForIme = (event) => event.isComposing || event.keyCode === 229;
 
 export function wireComposer(listeners) {
   onChange = () => listeners.onChange(draft());
@@ -30,14 +32,14 @@ export function wireComposer(listeners) {
   send.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
   stop.addEventListener("click", (event) => event.detail > 1 || listeners.onStop());
   document.addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !event.isComposing && !event.target.closest("dialog, .editor")) listeners.onStop();
+    if (event.key === "Escape" && !isForIme(event) && !event.target.closest("dialog, .editor")) listeners.onStop();
   });
 }
 
 /** On a touch screen Enter adds a line, since there is no Shift+Enter. */
 export function submitOnEnter(textarea) {
   textarea.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
+    if (event.key !== "Enter" || event.shiftKey || isForIme(event) || matchMedia("(pointer: coarse)").matches) return;
     event.preventDefault();
     textarea.form.requestSubmit();
   });
@@ -52,6 +54,7 @@ export function showBusy(busy) {
   const hadFocus = [send, stop].includes(document.activeElement);
   send.hidden = busy;
   stop.hidden = !busy;
+  byId("send-all").disabled = busy; // a stream can be resumed only with the messages that began it
   if (hadFocus) (busy ? stop : send).focus();
 }
 

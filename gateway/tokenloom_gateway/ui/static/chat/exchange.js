@@ -6,7 +6,7 @@ import { element, instantiate, setText } from "../common/dom.js";
 import { counted, joined, whole } from "../common/format.js";
 import { GrowingMarkdown } from "../markdown/growing.js";
 import { hasText } from "./answer.js";
-import { submitOnEnter } from "./composer.js";
+import { isForIme, submitOnEnter } from "./composer.js";
 import { thumbnail } from "./images.js";
 
 export class ExchangeView {
@@ -32,7 +32,7 @@ export class ExchangeView {
 
     view.edit.addEventListener("click", () => this.edit(question.text));
     view.cancel.addEventListener("click", () => this.#closeEditor());
-    view.editor.addEventListener("keydown", ({ key, isComposing }) => key === "Escape" && !isComposing && this.#closeEditor());
+    view.editor.addEventListener("keydown", (event) => event.key === "Escape" && !isForIme(event) && this.#closeEditor());
     view.editor.addEventListener("submit", (event) => {
       event.preventDefault();
       actions.onEdit(exchange, view.edited.value);

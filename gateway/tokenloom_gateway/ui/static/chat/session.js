@@ -5,7 +5,7 @@ import { Saver } from "../saved/saver.js";
 import { hasText, newAnswer, write } from "./answer.js";
 import { draft, focusComposer, showBusy, showDraft, showRefusal } from "./composer.js";
 import { isEmpty, noQuestion, requestBody } from "./conversation.js";
-import { chooseModel, currentModel } from "./models.js";
+import { chooseModel, currentModel, seesImages } from "./models.js";
 import { pointOut, readSettings, showSettings } from "./settings.js";
 import { showEnd, Transcript } from "./transcript.js";
 
@@ -137,15 +137,23 @@ export class Session {
     if (error && !pointOut(error.param, error.message)) showRefusal(error.message, this.#remedy(error, index, again));
   }
 
+  /** Offers to leave out the exchanges before `index` that are in the way. */
   #remedy(error, index, again) {
-    const sent = index - this.chat.firstSent;
-    if (sent < 1 || !(TOO_LONG.includes(error.code) || error.status === 413)) return null;
-    const run = () => {
-      this.sendFrom(this.chat.firstSent + Math.ceil(sent / 2));
-      focusComposer();
-      again();
+    const { exchanges, firstSent } = this.chat;
+    const offer = (label, first) => {
+      const run = () => {
+        this.sendFrom(first);
+        focusComposer();
+        again();
+      };
+      return first > firstSent ? { label, run } : null;
     };
-    return { label: "Leave out older messages and send", run };
+    if (TOO_LONG.includes(error.code) || error.status === 413) {
+      return offer("Leave out older messages and send", Math.ceil((firstSent + index) / 2));
+    }
+    if (error.code !== "unsupported_parameter" || seesImages()) return null;
+    const lastWithImages = exchanges.slice(0, index).findLastIndex(({ question }) => question.images.length);
+    return offer("Leave out messages up to the last image and send", lastWithImages + 1);
   }
 
   async #write() {

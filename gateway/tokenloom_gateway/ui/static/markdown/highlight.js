@@ -7,7 +7,6 @@ import css from "../vendor/speed-highlight/languages/css.js";
 import diff from "../vendor/speed-highlight/languages/diff.js";
 import docker from "../vendor/speed-highlight/languages/docker.js";
 import go from "../vendor/speed-highlight/languages/go.js";
-import html from "../vendor/speed-highlight/languages/html.js";
 import ini from "../vendor/speed-highlight/languages/ini.js";
 import java from "../vendor/speed-highlight/languages/java.js";
 import js from "../vendor/speed-highlight/languages/js.js";
@@ -22,6 +21,7 @@ import toml from "../vendor/speed-highlight/languages/toml.js";
 import ts from "../vendor/speed-highlight/languages/ts.js";
 import yaml from "../vendor/speed-highlight/languages/yaml.js";
 import { tokenizeWith } from "../vendor/speed-highlight/tokenize.js";
+import html from "./html.js";
 
 // By the names that models write after a fence, and those by which grammars refer to each other.
 const languages = {
@@ -34,14 +34,16 @@ const languages = {
   xml: html, svg: html, jsonc: json, yml: yaml, patch: diff,
   dockerfile: docker, golang: go, python: py, python3: py, rust: rs,
 };
-// The grammars are regular expressions, some of which take quadratic time on one long line.
+// The grammars are regular expressions, some of which take quadratic time in a line or in a block.
 const LONGEST_LINE = 2000;
+const HIGHLIGHTED_CHARACTERS = 20_000; // the rest of a block is plain
 
 /** Returns [text, kind] pairs. Plain text has no kind. */
 export function highlight(code, language) {
   const grammar = languages[language.toLowerCase()];
-  if (!grammar || code.split("\n").some((line) => line.length > LONGEST_LINE)) return [[code]];
+  const head = code.length > HIGHLIGHTED_CHARACTERS ? code.slice(0, code.lastIndexOf("\n", HIGHLIGHTED_CHARACTERS) + 1) : code;
+  if (!grammar || head.split("\n").some((line) => line.length > LONGEST_LINE)) return [[code]];
   const pieces = [];
-  tokenizeWith(code, grammar, (text, kind) => text && pieces.push([text, kind]), { languages });
-  return pieces;
+  tokenizeWith(head, grammar, (text, kind) => text && pieces.push([text, kind]), { languages });
+  return [...pieces, [code.slice(head.length)]];
 }

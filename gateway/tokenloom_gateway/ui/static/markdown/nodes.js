@@ -6,6 +6,7 @@ import { highlight } from "./highlight.js";
 
 const SAFE_LINK = /^(https?:\/\/|mailto:)/i;
 const HEADING_SHIFT = 2; // the page has the first two levels
+const DEEPEST = 100; // the parser limits only blocks, and thousands of nested emphases hang the tab
 
 // HTML stays text. So does a link's definition, which would change blocks that are already shown.
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true }).disable("reference");
@@ -18,7 +19,7 @@ export function toNodes(tokens, write) {
   const open = [new DocumentFragment()];
   for (const token of tokens) {
     if (token.hidden) continue; // the paragraphs of a tight list
-    if (token.nesting > 0) open.push(openElement(token, open.at(-1)));
+    if (token.nesting > 0) open.push(open.length > DEEPEST ? open.at(-1) : openElement(token, open.at(-1)));
     else if (token.nesting < 0) open.pop();
     else open.at(-1).append(leaf(token, write));
   }
