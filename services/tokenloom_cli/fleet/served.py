@@ -127,7 +127,8 @@ class Served:
             return all(r.running for r in staged) or any(r.failure for r in staged)
 
         def progress() -> str:
-            return next(filter(None, (replica.progress for replica in staged)), "")
+            """The fullest, since a replica that waits for another's compiler cannot say so."""
+            return max((replica.progress for replica in staged), key=len, default="")
 
         await until(lambda: self._roster.gateway)  # by then the registry listens
         listing, shown = self.stand_in or self._roster.new_notice(self.deployment), ""

@@ -19,6 +19,7 @@ from tokenloom_worker.kernels.interface import (
     Rows,
 )
 from tokenloom_worker.models.adapters import Targets
+from tokenloom_worker.models.compiling import noting_compilation
 from tokenloom_worker.models.recording.attention import attend, recur
 from tokenloom_worker.models.recording.feed_forward import feed_forward
 from tokenloom_worker.models.recording.recorder import Recorder
@@ -69,7 +70,10 @@ def record(
     r, spec = Recorder(weights, shard, context, graph, targets), weights.spec
     matrices = (m for m in spec.matrices() if not (weights.tied and m is spec.head))
     total = sum(matrix.outputs * matrix.inputs for matrix in matrices)
-    with progress.reporting(task, lambda: progress.percent(r.packed_weights, total)):
+    with (
+        noting_compilation() as note,
+        progress.reporting(task, lambda: progress.percent(r.packed_weights, total) + note()),
+    ):
         _record(r, images)
 
 
