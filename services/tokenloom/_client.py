@@ -137,7 +137,7 @@ class Client(_Client):
         return self._mesh.describe(model or "")
 
     def workers(self) -> list[Worker]:
-        return self._mesh.workers()
+        return [worker for worker in self._mesh.workers() if worker.models]
 
     def close(self) -> None:
         """Cancels live generations, and ends the client's connections and threads."""
@@ -222,7 +222,7 @@ class AsyncClient(_Client):
         return await asyncio.to_thread(self._mesh.describe, model or "")
 
     async def workers(self) -> list[Worker]:
-        return await asyncio.to_thread(self._mesh.workers)
+        return [worker for worker in await asyncio.to_thread(self._mesh.workers) if worker.models]
 
     async def close(self) -> None:
         await asyncio.to_thread(self._mesh.close)

@@ -13,7 +13,7 @@ from tokenloom_service.summary import summarize
 
 def show_status(settings: ConnectionSettings, as_json: bool) -> None:
     with settings.connect() as client:
-        summary = summarize(client.workers())
+        summary = summarize(client._mesh.workers())  # with the models that are at their first load
     pids = process_ids()
     for worker in summary["workers"]:
         worker["pid"] = pids.get(worker["id"])

@@ -53,6 +53,26 @@ def test_watchers_see_joins_loads_and_departures(registry):
         list(silent.call)
 
 
+@pytest.mark.slow
+def test_a_first_load_is_told_apart_from_the_workers(cluster, registry):
+    """A released client takes any worker to mean that the model it asks for is unknown."""
+    loading = {"stand_in": pb.STAND_IN_LOADING, "loading": pb.Loading(model="first")}
+    worker, gateway, client = cluster.worker(), cluster.gateway(), cluster.client()
+    front_door = RegistryServiceStub(cluster.enter_context(channel_to(gateway.grpc_address)))
+    notice = Lease(registry, id="a", address="a.test:1", **loading)
+
+    def reported_snapshot(source):
+        notice.report()
+        snapshot = next(source.Watch(pb.WatchRequest(), timeout=30))
+        assert all(listed.models for listed in snapshot.workers)
+        return snapshot
+
+    eventually(lambda: reported_snapshot(registry).first_loads)
+    eventually(lambda: reported_snapshot(front_door).first_loads)
+    assert gateway.get("/mesh/workers").json()["workers"][-1]["models"] == ["first"]
+    assert [listed.address for listed in client.workers()] == [worker.address]
+
+
 def test_in_a_large_mesh_a_load_waits_for_the_renewal_and_a_state_does_not(
     cluster, registry, monkeypatch, caplog
 ):

@@ -157,7 +157,7 @@ class KeyedMesh(Mesh):
             return snapshot
         shown = WatchResponse()
         shown.CopyFrom(snapshot)
-        del shown.workers[:]
+        del shown.workers[:], shown.first_loads[:]
         shown.workers.extend(allowed.workers(snapshot.workers))
         shown.retired_names[:] = filter(allowed.lists, snapshot.retired_names)
         return shown

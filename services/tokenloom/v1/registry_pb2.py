@@ -26,7 +26,7 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from tokenloom.v1 import model_pb2 as tokenloom_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btokenloom/v1/registry.proto\x12\x0ctokenloom.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18tokenloom/v1/model.proto\"\xa3\x02\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12#\n\x06models\x18\x03 \x03(\x0b\x32\x13.tokenloom.v1.Model\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.tokenloom.v1.WorkerState\x12 \n\x04load\x18\x05 \x01(\x0b\x32\x12.tokenloom.v1.Load\x12\x15\n\rreport_number\x18\x06 \x01(\x04\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\'\n\x08stand_in\x18\x1e \x01(\x0e\x32\x15.tokenloom.v1.StandIn\x12\x12\n\nsuperseded\x18\x1f \x01(\x08\x12&\n\x07loading\x18  \x01(\x0b\x32\x15.tokenloom.v1.Loading\"*\n\x07Loading\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08progress\x18\x02 \x01(\t\"\x8b\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x0e\n\x06paused\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x04 \x01(\x04\x12\x19\n\x11\x63\x61\x63he_tokens_used\x18\x05 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bmax_running\x18\x07 \x01(\r\x12\x17\n\x0frecent_prefixes\x18\x08 \x03(\x07\x12\x13\n\x0bstandby_for\x18\t \x03(\x07\x12\x1b\n\x13\x63\x61\x63he_tokens_copied\x18\n \x01(\x04\x12\x17\n\x0floaded_adapters\x18\x0b \x03(\x07\x12\r\n\x05\x63\x61lls\x18\x1e \x01(\x04\"4\n\x0cLeaseRequest\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.tokenloom.v1.Worker\"Q\n\rLeaseResponse\x12/\n\x0clease_period\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\x0e\n\x0cWatchRequest\"t\n\rWatchResponse\x12%\n\x07workers\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Worker\x12\x0f\n\x07warming\x18\x02 \x01(\x08\x12\x14\n\x0c\x66rom_gateway\x18\x03 \x01(\x08\x12\x15\n\rretired_names\x18\x1e \x03(\t\"1\n\rRetireRequest\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05names\x18\x02 \x03(\t\"\x10\n\x0eRetireResponse*a\n\x07StandIn\x12\x18\n\x14STAND_IN_UNSPECIFIED\x10\x00\x12\x11\n\rSTAND_IN_IDLE\x10\x01\x12\x14\n\x10STAND_IN_LOADING\x10\x02\x12\x13\n\x0fSTAND_IN_FAILED\x10\x03*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x03\x32\xe0\x01\n\x0fRegistryService\x12\x44\n\x05Lease\x12\x1a.tokenloom.v1.LeaseRequest\x1a\x1b.tokenloom.v1.LeaseResponse(\x01\x30\x01\x12\x42\n\x05Watch\x12\x1a.tokenloom.v1.WatchRequest\x1a\x1b.tokenloom.v1.WatchResponse0\x01\x12\x43\n\x06Retire\x12\x1b.tokenloom.v1.RetireRequest\x1a\x1c.tokenloom.v1.RetireResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btokenloom/v1/registry.proto\x12\x0ctokenloom.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x18tokenloom/v1/model.proto\"\xa3\x02\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12#\n\x06models\x18\x03 \x03(\x0b\x32\x13.tokenloom.v1.Model\x12(\n\x05state\x18\x04 \x01(\x0e\x32\x19.tokenloom.v1.WorkerState\x12 \n\x04load\x18\x05 \x01(\x0b\x32\x12.tokenloom.v1.Load\x12\x15\n\rreport_number\x18\x06 \x01(\x04\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\'\n\x08stand_in\x18\x1e \x01(\x0e\x32\x15.tokenloom.v1.StandIn\x12\x12\n\nsuperseded\x18\x1f \x01(\x08\x12&\n\x07loading\x18  \x01(\x0b\x32\x15.tokenloom.v1.Loading\"*\n\x07Loading\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08progress\x18\x02 \x01(\t\"\x8b\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x0e\n\x06paused\x18\x03 \x01(\r\x12\x14\n\x0c\x63\x61\x63he_tokens\x18\x04 \x01(\x04\x12\x19\n\x11\x63\x61\x63he_tokens_used\x18\x05 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x06 \x01(\x04\x12\x13\n\x0bmax_running\x18\x07 \x01(\r\x12\x17\n\x0frecent_prefixes\x18\x08 \x03(\x07\x12\x13\n\x0bstandby_for\x18\t \x03(\x07\x12\x1b\n\x13\x63\x61\x63he_tokens_copied\x18\n \x01(\x04\x12\x17\n\x0floaded_adapters\x18\x0b \x03(\x07\x12\r\n\x05\x63\x61lls\x18\x1e \x01(\x04\"4\n\x0cLeaseRequest\x12$\n\x06worker\x18\x01 \x01(\x0b\x32\x14.tokenloom.v1.Worker\"Q\n\rLeaseResponse\x12/\n\x0clease_period\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"\x0e\n\x0cWatchRequest\"\x9f\x01\n\rWatchResponse\x12%\n\x07workers\x18\x01 \x03(\x0b\x32\x14.tokenloom.v1.Worker\x12\x0f\n\x07warming\x18\x02 \x01(\x08\x12\x14\n\x0c\x66rom_gateway\x18\x03 \x01(\x08\x12\x15\n\rretired_names\x18\x1e \x03(\t\x12)\n\x0b\x66irst_loads\x18\x1f \x03(\x0b\x32\x14.tokenloom.v1.Worker\"1\n\rRetireRequest\x12\x11\n\taddresses\x18\x01 \x03(\t\x12\r\n\x05names\x18\x02 \x03(\t\"\x10\n\x0eRetireResponse*a\n\x07StandIn\x12\x18\n\x14STAND_IN_UNSPECIFIED\x10\x00\x12\x11\n\rSTAND_IN_IDLE\x10\x01\x12\x14\n\x10STAND_IN_LOADING\x10\x02\x12\x13\n\x0fSTAND_IN_FAILED\x10\x03*z\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x12\x1a\n\x16WORKER_STATE_UNHEALTHY\x10\x03\x32\xe0\x01\n\x0fRegistryService\x12\x44\n\x05Lease\x12\x1a.tokenloom.v1.LeaseRequest\x1a\x1b.tokenloom.v1.LeaseResponse(\x01\x30\x01\x12\x42\n\x05Watch\x12\x1a.tokenloom.v1.WatchRequest\x1a\x1b.tokenloom.v1.WatchResponse0\x01\x12\x43\n\x06Retire\x12\x1b.tokenloom.v1.RetireRequest\x1a\x1c.tokenloom.v1.RetireResponseB\x1aZ\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,10 +34,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom.v1.registry_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'Z\030tokenloom/v1;tokenloomv1'
-  _globals['_STANDIN']._serialized_start=1051
-  _globals['_STANDIN']._serialized_end=1148
-  _globals['_WORKERSTATE']._serialized_start=1150
-  _globals['_WORKERSTATE']._serialized_end=1272
+  _globals['_STANDIN']._serialized_start=1095
+  _globals['_STANDIN']._serialized_end=1192
+  _globals['_WORKERSTATE']._serialized_start=1194
+  _globals['_WORKERSTATE']._serialized_end=1316
   _globals['_WORKER']._serialized_start=104
   _globals['_WORKER']._serialized_end=395
   _globals['_LOADING']._serialized_start=397
@@ -50,12 +50,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LEASERESPONSE']._serialized_end=846
   _globals['_WATCHREQUEST']._serialized_start=848
   _globals['_WATCHREQUEST']._serialized_end=862
-  _globals['_WATCHRESPONSE']._serialized_start=864
-  _globals['_WATCHRESPONSE']._serialized_end=980
-  _globals['_RETIREREQUEST']._serialized_start=982
-  _globals['_RETIREREQUEST']._serialized_end=1031
-  _globals['_RETIRERESPONSE']._serialized_start=1033
-  _globals['_RETIRERESPONSE']._serialized_end=1049
-  _globals['_REGISTRYSERVICE']._serialized_start=1275
-  _globals['_REGISTRYSERVICE']._serialized_end=1499
+  _globals['_WATCHRESPONSE']._serialized_start=865
+  _globals['_WATCHRESPONSE']._serialized_end=1024
+  _globals['_RETIREREQUEST']._serialized_start=1026
+  _globals['_RETIREREQUEST']._serialized_end=1075
+  _globals['_RETIRERESPONSE']._serialized_start=1077
+  _globals['_RETIRERESPONSE']._serialized_end=1093
+  _globals['_REGISTRYSERVICE']._serialized_start=1319
+  _globals['_REGISTRYSERVICE']._serialized_end=1543
 # @@protoc_insertion_point(module_scope)

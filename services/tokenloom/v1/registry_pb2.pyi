@@ -119,7 +119,7 @@ class Worker(_message.Message):
     @_builtins.property
     def loading(self) -> Global___Loading:
         """Set while `stand_in` is LOADING. At a model's first start the listing has no `models`, since
-        nothing can be sent to it yet.
+        nothing can be sent to it yet, and watchers find it in `first_loads`.
         """
 
     def __init__(
@@ -323,6 +323,7 @@ class WatchResponse(_message.Message):
     WARMING_FIELD_NUMBER: _builtins.int
     FROM_GATEWAY_FIELD_NUMBER: _builtins.int
     RETIRED_NAMES_FIELD_NUMBER: _builtins.int
+    FIRST_LOADS_FIELD_NUMBER: _builtins.int
     warming: _builtins.bool
     """The registry started less than a lease period ago, so workers may still be missing: add the
     ones listed, and remove none.
@@ -335,6 +336,12 @@ class WatchResponse(_message.Message):
     def retired_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Names that were removed on purpose. They are unknown, unless a worker that is staying has one."""
 
+    @_builtins.property
+    def first_loads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Worker]:
+        """Listings that have no models and only tell of a model's `loading`. They are kept out of
+        `workers`, whose readers may count on a model in each.
+        """
+
     def __init__(
         self,
         *,
@@ -342,10 +349,11 @@ class WatchResponse(_message.Message):
         warming: _builtins.bool = ...,
         from_gateway: _builtins.bool = ...,
         retired_names: _abc.Iterable[_builtins.str] | None = ...,
+        first_loads: _abc.Iterable[Global___Worker] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_gateway", b"from_gateway", "retired_names", b"retired_names", "warming", b"warming", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_loads", b"first_loads", "from_gateway", b"from_gateway", "retired_names", b"retired_names", "warming", b"warming", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,8 +31,17 @@ class SnapshotFeed:
         while not self._closed:
             changed = self._changed
             if self._snapshot is None:
-                self._snapshot = self._build()
+                self._snapshot = _with_first_loads_apart(self._build())
             pause = len(self._snapshot.workers) * _PAUSE_SECONDS_PER_WORKER
             yield self._snapshot
             await asyncio.sleep(min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
             await changed.wait()
+
+
+def _with_first_loads_apart(snapshot: WatchResponse) -> WatchResponse:
+    """Among the workers, one would turn an older client's `no_workers` into `model_not_found`."""
+    for index, worker in reversed(list(enumerate(snapshot.workers))):
+        if worker.HasField("loading") and not worker.models:
+            snapshot.first_loads.append(worker)
+            del snapshot.workers[index]
+    return snapshot

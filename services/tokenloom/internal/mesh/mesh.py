@@ -124,7 +124,7 @@ class Mesh:
     def workers(self) -> list[Worker]:
         """Gives copies, as `models` and `describe` do, since routing still reads the originals."""
         with self._lock:
-            self._await_directory(lambda: bool(self._directory.routes))
+            self._await_directory(lambda: self._directory.has_models)
             return deepcopy(list({r.worker.id: r.worker for r in self._directory.routes}.values()))
 
     def models(self) -> list[Model]:

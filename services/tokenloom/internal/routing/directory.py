@@ -69,7 +69,7 @@ class Directory:
 
     def take_snapshot(self, address: str, snapshot: WatchResponse) -> None:
         source = self._sources.setdefault(address, _Source())
-        listed = {worker.id: worker for worker in snapshot.workers}
+        listed = {worker.id: worker for worker in (*snapshot.workers, *snapshot.first_loads)}
         source.workers = source.workers | listed if snapshot.warming else listed
         source.connected, source.warm = True, not snapshot.warming
         source.is_gateway = snapshot.from_gateway
