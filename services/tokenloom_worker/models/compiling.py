@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from numba.core import event
 
 
-class _Passes(event.Listener):
+class _Passes(event.Listener):  # type: ignore[misc]
     """No pass runs for a kernel that is found on disk."""
 
     running = 0

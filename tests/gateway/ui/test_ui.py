@@ -184,7 +184,7 @@ def test_a_full_conversation_goes_on_without_its_oldest_messages(page):
     expect(page.locator(".left-out + #boundary")).to_be_visible()
     ask(page, script(LONG[:100], 0.5))
     expect(page.locator(".answer").last).to_contain_text("we")
-    expect(button(page, "Include them")).to_be_disabled()  # or the stream could not be resumed
+    expect(button(page, "Include them")).to_be_hidden()  # or the stream could not be resumed
     page.keyboard.press("Escape")
     button(page, "Include them").click()
     assert len(on_screen(page)) == 8

@@ -54,7 +54,6 @@ export function showBusy(busy) {
   const hadFocus = [send, stop].includes(document.activeElement);
   send.hidden = busy;
   stop.hidden = !busy;
-  byId("send-all").disabled = busy; // a stream can be resumed only with the messages that began it
   if (hadFocus) (busy ? stop : send).focus();
 }
 
