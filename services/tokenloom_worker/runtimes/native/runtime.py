@@ -36,6 +36,7 @@ from tokenloom_worker.runtimes.native.answers import AnswerLogits
 from tokenloom_worker.runtimes.native.generation import Generation
 from tokenloom_worker.runtimes.native.images.features import Features
 from tokenloom_worker.runtimes.native.pooling import PooledBatches
+from tokenloom_worker.runtimes.native.reads import Reads
 from tokenloom_worker.runtimes.native.standby.blocks import Blocks
 from tokenloom_worker.runtimes.native.standby.choice import StandbyChoice
 from tokenloom_worker.runtimes.native.standby.receiver import Receiver
@@ -73,12 +74,13 @@ class NativeRuntime:
         self._features: Features | None = None
         if text.images:
             self._features = Features(text.images, self._engine.thread, available_memory_bytes())
-        self._pooled = PooledBatches(model, self._engine)
+        self._reads = Reads(model, self._engine)
+        self._pooled = PooledBatches(model, self._reads)
         # An encoder-decoder model embeds with its encoder alone.
         encoded = EncoderBatches(model, self._engine.thread) if model.backend.encoder else None
         self._embedder = Embedder(model, encoded or self._pooled)
         self._scorer = Scorer()
-        self._answers = AnswerLogits(model, self._engine)
+        self._answers = AnswerLogits(model, self._reads)
         self._live: dict[Generation, asyncio.Task[Prepared]] = {}  # with the task that prepares it
         self._by_sequence: dict[Sequence, Generation] = {}
         self._prefixes = RecentPrefixes(REPORTED_PREFIXES)
@@ -233,15 +235,13 @@ class NativeRuntime:
                 except Exception as error:  # the rest of the step must still be delivered
                     generation.log.exception("could not be decoded")
                     generation.fail(failures.internal(error))
-            elif sequence.picked_ids:
-                self._answers.take(sequence, output)
             else:
-                self._pooled.take(sequence, output)
+                self._reads.take(sequence, output)
         self._sender.after_step()
 
     def _fail_all(self, error: TokenloomError) -> None:
         self._embedder.batches.fail_all(error)
-        self._answers.fail_all(error)
+        self._reads.fail_all(error)
         for generation in list(self._live):
             generation.fail(error)
 
