@@ -56,7 +56,7 @@ def among_the_polite(gateway: Gateway, count: int) -> list[float]:
             load = hostile.Load(1, lambda n, body=body: body)
             stack.enter_context(hostile.applied(load, gateway.url, f"polite{index}"))
         eventually(lambda: load_of(gateway, "running") == POLITE, 120)
-        time.sleep(4)  # until their prompts have been read
+        time.sleep(8)  # until their prompts have been read
         return first_tokens(gateway, count)
 
 

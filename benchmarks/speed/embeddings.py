@@ -7,12 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import httpx
+import httpx2
 import numpy as np
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from benchmarks.mesh import WORKER, gateway_for, quiet_cluster
 from benchmarks.section import Setup, Table, figure, ratio
+from harness.cluster import DIRECT
 
 WORDS = ["sun", "road", "house", "tree", "water", "stone", "bird", "town", "field", "wind", "door"]
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -42,7 +43,7 @@ WORKLOADS = {
 
 def measure(setup: Setup) -> Table:
     rng, runs, table = random.Random(0), setup.sized(RUNS, smoke=1), []
-    with quiet_cluster() as cluster, httpx.Client(timeout=60) as http:
+    with quiet_cluster() as cluster, httpx2.Client(**DIRECT) as http:
         workers = [cluster.worker(model, command=WORKER) for model in (EMBEDDER, RERANKER)]
         embedder, reranker = SentenceTransformer(EMBEDDER), CrossEncoder(RERANKER)
         gateway = gateway_for(cluster, workers)
