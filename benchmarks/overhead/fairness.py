@@ -56,7 +56,8 @@ def among_the_polite(gateway: Gateway, count: int) -> list[float]:
             load = hostile.Load(1, lambda n, body=body: body)
             stack.enter_context(hostile.applied(load, gateway.url, f"polite{index}"))
         eventually(lambda: load_of(gateway, "running") == POLITE, 120)
-        time.sleep(8)  # until their prompts have been read
+        first_tokens(gateway, 1)  # waits behind their prompts, which would raise the baseline
+        time.sleep(4)
         return first_tokens(gateway, count)
 
 
