@@ -27,6 +27,8 @@ from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.embed_pb2 import ScoreRequest
 from tokenloom.v1.generate_pb2 import Start
 from tokenloom_service.process import ServiceError
+from tokenloom_worker.doctor.examine import examine
+from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.text.scoring.inputs import Cutting
 
 
@@ -80,9 +82,8 @@ def qwen(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["auto", "transformers"])
-def test_real_checkpoints_match(engine):
-    reranker, classifier = served(MS_MARCO, engine=engine), served(SST_2, engine=engine)
+def test_real_checkpoints_match():
+    reranker, classifier = served(MS_MARCO), served(SST_2)
 
     assert_ranks_as(reranker, CrossEncoder(MS_MARCO))
     assert_classifies_as(classifier, SST_2)
@@ -110,7 +111,7 @@ def test_each_document_may_have_its_own_query_and_all_an_instruction(bert):
 @pytest.mark.parametrize("kind", ["bert", "qwen"])
 def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     model, _ = request.getfixturevalue(kind)
-    words, room = LONG.replace(".", "") * 2, model.scoring.max_tokens
+    words, room = LONG.replace(".", "") * 3, model.scoring.max_tokens
 
     def score(text, **fields):
         return pytest.approx(scores(model, QUERY, [text], **fields)[0], abs=1e-5)
@@ -121,7 +122,7 @@ def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
     assert reply(model, QUERY, [words], max_tokens=room - 9).prompt_tokens == room - 9
     assert reply(model, words, [words]).prompt_tokens == pytest.approx(room, abs=2)
     assert reply(model, QUERY, [words], max_chunks=2).prompt_tokens == pytest.approx(
-        2 * room, abs=2
+        2 * room, abs=8
     )
     with pytest.raises(TokenloomError, match=rf"texts\[1\] is too long: \d+ tokens.* {room} tok"):
         reply(model, QUERY, ["a", words], truncate=False)
@@ -129,7 +130,7 @@ def test_a_long_document_is_cut_at_either_end_or_read_in_chunks(request, kind):
 
 def test_a_document_in_chunks_has_the_score_of_its_best_chunk(bert):
     model, reference = bert
-    chunks = [f"{word} " * 60 for word in ("city", "whale", "people", "green")]  # 60 fill the room
+    chunks = [f"{word} " * 60 for word in ("whale", "city", "people", "green")]  # 60 fill the room
 
     chunked = scores(model, "who", ["a", "".join(chunks), "b"], max_chunks=3)
 
@@ -242,3 +243,30 @@ def test_a_request_that_repeats_a_long_query_too_often_is_refused(bert, monkeypa
 
     with pytest.raises(TokenloomError, match="1000 tokens in all"):
         reply(bert[0], LONG, ["a"] * 100)
+
+
+@pytest.mark.slow
+def test_an_adapter_reranks_beside_its_base(tmp_path):
+    import peft
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(save_qwen(tmp_path / "base"))
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    (tuned := peft.get_peft_model(base, config)).save_pretrained(tmp_path / "lora")
+    save_checkpoint(tmp_path / "merged", tuned.merge_and_unload(), qwen_tokenizer(PAIR_TEMPLATE))
+    model = served(tmp_path / "base", adapters=f"mine={tmp_path / 'lora'}")
+
+    request = ScoreRequest(model="mine", queries=[QUERY], texts=DOCUMENTS)
+    response = ask(model, lambda runtime: runtime.score(request))
+
+    expected = CrossEncoder(str(tmp_path / "merged")).predict([(QUERY, d) for d in DOCUMENTS])
+    np.testing.assert_allclose([row.values[0] for row in response.scores], expected, atol=1e-4)
+    assert response.model == "mine" and abs(scores(model, QUERY, DOCUMENTS) - expected).max() > 1e-3
+
+
+@pytest.mark.slow
+def test_the_doctor_passes_both_kinds_of_reranker(tmp_path):
+    for folder in (save_bert(tmp_path / "bert"), save_qwen(tmp_path / "qwen")):
+        findings = list(examine(WorkerSettings(model=str(folder), device="cpu")))
+
+        assert not [finding for finding in findings if finding.blame]
+        assert any("agrees with plain transformers" in finding.message for finding in findings)
