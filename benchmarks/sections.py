@@ -31,7 +31,7 @@ SECTIONS = {
     "outside-chaos": Section("faults.outside:measure", 110),
     "adapters": Section("speed.adapters:measure", 145),
     "embeddings": Section("speed.embeddings:measure", 125),
-    "images": Section("speed.images:measure", 55),
+    "images": Section("speed.images:measure", 62),
     "gateway": Section("overhead.gateway:measure", 55),
     "fairness": Section("overhead.fairness:measure", 205),
     "start": Section("memory.start:measure", 30),

@@ -43,6 +43,7 @@ def measure(setup: Setup) -> Table:
     with quiet_cluster() as cluster:
         cluster.workers(1, SMOLVLM, command=WORKER)
         client, photo = cluster.client(), picture(0, *size)
+        first_token_seconds(client, picture(2, 1024, 64), "Hi")  # a worker's first is slower
         first = first_token_seconds(client, photo, "What is this?")
         second = first_token_seconds(client, photo, "What colour is it?")
         beside, gaps = gaps_beside(client, picture(1, *size))
