@@ -1,1 +1,1 @@
-"""The live page: the state of the mesh, and a chat playground."""
+"""The chat page, which also shows the state of the mesh."""
