@@ -19,10 +19,10 @@ import jinja2
 import numpy as np
 import typer
 
-from harness import vocabulary
 from harness.brake import Brake
 from harness.checked_cache import CheckedCache, cache_spec
-from harness.vocabulary import CONTROL, END_OF_TURN, EOS, TOKENS
+from harness.models import vocabulary
+from harness.models.vocabulary import CONTROL, END_OF_TURN, EOS, TOKENS
 from tokenloom.v1 import model_pb2
 from tokenloom_cli.options import build, with_options
 from tokenloom_cli.processes.service import run_service
@@ -36,7 +36,7 @@ from tokenloom_worker.loading.loaded import EngineConfig, LoadedModel, Scoring
 from tokenloom_worker.server import runtime_for
 from tokenloom_worker.settings import WorkerSettings
 from tokenloom_worker.text.chat.format import ChatFormat
-from tokenloom_worker.text.chat.templates import JinjaTemplate
+from tokenloom_worker.text.chat.templating.templates import JinjaTemplate
 from tokenloom_worker.text.scoring.template_pairs import PairTemplate, TemplatePairs
 from tokenloom_worker.text.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from harness import vocabulary
+from harness.models import vocabulary
 from tokenloom.internal import requests
 from tokenloom.internal.deltas import JoinedDeltas
 from tokenloom.v1.model_pb2 import Model
@@ -14,7 +14,7 @@ from tokenloom_worker.engine.ending import Ending
 from tokenloom_worker.runtimes.pipeline.prepare import prepare
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 from tokenloom_worker.text.chat.format import ChatFormat
-from tokenloom_worker.text.chat.templates import JinjaTemplate, turn_markers
+from tokenloom_worker.text.chat.templating.templates import JinjaTemplate, turn_markers
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 

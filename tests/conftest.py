@@ -87,6 +87,6 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def tiny_checkpoint(tmp_path_factory):
-    from harness.checkpoints import save_checkpoint
+    from harness.models.checkpoints import save_checkpoint
 
     return save_checkpoint(tmp_path_factory.mktemp("checkpoints") / "tiny")

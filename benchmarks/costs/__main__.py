@@ -29,8 +29,8 @@ from benchmarks.costs.rows import COMPLETIONS, ROWS
 from benchmarks.costs.senders import KEY
 from benchmarks.mesh import allow_many_connections, quiet_cluster, resident_bytes
 from harness.cluster import SMOLLM, TOKENLOOM, Service, eventually, idle
-from harness.raw_http import PeakMemory, connect, head, reply
-from harness.streams import channel_to
+from harness.loads.raw_http import PeakMemory, connect, head, reply
+from harness.loads.streams import channel_to
 
 MAX_ADDED_MB, MAX_HOLD_MS = 200, 100
 CAP_BYTES = 3 * 2**30
@@ -46,7 +46,7 @@ def save_tiny(folder: Path) -> None:
     """A random two-layer Llama, with SmolLM2's tokenizer."""
     import transformers
 
-    from harness.checkpoints import save_checkpoint, tiny_model
+    from harness.models.checkpoints import save_checkpoint, tiny_model
 
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)

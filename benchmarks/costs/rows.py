@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 
 from benchmarks.costs.senders import Row, call, post, posted, raw, unread_stream
-from harness.raw_http import MIB, head
-from harness.streams import spec
+from harness.loads.raw_http import MIB, head
+from harness.loads.streams import spec
 from tokenloom.v1 import generate_pb2 as pb
 
 FULL = 8 * MIB - 4096  # leaves room for a body's other fields

@@ -13,8 +13,8 @@ from typing import Any
 import grpc
 
 from harness.cluster import Gateway
-from harness.raw_http import MIB, connect, head, reply
-from harness.streams import channel_to
+from harness.loads.raw_http import MIB, connect, head, reply
+from harness.loads.streams import channel_to
 from tokenloom.v1 import generate_pb2 as pb
 
 KEY = "k"

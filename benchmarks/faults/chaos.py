@@ -3,8 +3,8 @@
 from benchmarks.faults.outcome import outcome_row
 from benchmarks.mesh import REAL_WORKER, quiet_cluster
 from benchmarks.section import Setup, Table
-from harness import hostile
-from harness.chaos import Chaos, make_requests
+from harness.loads import hostile
+from harness.loads.chaos import Chaos, make_requests
 
 FLAGS = ["--name", "chaos", "--threads", 1, "--kv-cache-gb", 0.5]
 TITLES = {

@@ -5,12 +5,12 @@ import time
 
 from benchmarks.mesh import REAL_WORKER, quiet_cluster
 from benchmarks.section import Setup, Table
-from harness.resumable import connect, events_in
+from harness.loads.resumable import connect, events_in
 
 BODY = {"prompt": "Once upon a time", "ignore_eos": True, "max_tokens": 8000, "seed": 1}
 # The worker may have run ahead of the lost connection, and those tokens are only replayed. So each
 # reconnection reads on, and the longest wait is reported as well as the first.
-EVENTS_A_CONNECTION = 30
+EVENTS_PER_CONNECTION = 30
 
 
 def measure(setup: Setup) -> Table:
@@ -21,7 +21,7 @@ def measure(setup: Setup) -> Table:
         last_id, _ = read_for(urls[0], "", delivered)
         firsts, longest = [], 0.0
         for run in range(1, runs + 1):
-            last_id, waits = read_for(urls[run % 2], last_id, EVENTS_A_CONNECTION)
+            last_id, waits = read_for(urls[run % 2], last_id, EVENTS_PER_CONNECTION)
             firsts.append(waits[0])
             longest = max(longest, *waits)
     row = {

@@ -10,8 +10,8 @@ from benchmarks.faults.chaos import FLAGS
 from benchmarks.faults.outcome import outcome_row
 from benchmarks.mesh import REAL_WORKER, quiet_cluster
 from benchmarks.section import Setup, Table
+from harness.loads.store_chaos import Answers, StoreChaos, make_lines, make_requests
 from harness.postgres import Postgres
-from harness.store_chaos import Answers, StoreChaos, make_lines, make_requests
 
 AT_ONCE, MAX_TOKENS = 24, 24
 TITLES = {"connection": "connection cut", "database": "database crashed"}

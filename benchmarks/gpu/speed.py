@@ -18,7 +18,7 @@ from benchmarks.mesh import quiet_cluster
 from tokenloom import AsyncClient
 from tokenloom_worker.kernels.quantize import BLOCK
 
-_MOST_SECONDS = 40  # for a load. A slow worker then gets a figure too
+_MAX_SECONDS = 40  # for a load. A slow worker then gets a figure too
 _REPEATED_TOKEN = 100
 
 
@@ -87,7 +87,7 @@ async def _tokens_per_second(registry: str, load: Load, vocab_size: int, seed: i
             await (await client.complete(prompt, max_tokens=2, seed=0, **options)).result()
         started = time.perf_counter()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_MOST_SECONDS), asyncio.TaskGroup() as streams:
+            async with asyncio.timeout(_MAX_SECONDS), asyncio.TaskGroup() as streams:
                 for _ in range(load.streams):
                     streams.create_task(keep_asking(client))
         return received / (time.perf_counter() - started)

@@ -14,8 +14,8 @@ from huggingface_hub import snapshot_download
 from benchmarks.inputs.shapes import SHAPES, save_shape
 from benchmarks.section import Setup
 from benchmarks.speed.adapters import ADAPTERS, CASES, TARGETS, folder_of
-from harness.adapters import random_lora
 from harness.cluster import SMOLLM
+from harness.models.adapters import random_lora
 
 CHECKPOINTS = {"135M": SMOLLM, "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 QUANTISED = [("135M", "q8_0"), ("135M", "q4_0"), ("1.7B", "q4_k_m")]

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from benchmarks.mesh import REAL_WORKER, quiet_cluster
 from benchmarks.section import Setup, Table
-from harness import hostile
 from harness.cluster import Gateway, eventually
+from harness.loads import hostile
 
 POLITE = 63  # the small request fills the batch
 TITLES = {

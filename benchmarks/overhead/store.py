@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks.mesh import peak_bytes, quiet_cluster
 from benchmarks.overhead.sse_reader import prose
 from benchmarks.section import MIB, Setup, Table
-from harness.batches import CHAT, line
 from harness.cluster import FREE_WORKER, TOKENLOOM
+from harness.loads.batches import CHAT, line
 from harness.postgres import Postgres
 
 RESPONSE = {"input": prose(500), "max_output_tokens": 100}

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.section import CORES, Setup, Table
-from harness.checkpoints import served
 from harness.cluster import SMOLLM
 from harness.engine import all_outputs
-from harness.perplexity import PYTHON_MANUAL
+from harness.loads.perplexity import PYTHON_MANUAL
+from harness.models.checkpoints import served
 from tokenloom_worker.engine.outputs import Scored
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.loading.loaded import LoadedModel

@@ -10,8 +10,8 @@ import numpy as np
 import transformers
 
 from benchmarks.section import CORES, Setup, Table, figure
-from harness.checkpoints import tuned
 from harness.cluster import SMOLLM
+from harness.models.checkpoints import tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.kernels.cpu.vector import LANES, floats_at, fma, load, splat, sum_lanes
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import tokenloom
 from benchmarks.mesh import WORKER, quiet_cluster
 from benchmarks.section import Setup, Table, figure
-from harness.vision import SMOLVLM, picture
+from harness.models.vision import SMOLVLM, picture
 
 
 def first_token_seconds(client: tokenloom.Client, image: bytes, question: str) -> float:

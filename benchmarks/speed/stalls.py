@@ -10,7 +10,7 @@ import openai
 from benchmarks.llama_cpp import MODEL, LlamaServer
 from benchmarks.mesh import REAL_WORKER, gateway_for, quiet_cluster
 from benchmarks.section import CORES, Setup, Table, figure
-from harness.hostile import words
+from harness.loads.hostile import words
 
 STREAMS, PROMPTS = 4, 5
 

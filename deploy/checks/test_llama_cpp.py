@@ -14,7 +14,7 @@ from deploy.checks.pods import Pods
 from deploy.checks.project import Project
 from harness.cluster import DIRECT, eventually
 from tests.support.deployments import chart_objects, compose_services, documented_override
-from tests.support.gguf_model import smollm_gguf
+from tests.support.upstreams.gguf_model import smollm_gguf
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -21,7 +21,7 @@ from tokenloom_service.settings import (
     registry_option,
 )
 from tokenloom_worker.checkpoint.lora.entries import AdapterEntry, parse_adapters
-from tokenloom_worker.text.chat.built_in_templates import BUILT_IN
+from tokenloom_worker.text.chat.templating.built_in_templates import BUILT_IN
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 NO_TOKENIZER = "none"

@@ -18,7 +18,7 @@ from harness.stub_worker import script
 from harness.tools import call
 from tests.support.pictures import RED
 from tests.support.programs import require
-from tests.support.scripted_upstream import DONE, ScriptedUpstream, chunk, saying
+from tests.support.upstreams.scripted_upstream import DONE, ScriptedUpstream, chunk, saying
 
 pytestmark = pytest.mark.slow
 

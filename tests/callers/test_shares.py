@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from harness.cluster import Cluster, eventually, idle, load_of
-from harness.streams import RawStream, spec
+from harness.loads.streams import RawStream, spec
 from harness.stub_worker import script
 from tokenloom.v1 import generate_pb2 as pb
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import Cluster, eventually
-from harness.streams import RawStream, tokens_of
+from harness.loads.streams import RawStream, tokens_of
 from harness.tools import call, saying
 from tokenloom import TokenloomError
 from tokenloom.internal import requests

@@ -21,7 +21,7 @@ def program(line):
 
 @pytest.mark.slow
 def test_the_launcher_with_an_adapter(cluster, tmp_path):
-    from harness.checkpoints import save_adapter
+    from harness.models.checkpoints import save_adapter
 
     adapter, _ = save_adapter(tmp_path)
     port = free_port()

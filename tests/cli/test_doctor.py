@@ -4,9 +4,9 @@ import shutil
 import pytest
 import torch
 
-from harness import vocabulary
-from harness.checkpoints import edit_weights, save_checkpoint, tiny_model
 from harness.cluster import SMOLLM, eventually, free_port, run
+from harness.models import vocabulary
+from harness.models.checkpoints import edit_weights, save_checkpoint, tiny_model
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.doctor import diagnose
 from tokenloom_worker.models.families.parts import dense

@@ -6,9 +6,9 @@ import pytest
 import sentencepiece
 import torch
 
-from harness import vocabulary
-from harness.checkpoints import edit_json, save_checkpoint, save_vicuna, tiny_model
 from harness.cluster import TOKENLOOM, eventually, free_port, run
+from harness.models import vocabulary
+from harness.models.checkpoints import edit_json, save_checkpoint, save_vicuna, tiny_model
 
 WORKER = [*TOKENLOOM, "worker"]
 HI = [{"role": "user", "content": "Hi"}]

@@ -1,7 +1,7 @@
 import pytest
 
-from harness import hostile
-from harness.chaos import DEATHS, Chaos, make_requests
+from harness.loads import hostile
+from harness.loads.chaos import DEATHS, Chaos, make_requests
 
 
 def stub_chaos(cluster):

@@ -10,8 +10,8 @@ import pytest
 
 import tokenloom
 from harness.cluster import Cluster, eventually, free_port, idle, load_of
+from harness.models.vocabulary import ID
 from harness.stub_worker import script
-from harness.vocabulary import ID
 from tokenloom import TokenloomError
 
 

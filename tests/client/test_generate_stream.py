@@ -9,9 +9,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from harness.brake import STANDSTILL
 from harness.cluster import eventually, idle
-from harness.streams import RawStream, channel_to, spec, text_of, tokens_of
+from harness.loads.streams import RawStream, channel_to, spec, text_of, tokens_of
+from harness.models.vocabulary import BOS, ID, byte_ids
 from harness.stub_worker import script
-from harness.vocabulary import BOS, ID, byte_ids
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1 import model_pb2
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub

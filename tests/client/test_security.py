@@ -12,7 +12,7 @@ import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness.cluster import DIRECT, STUB_WORKER, TOKENLOOM, Cluster, eventually, free_port
-from harness.streams import channel_to
+from harness.loads.streams import channel_to
 from tokenloom import TLS, TokenloomError
 from tokenloom.v1 import embed_pb2, generate_pb2, model_pb2, registry_pb2, worker_pb2
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.scripted_upstream import ScriptedUpstream, chunk, saying
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream, chunk, saying
 
 
 class Engine(ScriptedUpstream):

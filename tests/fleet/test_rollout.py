@@ -2,12 +2,12 @@
 
 import pytest
 
-from harness.rollout import KEPT, roll_out
+from harness.loads.rollout import KEPT, roll_out
 
 
 @pytest.mark.slow
 def test_no_request_fails_and_no_stream_changes(cluster, tmp_path):
-    from harness.checkpoints import save_checkpoint, tiny_model
+    from harness.models.checkpoints import save_checkpoint, tiny_model
 
     save_checkpoint(tmp_path / "base", tiny_model(max_position_embeddings=4096))
 

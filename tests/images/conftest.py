@@ -5,7 +5,7 @@ import pytest
 
 from harness.cluster import TOKENLOOM, Cluster, eventually
 from tests.support.pictures import WebServer
-from tests.support.scripted_upstream import ScriptedUpstream
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream
 
 _SHORT_FETCHES = """
 from tokenloom_gateway.dialects.common.images import fetching

@@ -15,7 +15,7 @@ from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, Model
 from tokenloom_gateway.keys.key import Key
 from tokenloom_gateway.keys.meter import Meter
-from tokenloom_worker.images.decoding import check, decode
+from tokenloom_worker.images.decoding import decode, open_checked
 from tokenloom_worker.images.plain import as_plain_file
 
 WHITE, GREY, PURE_RED = (255, 255, 255), (128, 128, 128), (255, 0, 0)
@@ -60,7 +60,7 @@ def test_it_looks_as_a_viewer_shows_it(name):
 
     assert rewritten.format in ("PNG", "JPEG", "MPO")  # which is a JPEG with more after its end
     for image in (decode(data, "it"), rewritten.convert("RGB")):
-        assert (image.mode, image.size) == ("RGB", check(data, "it"))
+        assert (image.mode, image.size) == ("RGB", open_checked(data, "it").size)
         assert image.getpixel((3, 3)) == pytest.approx(colour, abs=3)
 
 
@@ -72,7 +72,7 @@ def test_it_is_turned_as_its_exif_says(kind, orientation):
 
     image = decode(data, "it")
 
-    assert (image.tobytes(), check(data, "it")) == (upright.tobytes(), upright.size)
+    assert (image.tobytes(), image.size) == (upright.tobytes(), upright.size)
     assert not image.getexif()
 
 
@@ -105,7 +105,7 @@ def test_a_plain_file_goes_to_an_engine_as_it_is():
 
 
 def test_a_bomb_is_refused_by_its_header_and_a_phones_photo_is_not():
-    assert check(claiming(8064, 6048), "it") == (8064, 6048)
+    assert open_checked(claiming(8064, 6048), "it").size == (8064, 6048)
     for size in [(9000, 9000), (40_000, 1), (2**31 - 1, 2**31 - 1)]:
         with pytest.raises(TokenloomError, match=f"{size[0]} x {size[1]} pixels") as refusal:
             decode(claiming(*size), "it")

@@ -12,11 +12,12 @@ import openai
 import pytest
 from PIL import Image
 
-from harness import batches, stored_mesh
+from harness import stored_mesh
 from harness.cluster import ROOT, run
+from harness.loads import batches
 from tests.support import pictures
 from tests.support.pictures import BLUE, RED, data_url, encoded, image_part, text_part, user
-from tests.support.scripted_upstream import Status
+from tests.support.upstreams.scripted_upstream import Status
 from tokenloom import TokenloomError
 from tokenloom.internal.images import from_data_url
 

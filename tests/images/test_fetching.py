@@ -7,7 +7,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from harness import resumable
+from harness.loads import resumable
 from tests.support.pictures import BLUE, RED, WebServer, image_part, user
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc.callers import current_caller

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 import yaml
 
 from harness.cluster import eventually
-from harness.streams import RawStream, channel_to, spec
+from harness.loads.streams import RawStream, channel_to, spec
 from tokenloom.v1.generate_pb2 import Grant
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub
 

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from harness.cluster import Cluster
-from harness.streams import channel_to
+from harness.loads.streams import channel_to
 from tests.keys.teams import KeysFile, bearer, complete, secret
 from tokenloom.internal.rpc.callers import CALLER_METADATA
 from tokenloom.v1 import generate_pb2 as pb

@@ -10,12 +10,12 @@ import openai
 import pytest
 
 from harness.cluster import TOKENLOOM, eventually
-from harness.streams import channel_to, spec
+from harness.loads.streams import channel_to, spec
 from tests.keys.teams import ORIGIN, KeyedStream, bearer, complete, secret
 from tests.support.pictures import image_part, user
 from tests.support.programs import require
-from tests.support.scripted_upstream import USAGE, ScriptedUpstream, saying
 from tests.support.telemetry import Scrape
+from tests.support.upstreams.scripted_upstream import USAGE, ScriptedUpstream, saying
 from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub

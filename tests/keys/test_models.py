@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.streams import spec
+from harness.loads.streams import spec
 from tests.keys.teams import KeyedStream, bearer, complete
 from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb

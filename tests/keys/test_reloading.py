@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from harness.cluster import TOKENLOOM, Gateway, eventually, free_port, run
-from harness.streams import channel_to, spec, tokens_of
+from harness.loads.streams import channel_to, spec, tokens_of
 from tests.keys.teams import KeyedStream, as_yaml, bearer, complete, secret
 from tests.support.telemetry import Scrape
 from tokenloom import TokenloomError

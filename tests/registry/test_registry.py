@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from harness.cluster import STUB_WORKER, eventually, free_port, listing
-from harness.streams import channel_to
+from harness.loads.streams import channel_to
 from tokenloom.internal.rpc.security import Security
 from tokenloom.v1 import registry_pb2 as pb
 from tokenloom.v1.registry_pb2_grpc import RegistryServiceStub

@@ -7,10 +7,10 @@ from itertools import islice
 
 import pytest
 
-from harness import vocabulary
 from harness.cluster import ROOT, STUB_WORKER, TOKENLOOM, eventually
-from harness.formats import FORMATS
-from harness.streams import RawStream
+from harness.loads.streams import RawStream
+from harness.models import vocabulary
+from harness.models.formats import FORMATS
 from tests.release.caller import outcome
 from tests.release.trees import RELEASES, TreeCluster, export, require_commit
 from tests.support.pictures import RED, image_part, user
@@ -48,7 +48,7 @@ def release(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    from harness.checkpoints import save_checkpoint, tiny_model
+    from harness.models.checkpoints import save_checkpoint, tiny_model
 
     model = tiny_model(max_position_embeddings=4096)
     return save_checkpoint(tmp_path_factory.mktemp("checkpoints") / "tiny", model)
@@ -216,7 +216,7 @@ def test_an_older_worker_refuses_what_it_would_get_wrong_and_serves_the_rest(sha
 @pytest.mark.parametrize("source", ["old", "new"])
 def test_a_stream_stays_in_the_call_format_that_it_began_in(shared, tmp_path, source):
     """This tree finds the model's own format, where a release may give it other instructions."""
-    from harness.checkpoints import save_checkpoint, tiny_model
+    from harness.models.checkpoints import save_checkpoint, tiny_model
 
     tokenizer = vocabulary.pretrained(FORMATS["xml"].template)
     folder = save_checkpoint(tmp_path / "xml", tiny_model(max_position_embeddings=4096), tokenizer)

@@ -6,11 +6,11 @@ import openai
 import pytest
 
 from harness.cluster import ROOT, TOKENLOOM, eventually
-from harness.streams import RawStream
+from harness.loads.streams import RawStream
 from tests.release.trees import RELEASES, TreeCluster, export, require_commit
-from tests.support import scripted_engines
-from tests.support.scripted_engines import ANSWER
-from tests.support.scripted_upstream import ScriptedUpstream
+from tests.support.upstreams import scripted_engines
+from tests.support.upstreams.scripted_engines import ANSWER
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream
 from tokenloom.v1 import generate_pb2 as pb
 
 pytestmark = pytest.mark.slow

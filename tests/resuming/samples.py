@@ -2,8 +2,8 @@
 
 import string
 
+from harness.models.vocabulary import byte_ids
 from harness.tools import TOOLS, call, saying
-from harness.vocabulary import byte_ids
 
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import ROOT, TOKENLOOM, free_port
-from harness.resumable import comparable, connect, events_in, read
+from harness.loads.resumable import comparable, connect, events_in, read
 from harness.stub_worker import script
 from tests.keys.teams import bearer, secret
 from tests.resuming.samples import CHAT, HI, LETTERS, REQUESTS
 from tests.support.programs import require
-from tests.support.scripted_upstream import ScriptedUpstream, saying
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream, saying
 
 RED = bearer("red")
 

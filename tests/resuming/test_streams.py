@@ -10,7 +10,7 @@ import httpx2
 import pytest
 
 from harness.cluster import ROOT
-from harness.resumable import RESUMABLE, comparable, connect, events_in, follow, read
+from harness.loads.resumable import RESUMABLE, comparable, connect, events_in, follow, read
 from harness.stub_worker import script
 from harness.tools import TOOLS, call, saying
 from tests.keys.teams import ORIGIN, bearer, secret

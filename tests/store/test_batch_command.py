@@ -7,8 +7,8 @@ import signal
 import pexpect
 import pytest
 
-from harness.batches import CHAT, line, seeded
 from harness.cluster import TOKENLOOM, free_port, run
+from harness.loads.batches import CHAT, line, seeded
 from harness.stub_worker import script
 from tokenloom_cli.batch.command import run_batch
 from tokenloom_cli.batch.settings import BatchSettings

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 from harness import stored_mesh
-from harness.batches import CHAT, create, ended, line, once, results, seeded, texts
 from harness.cluster import TOKENLOOM, eventually, free_port
-from harness.raw_http import MIB, connect, head, reply
-from tests.support.scripted_upstream import ScriptedUpstream
+from harness.loads.batches import CHAT, create, ended, line, once, results, seeded, texts
+from harness.loads.raw_http import MIB, connect, head, reply
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream
 
 pytestmark = pytest.mark.slow
 

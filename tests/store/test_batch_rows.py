@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 
-from harness.batches import COMPLETIONS, line
+from harness.loads.batches import COMPLETIONS, line
 from tokenloom import TokenloomError
 from tokenloom.v1 import batch_pb2 as pb
 from tokenloom_store.batches import job, jsonl, leases, lines, validation

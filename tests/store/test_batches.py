@@ -7,8 +7,8 @@ import json
 import openai
 import pytest
 
-from harness.batches import CHAT, create, ended, line, once, results, seeded, texts
 from harness.cluster import eventually, idle, load_of
+from harness.loads.batches import CHAT, create, ended, line, once, results, seeded, texts
 from harness.stub_worker import script
 from harness.tools import saying
 

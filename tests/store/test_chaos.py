@@ -2,8 +2,8 @@ import string
 
 import pytest
 
-from harness.store_chaos import MODEL, StoreChaos, make_lines, make_requests
-from harness.vocabulary import byte_ids
+from harness.loads.store_chaos import MODEL, StoreChaos, make_lines, make_requests
+from harness.models.vocabulary import byte_ids
 
 LETTERS = dict.fromkeys(byte_ids(string.ascii_letters), 30)  # so that each token is an event
 

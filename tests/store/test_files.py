@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from harness.cluster import eventually
-from harness.raw_http import MIB, PeakMemory, connect, head, reply
+from harness.loads.raw_http import MIB, PeakMemory, connect, head, reply
 from tests.support.programs import require
 
 KEY = {"authorization": "Bearer ours-secret-key-0123"}

@@ -12,8 +12,8 @@ import pytest
 
 from harness import stored_mesh
 from harness.cluster import TOKENLOOM, Gateway, eventually, free_port
+from harness.models.vocabulary import byte_ids
 from harness.stored_mesh import ended
-from harness.vocabulary import byte_ids
 
 SHORT = {"model": "stub", "input": "Hi", "max_output_tokens": 8}
 LETTERS = dict.fromkeys(byte_ids("abcdefghijklmnop"), 30)  # so that each token is an event

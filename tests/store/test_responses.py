@@ -8,8 +8,9 @@ import httpx2
 import openai
 import pytest
 
-from harness import resumable, stored_mesh
+from harness import stored_mesh
 from harness.cluster import DIRECT, Cluster, eventually, idle
+from harness.loads import resumable
 from harness.stored_mesh import ended
 from harness.stub_worker import script
 from harness.tools import BUSY_ANSWER, FUNCTION

@@ -4,7 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from harness.checkpoints import randomise, save_checkpoint, tiny_model
+from harness.models.checkpoints import randomise, save_checkpoint, tiny_model
 
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SST_2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

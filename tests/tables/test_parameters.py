@@ -13,7 +13,7 @@ from tokenloom.v1.model_pb2 import Model
 from tokenloom_gateway.dialects.common.requests.fields import SamplingBody
 from tokenloom_worker.checkpoint.defaults import default_parameters
 from tokenloom_worker.engine.sequence import SamplingParams
-from tokenloom_worker.host.parameters import apply_update, resolve
+from tokenloom_worker.host.checks.parameters import apply_update, resolve
 from tokenloom_worker.runtimes.pipeline.prepare import to_sampling_params
 from tokenloom_worker.runtimes.upstream import engines
 from tokenloom_worker.runtimes.upstream.translation.sampling import sampling_fields

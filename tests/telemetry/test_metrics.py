@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from harness.cluster import DIRECT, ROOT, TOKENLOOM, Cluster, Gateway, eventually, free_port, run
+from harness.models.vocabulary import ID
 from harness.stub_worker import script
-from harness.vocabulary import ID
 from tests.gateway.server.test_processes import members, only
 from tests.support.programs import require
 from tests.support.telemetry import Scrape, metrics_address

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.cluster import Cluster, eventually, free_port, run
-from harness.streams import channel_to, spec
+from harness.loads.streams import channel_to, spec
 from harness.stub_worker import script
 from tests.support.telemetry import Collector, Scrape, json_lines
 from tokenloom.v1.generate_pb2 import CompleteRequest

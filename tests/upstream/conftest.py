@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.cluster import TOKENLOOM, Cluster, eventually
-from tests.support.scripted_upstream import ScriptedUpstream
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream
 
 
 class Site(Cluster):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.support.scripted_upstream import Status, chunk, saying
+from tests.support.upstreams.scripted_upstream import Status, chunk, saying
 from tokenloom import TokenloomError
 from tokenloom.v1 import model_pb2
 from tokenloom_gateway.ignored import IGNORED_HEADER

@@ -10,8 +10,8 @@ import pytest
 
 from harness import stub_worker
 from harness.cluster import eventually
-from harness.streams import RawStream
-from tests.support.scripted_upstream import CUT, DONE, Status, chunk, saying
+from harness.loads.streams import RawStream
+from tests.support.upstreams.scripted_upstream import CUT, DONE, Status, chunk, saying
 from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 

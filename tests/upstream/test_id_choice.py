@@ -9,8 +9,8 @@ from datetime import datetime
 
 import pytest
 
-from harness import vocabulary
-from tests.support.scripted_id_engine import ScriptedIdEngine
+from harness.models import vocabulary
+from tests.support.upstreams.scripted_id_engine import ScriptedIdEngine
 from tokenloom_worker.runtimes.upstream.address import Address
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.health import await_upstream

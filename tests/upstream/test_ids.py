@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from harness import vocabulary
 from harness.cluster import eventually, run
-from harness.streams import RawStream, tokens_of
+from harness.loads.streams import RawStream, tokens_of
+from harness.models import vocabulary
+from harness.models.vocabulary import END_OF_TURN, ID, byte_ids
 from harness.tools import TOOLS, call
-from harness.vocabulary import END_OF_TURN, ID, byte_ids
-from tests.support.scripted_id_engine import CONTEXT, ScriptedIdEngine, answer_ids
+from tests.support.upstreams.scripted_id_engine import CONTEXT, ScriptedIdEngine, answer_ids
 from tokenloom import TokenloomError
 from tokenloom.internal import requests
 from tokenloom.v1 import generate_pb2 as pb

@@ -7,11 +7,11 @@ from contextlib import aclosing, closing
 
 import pytest
 
-from harness import vocabulary
-from tests.support import scripted_engines
+from harness.models import vocabulary
 from tests.support.pictures import RED, claiming, encoded, image_part, text_part, user
-from tests.support.scripted_id_engine import ScriptedIdEngine
-from tests.support.scripted_upstream import ScriptedUpstream, Status
+from tests.support.upstreams import scripted_engines
+from tests.support.upstreams.scripted_id_engine import ScriptedIdEngine
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream, Status
 from tokenloom import TokenloomError
 from tokenloom.internal.requests import chat_start
 from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, CAPABILITY_RESUME

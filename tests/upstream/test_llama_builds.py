@@ -7,8 +7,8 @@ from contextlib import aclosing
 import pytest
 from aiohttp import test_utils, web
 
-from harness import vocabulary
-from harness.vocabulary import byte_ids
+from harness.models import vocabulary
+from harness.models.vocabulary import byte_ids
 from tokenloom.internal.parameters import neutral_parameters
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.runtimes.upstream import engines

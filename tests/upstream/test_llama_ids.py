@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 
 from harness.cluster import DIRECT, SMOLLM, free_port
-from harness.streams import RawStream, text_of, tokens_of
-from tests.support.gguf_model import smollm_gguf
+from harness.loads.streams import RawStream, text_of, tokens_of
 from tests.support.programs import require
+from tests.support.upstreams.gguf_model import smollm_gguf
 from tokenloom.internal import requests
 from tokenloom.v1 import generate_pb2 as pb
 

@@ -11,8 +11,8 @@ import pytest
 import text_generation
 
 from harness.cluster import DIRECT, eventually, free_port, run
-from tests.support.gguf_model import smollm_gguf
 from tests.support.programs import require
+from tests.support.upstreams.gguf_model import smollm_gguf
 from tokenloom import TokenloomError
 from tokenloom.v1 import model_pb2
 

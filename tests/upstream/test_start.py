@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from harness.cluster import TOKENLOOM, Gateway, eventually, run
-from tests.support.scripted_upstream import ScriptedUpstream, Status
+from tests.support.upstreams.scripted_upstream import ScriptedUpstream, Status
 from tokenloom import TokenloomError
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.runtimes.upstream.address import Address

@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing
 import openai
 import pytest
 
-from harness.streams import RawStream
-from tests.support import scripted_engines
-from tests.support.scripted_engines import ANSWER, PROMPT, PROMPT_TOKENS, TOKENS
-from tests.support.scripted_upstream import DONE, ScriptedUpstream, Status, chunk, saying
+from harness.loads.streams import RawStream
+from tests.support.upstreams import scripted_engines
+from tests.support.upstreams.scripted_engines import ANSWER, PROMPT, PROMPT_TOKENS, TOKENS
+from tests.support.upstreams.scripted_upstream import DONE, ScriptedUpstream, Status, chunk, saying
 from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.runtimes.upstream.translation.continuation import Seam

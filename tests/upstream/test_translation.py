@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from harness.cluster import run
-from tests.support.scripted_upstream import DONE, Status, chunk, saying
+from tests.support.upstreams.scripted_upstream import DONE, Status, chunk, saying
 from tokenloom import TokenloomError
 from tokenloom.internal.thinking import SWITCHED_ON
 from tokenloom_gateway.ignored import IGNORED_HEADER

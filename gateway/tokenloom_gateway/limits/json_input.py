@@ -13,7 +13,7 @@ MAX_VALUES = 2**19  # keys count too, and token ids do not
 MAX_TOKEN_IDS = 2**21
 
 _COUNTED_CHARS = 2**17  # at a time
-_STRINGS_A_CALL = 2**15
+_STRINGS_PER_CALL = 2**15
 
 # The C parser holds the GIL from start to end, unless it calls Python hooks such as these.
 _YIELDING_DECODER = json.JSONDecoder(
@@ -30,7 +30,7 @@ def loads(raw: bytes) -> Any:
     if len(raw) <= INLINE_BYTES:
         return json.loads(raw)
     text = raw.decode(json.detect_encoding(raw), "surrogatepass")  # as json.loads does
-    few_strings = _count_strings(text) <= _STRINGS_A_CALL
+    few_strings = _count_strings(text) <= _STRINGS_PER_CALL
     return (_YIELDING_DECODER if few_strings else _PYTHON_DECODER).decode(text)
 
 

@@ -15,7 +15,7 @@ _HEAVY_BYTES = 8192
 _CONNECTION_BYTES = 4096  # about what a silent connection takes
 # A new connection has this long to send its request, however short of files the process is.
 _GRACE_SECONDS = 0.5
-_ACCEPTS_A_TURN = 16
+_ACCEPTS_PER_TURN = 16
 _RETRY_SECONDS = 0.05
 
 Drop = Callable[[], object]  # closes a connection at once
@@ -85,12 +85,12 @@ class Listener:
         self._loop.add_reader(self._listening.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_A_TURN):
+        for _ in range(_ACCEPTS_PER_TURN):
             try:
                 connection, _address = self._listening.accept()
             except OSError as error:
                 if is_out_of_files(error):
-                    self._make_room(_ACCEPTS_A_TURN)
+                    self._make_room(_ACCEPTS_PER_TURN)
                     self._loop.remove_reader(self._listening.fileno())  # callers wait in the kernel
                     self._resuming = self._loop.call_later(_RETRY_SECONDS, self._resume)
                 return

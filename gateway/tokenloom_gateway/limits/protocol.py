@@ -24,7 +24,7 @@ MAX_URL_BYTES = 2**16 - 1  # httptools parses no longer one
 SILENCE_SECONDS = 30
 
 _PIECE_BYTES = 16 * 1024
-_PIECES_A_TURN = 4
+_PIECES_PER_TURN = 4
 _BLANK_LINE = b"\r\n\r\n"
 _HEADER_BYTES = 128  # what Python needs for a header, besides its text
 # A close while the caller is still sending would reset the connection, and lose the refusal.
@@ -148,7 +148,7 @@ class BoundedProtocol(HttpToolsProtocol):
         return bool(self._in_body and self._running and self._running.response_complete)
 
     def _parse(self) -> None:
-        for _ in range(_PIECES_A_TURN):
+        for _ in range(_PIECES_PER_TURN):
             if not self._may_parse():
                 break
             size = self._next_piece_bytes()

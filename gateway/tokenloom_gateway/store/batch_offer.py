@@ -12,7 +12,7 @@ from tokenloom_gateway.keys.usage import Usage
 _USUAL_SLOTS = 64  # of a worker that reports none
 _EMBEDDING_CALLS = 8  # for each worker. They have no priority, so others queue behind them
 _ANY_NUMBER = 2**20
-_TOKENS_A_LINE = 4096  # a guess, since a line's cost is known only at its end
+_TOKENS_PER_LINE = 4096  # a guess, since a line's cost is known only at its end
 
 
 def offer_of(workers: Iterable[Worker], keyring: Keyring) -> BatchOffer:
@@ -66,7 +66,7 @@ def _places_of(key: Key | None) -> int:
     if key and key.max_concurrent:
         places = _half_of(key.max_concurrent)
     if key and key.tokens_per_minute:
-        places = min(places, _half_of(key.tokens_per_minute // _TOKENS_A_LINE))
+        places = min(places, _half_of(key.tokens_per_minute // _TOKENS_PER_LINE))
     return places
 
 

@@ -24,7 +24,7 @@ Reply = TypeVar("Reply")
 Channel = grpc.aio.Channel
 
 PATIENCE_SECONDS = 10.0  # enough for a store to restart
-_WRITTEN_BYTES_A_SECOND = 2 * 2**20  # at worst. A response with images may have 60 MiB
+_WRITTEN_BYTES_PER_SECOND = 2 * 2**20  # at worst. A response with images may have 60 MiB
 _PAUSE_SECONDS = 0.1
 _PROBE_SECONDS = 2
 _OPTIONS = (
@@ -91,7 +91,7 @@ class StoreClient:
         request: Message,
         patience: float = PATIENCE_SECONDS,
     ) -> Reply:
-        timeout = SILENCE_SECONDS + request.ByteSize() / _WRITTEN_BYTES_A_SECOND
+        timeout = SILENCE_SECONDS + request.ByteSize() / _WRITTEN_BYTES_PER_SECOND
         deadline = time.monotonic() + patience
         while True:
             method = method_on(self._channels[replica := self._current])

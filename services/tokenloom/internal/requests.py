@@ -24,7 +24,7 @@ Prompt = str | Sequence[int]
 shares_the_gil: ContextVar[bool] = ContextVar("shares_the_gil", default=False)
 
 _INT32_MAX = 2**31 - 1
-_IDS_A_CALL = 2**15
+_IDS_PER_CALL = 2**15
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _PLAIN_CHAT_OPTIONS = (
     "chat_template_kwargs",
@@ -227,7 +227,7 @@ def _tool_call(call: pb.ToolCall | Mapping[str, Any]) -> pb.ToolCall:
 def _extend(field: MutableSequence[int], ids: Iterable[int]) -> None:
     """In batches, so that other threads get the GIL between them."""
     rest = iter(ids)
-    while batch := list(islice(rest, _IDS_A_CALL)):
+    while batch := list(islice(rest, _IDS_PER_CALL)):
         field.extend(batch)
 
 

@@ -622,7 +622,7 @@ class Parameters(_message.Message):
     frequency_penalty: _builtins.float
     """-2 to 2. Counts the answer only."""
     seed: _builtins.int
-    """The worker picks one when this is unset, and reports it in Accepted."""
+    """Makes sampling repeatable. When this is unset, the worker picks a seed, and reports it."""
     ignore_eos: _builtins.bool
     """Carries on past all of the model's own end tokens."""
     include_stop_text: _builtins.bool

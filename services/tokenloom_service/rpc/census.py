@@ -17,7 +17,7 @@ MAX_ENTRIES = 2**16
 MAX_IDS = 3 * MAX_PROMPT_IDS  # a resume has the prompt twice, and the answer
 
 # Walking costs more than parsing, so a message with only flat lists is counted by its size.
-_BYTES_AN_ENTRY = 32
+_BYTES_PER_ENTRY = 32
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5  # wire types
 _IMAGES_TAG = ChatMessage.IMAGES_FIELD_NUMBER << 3 | _BYTES
 _ID_LISTS = ("ids", "prompt_token_ids", "token_ids")
@@ -40,7 +40,7 @@ class Census:
             elif tag in walked:
                 self.count(walked[tag], first, last)
             elif tag in weighed:
-                self._entries += (last - first) // _BYTES_AN_ENTRY
+                self._entries += (last - first) // _BYTES_PER_ENTRY
             elif tag in id_lists:
                 self._ids += len(self._raw[first:last].translate(None, _CONTINUING_BYTES))
                 if self._ids > MAX_IDS:

@@ -12,7 +12,7 @@ from tokenloom_worker.checkpoint.config import Kind, trained_positions
 from tokenloom_worker.doctor.activations import Activations, watching
 from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.checkpoint import Checkpoint
-from tokenloom_worker.models.hf.encoder_decoder import decoder_prefix
+from tokenloom_worker.models.hf.encoders.encoder_decoder import decoder_prefix
 from tokenloom_worker.numerics import dtype_name
 from tokenloom_worker.text.chat.format import EXAMPLE
 

@@ -19,7 +19,7 @@ from tokenloom_worker.prompt_images import PlacedImage
 
 _LEAST_CHUNK = 8  # however late the step runs, a prompt makes progress
 # The highest average weight of a step's prompt tokens. This bounds a newcomer's wait.
-_MOST_PROMPT_WEIGHT = 3
+_MAX_PROMPT_WEIGHT = 3
 # Prompts are compared by this much of their work, so long prompts advance side by side.
 _SLICE_WORK = 256
 
@@ -178,7 +178,7 @@ class Scheduler:
     def _read_prompts(self, reading: list[Sequence], decoding: list[Chunk]) -> Plan:
         plan: Plan = []
         tokens = self._step_tokens - len(decoding)
-        work = min(self.cost_model.prompt_work(decoding), _MOST_PROMPT_WEIGHT * self._step_tokens)
+        work = min(self.cost_model.prompt_work(decoding), _MAX_PROMPT_WEIGHT * self._step_tokens)
         for sequence in self._prefill_queue.order(map(self._next_slice, reading)):
             affordable = work / self.cost_model.weight(self._start(sequence))
             affordable = max(affordable, 0 if plan else _LEAST_CHUNK)

@@ -34,13 +34,6 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)
-
-
-def check(data: bytes, field: str) -> tuple[int, int]:
-    """The width and height that `decode` will give. Reads only the header."""
-    image = open_checked(data, field)
-    return (image.height, image.width) if orientation(image) in _SIDEWAYS else image.size
 
 
 def decode(data: bytes, field: str) -> Image.Image:

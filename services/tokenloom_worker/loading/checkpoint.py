@@ -35,7 +35,7 @@ from tokenloom_worker.loading.gpu_check.check import check_kernels
 from tokenloom_worker.loading.gpu_check.trial import Trial
 from tokenloom_worker.loading.layer_check import check as layer_check
 from tokenloom_worker.loading.placement import Placement, choose_placement
-from tokenloom_worker.loading.text import Text, check_sizes, end_ids_of, load_text
+from tokenloom_worker.loading.tokenizing.text import Text, check_sizes, end_ids_of, load_text
 from tokenloom_worker.loading.weight_cache.packed import PackedWeights
 from tokenloom_worker.loading.weight_cache.store import Store, default_folder
 from tokenloom_worker.loading.weight_cache.surveys import Surveyor

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from harness.cluster import ROOT, eventually, idle
+from harness.models.vocabulary import EOS
 from harness.stub_worker import script
 from harness.tools import saying
-from harness.vocabulary import EOS
 from tests.support.programs import require
 
 FOLDER = ROOT / "tests" / "node"

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.cluster import Cluster
-from harness.raw_http import MIB, connect, head, reply
+from harness.loads.raw_http import MIB, connect, head, reply
 from harness.stub_worker import script
 
 REGISTER = """

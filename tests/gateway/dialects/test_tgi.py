@@ -11,9 +11,9 @@ from text_generation import errors
 from text_generation.types import Grammar
 
 from harness.cluster import eventually
+from harness.models.vocabulary import BOS, EOS, ID, byte_ids
 from harness.stub_worker import script
 from harness.tools import TOOLS, call, saying
-from harness.vocabulary import BOS, EOS, ID, byte_ids
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from harness.cluster import Cluster, eventually, idle, load_of
-from harness.raw_http import KIB, MIB, PeakMemory, connect, head, is_closed, reply
+from harness.loads.raw_http import KIB, MIB, PeakMemory, connect, head, is_closed, reply
 from harness.stub_worker import script
 
 KEY = "Authorization: Bearer k"

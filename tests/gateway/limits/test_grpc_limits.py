@@ -5,8 +5,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness.cluster import eventually, idle, load_of, settled_token_count
-from harness.raw_http import MIB, PeakMemory
-from harness.streams import RawStream, channel_to, spec, tokens_of
+from harness.loads.raw_http import MIB, PeakMemory
+from harness.loads.streams import RawStream, channel_to, spec, tokens_of
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub
 

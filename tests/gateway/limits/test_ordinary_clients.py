@@ -14,7 +14,7 @@ import pytest
 import trustme
 
 from harness.cluster import Cluster
-from harness.raw_http import KIB, MIB, connect, head, is_closed, reply
+from harness.loads.raw_http import KIB, MIB, connect, head, is_closed, reply
 from harness.stub_worker import script
 
 PATH = "/v1/completions"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.cluster import eventually, idle, load_of
-from harness.raw_http import MIB, PeakMemory
-from harness.vocabulary import ID
+from harness.loads.raw_http import MIB, PeakMemory
+from harness.models.vocabulary import ID
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc.callers import current_caller
 from tokenloom_gateway.limits import json_input
@@ -93,7 +93,7 @@ def test_a_large_body_is_parsed_like_a_small_one(value, piece, in_python, encodi
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_input, "INLINE_BYTES", 0)
         patch.setattr(json_input, "_COUNTED_CHARS", piece)
-        patch.setattr(json_input, "_STRINGS_A_CALL", -1 if in_python else 10**6)
+        patch.setattr(json_input, "_STRINGS_PER_CALL", -1 if in_python else 10**6)
 
         assert json_input.loads(text.encode(encoding)) == value
         assert json_input._count_strings(text) == strings_in(value)

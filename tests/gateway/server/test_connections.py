@@ -11,8 +11,8 @@ import pytest
 
 from harness.brake import STANDSTILL
 from harness.cluster import DIRECT, eventually, idle, load_of, settled_token_count
+from harness.models.vocabulary import ID
 from harness.stub_worker import script
-from harness.vocabulary import ID
 from tests.support.nginx import start_nginx
 
 GO = ID["go"]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.cluster import Gateway, eventually, idle
-from harness.streams import channel_to, spec
+from harness.loads.streams import channel_to, spec
 from harness.stub_worker import script
 from tokenloom.v1.generate_pb2 import StreamRequest
 from tokenloom.v1.generate_pb2_grpc import GenerateServiceStub

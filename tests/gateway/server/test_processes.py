@@ -13,8 +13,8 @@ import pytest
 import trustme
 
 from harness.cluster import Cluster, alive, eventually, run
+from harness.models.vocabulary import ID
 from harness.stub_worker import script
-from harness.vocabulary import ID
 from tokenloom import TLS, Client, TokenloomError
 
 SHORT = {"prompt": "Hi", "max_tokens": 3}

@@ -9,7 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from harness.cluster import TOKENLOOM, Cluster, Gateway, free_port
-from harness.hub import HOLD, running_hub
+from harness.models.hub import HOLD, running_hub
 from harness.stub_worker import script
 from tests.support.nginx import start_nginx
 from tests.support.page import (

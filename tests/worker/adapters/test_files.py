@@ -8,10 +8,10 @@ import sys
 import pytest
 import torch
 
-from harness import vocabulary
-from harness.adapters import WEIGHTS, listed, random_lora, trained_lora
-from harness.checkpoints import edit_json, edit_weights, served, tiny_model
-from harness.hub import running_hub
+from harness.models import vocabulary
+from harness.models.adapters import WEIGHTS, listed, random_lora, trained_lora
+from harness.models.checkpoints import edit_json, edit_weights, served, tiny_model
+from harness.models.hub import running_hub
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.checkpoint.lora.entries import AdapterEntry, format_adapters, parse_adapters
 from tokenloom_worker.loading.adapters.batching import why_not_batched

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 
-from harness.adapters import listed, loaded, random_lora, trained_lora
-from harness.checkpoints import save_checkpoint, served, tiny_model
-from harness.gguf_files import mixed_types, save_gguf
-from tests.support.pretend_gpu import add_interpreted_card
+from harness.models.adapters import listed, loaded, random_lora, trained_lora
+from harness.models.checkpoints import save_checkpoint, served, tiny_model
+from harness.models.gguf_files import mixed_types, save_gguf
+from tests.support.cuda.pretend_gpu import add_interpreted_card
 from tests.worker.models.families.published import PUBLISHED
 from tests.worker.models.families.test_published import save_as_published
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT

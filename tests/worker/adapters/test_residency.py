@@ -13,7 +13,7 @@ from tokenloom_service.findings import Fault, Finding
 from tokenloom_worker.fairness import Owner
 from tokenloom_worker.host.runtime import TICK_SECONDS
 from tokenloom_worker.loading.loaded import LoadedModel, ServedAdapter
-from tokenloom_worker.runtimes.native.adapters import IDLE_SECONDS, MOST_IDLE_BYTES, Adapters
+from tokenloom_worker.runtimes.native.adapters import IDLE_SECONDS, MAX_IDLE_BYTES, Adapters
 
 
 class Weights:
@@ -64,7 +64,7 @@ def test_an_idle_adapter_leaves_and_one_in_use_stays():
 
 def test_the_longest_idle_makes_room():
     async def scenario():
-        adapters = adapters_of(size=MOST_IDLE_BYTES // 2)
+        adapters = adapters_of(size=MAX_IDLE_BYTES // 2)
         for name in "abac":
             await use(adapters, name)
         return names(adapters)

@@ -8,10 +8,10 @@ import openai
 import pytest
 import torch
 
-from harness.adapters import listed, random_lora, trained_lora
-from harness.checkpoints import save_checkpoint, tiny_model
 from harness.cluster import TOKENLOOM, Cluster, eventually
-from harness.streams import RawStream
+from harness.loads.streams import RawStream
+from harness.models.adapters import listed, random_lora, trained_lora
+from harness.models.checkpoints import save_checkpoint, tiny_model
 from tokenloom.v1.generate_pb2 import GenerationSpec
 
 pytestmark = pytest.mark.slow

@@ -17,7 +17,7 @@ KERNELS = "embed rms_norm _multiply rotate_and_cache attend merge restrict draw 
 
 @pytest.mark.parametrize(("capability", "kib"), [(80, 163), (86, 99), (89, 99), (90, 227)])
 def test_kernels_fit(capability, kib):
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "tests.support.cuda.compile_kernels", str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
 
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)

@@ -6,9 +6,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from harness.checkpoints import served, tiny_model
 from harness.engine import all_outputs
-from tests.support.gpu import DEVICE, moved_to_gpu
+from harness.models.checkpoints import served, tiny_model
+from tests.support.cuda.gpu import DEVICE, moved_to_gpu
 from tokenloom.internal import requests
 from tokenloom_worker.batch import PENDING
 from tokenloom_worker.engine.outputs import Read, Sampled, Scored

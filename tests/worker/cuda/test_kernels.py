@@ -8,8 +8,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from harness.checkpoints import on_the_grid, tiny_model
-from tests.support.gpu import gpu_graph
+from harness.models.checkpoints import on_the_grid, tiny_model
+from tests.support.cuda.gpu import gpu_graph
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.loading.backends import on_gpu
 from tokenloom_worker.models.trial import relative_error

@@ -10,9 +10,9 @@ import transformers
 if not torch.cuda.is_available():
     pytest.skip("needs a GPU", allow_module_level=True)
 
-from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model
 from harness.cluster import TOKENLOOM, eventually
-from tests.support.gpu import gpu_graph
+from harness.models.checkpoints import logits_after, save_checkpoint, served, tiny_model
+from tests.support.cuda.gpu import gpu_graph
 from tokenloom_service.findings import Fault
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.models.trial import relative_error

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from harness.checked_cache import LEAST_STATE_VALUES, cache_spec
-from tests.support.cache_rig import Rig, next_token, text
+from tests.support.engine.cache_rig import Rig, next_token, text
 from tokenloom_worker.batch import BLOCK_TOKENS, blocks_for
 from tokenloom_worker.engine.outputs import Read, Scored
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.checked_cache import LEAST_STATE_VALUES, cache_spec
-from tests.support.cache_rig import Rig, text
+from tests.support.engine.cache_rig import Rig, text
 from tokenloom import TokenloomError
 from tokenloom.v1.model_pb2 import Model
 from tokenloom.v1.worker_pb2 import KV_POOL_WINDOW, StandByRequest

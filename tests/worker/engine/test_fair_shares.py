@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scheduler_bench import Bench, next_token
+from tests.support.engine.scheduler_bench import Bench, next_token
 from tokenloom_worker.engine.outputs import Sampled
 from tokenloom_worker.engine.shares.slots import PATIENCE_STEPS, TURN_TOKENS
 from tokenloom_worker.engine.steps.record import record_step

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.scheduler_bench import Bench, next_token
+from tests.support.engine.scheduler_bench import Bench, next_token
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk
 from tokenloom_worker.engine.step_cost import StepCostModel
 from tokenloom_worker.fairness import Owner

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.checkpoints import served
 from harness.cluster import SMOLLM
 from harness.engine import all_outputs, configured
+from harness.models.checkpoints import served
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.engine.drafts import Drafter
 from tokenloom_worker.engine.outputs import Sampled

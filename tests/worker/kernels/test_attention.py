@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import in_float32, logits_after, save_checkpoint, served, tiny_model, tuned
+from harness.models.checkpoints import (
+    in_float32,
+    logits_after,
+    save_checkpoint,
+    served,
+    tiny_model,
+    tuned,
+)
 from tokenloom_service.findings import Fault
 from tokenloom_worker.batch import Chunk, blocks_for
 from tokenloom_worker.kernels.cpu.program import Count

@@ -7,7 +7,7 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from harness.encoded import product, random_blocks, run, widened
+from harness.models.encoded import product, random_blocks, run, widened
 from tokenloom_worker.checkpoint.quant.encodings import Encoding
 from tokenloom_worker.kernels.cpu.formats.coded import dots
 from tokenloom_worker.kernels.cpu.vector import INTS

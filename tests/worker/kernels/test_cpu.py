@@ -16,7 +16,7 @@ from tokenloom_worker.kernels.cpu.vector import LANES, floats_at, load, store
 
 PROBE = """
 import hashlib, os, torch
-from harness.checkpoints import tiny_model, tuned
+from harness.models.checkpoints import tiny_model, tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.kernels.cpu import executor, jit, tiles
 if os.environ.get("PROBE_WIDE_TILES"):

@@ -5,7 +5,7 @@ import psutil
 import pytest
 import torch
 
-from harness.checkpoints import tiny_model, tuned
+from harness.models.checkpoints import tiny_model, tuned
 from tokenloom_worker.batch import Chunk, StateSlots
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.kernels.interface import Linear

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from harness import vocabulary
-from harness.checkpoints import (
+from harness.models import vocabulary
+from harness.models.checkpoints import (
     ADAPTER_IDS,
     edit_json,
     edit_weights,

@@ -8,10 +8,10 @@ import safetensors
 import torch
 import transformers
 
-from harness.checkpoints import save_checkpoint, served, tiny_model
+from harness.models.checkpoints import save_checkpoint, served, tiny_model
 from tokenloom_service.findings import CHECKPOINT, SETUP, Fault
 from tokenloom_worker.doctor.examine import examine
-from tokenloom_worker.loading import text
+from tokenloom_worker.loading.tokenizing import text
 from tokenloom_worker.models import decoder
 from tokenloom_worker.models.weights import DecoderWeights
 from tokenloom_worker.settings import WorkerSettings

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_weights,
     logits_after,
     save_adapter,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_json,
     edit_weights,
     logits_after,

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from harness.cluster import TOKENLOOM, Service, eventually, run
-from harness.hub import CUT, HOLD, running_hub
+from harness.models.hub import CUT, HOLD, running_hub
 
 RESOLVE = """
 import json, os, resource, sys, time

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from harness import vocabulary
-from harness.checkpoints import (
+from harness.models import vocabulary
+from harness.models.checkpoints import (
     edit_json,
     edit_weights,
     logits_after,

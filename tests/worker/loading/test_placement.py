@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness.checkpoints import served
-from tests.support.pretend_gpu import add_cards
+from harness.models.checkpoints import served
+from tests.support.cuda.pretend_gpu import add_cards
 from tokenloom_service.findings import Fault
 from tokenloom_worker.loading.placement import choose_placement
 

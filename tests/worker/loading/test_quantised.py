@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
 from transformers.integrations.hub_kernels import get_kernel
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_json,
     edit_weights,
     logits_after,

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from harness.checked_cache import cache_spec
-from tests.support.cache_rig import Rig, text
+from tests.support.engine.cache_rig import Rig, text
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.kv_cache import CacheSpec, LayerGroup, Pool

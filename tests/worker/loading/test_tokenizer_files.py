@@ -12,13 +12,13 @@ from mistral_common.tokens.tokenizers.base import SpecialTokens
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from harness.checkpoints import edit_json, tiny_model
+from harness.models.checkpoints import edit_json, tiny_model
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_service.findings import CHECKPOINT, SETUP, Fault
 from tokenloom_worker.checkpoint.config import Kind, read_config
 from tokenloom_worker.checkpoint.resolve import Source
 from tokenloom_worker.doctor.examine import examine
-from tokenloom_worker.loading.text import load_text
+from tokenloom_worker.loading.tokenizing.text import load_text
 from tokenloom_worker.settings import WorkerSettings
 
 NEMO = files("mistral_common") / "data" / "tekken_240718.json"

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model, tuned
 from harness.engine import run_together
+from harness.models.checkpoints import logits_after, save_checkpoint, served, tiny_model, tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.kv_cache import LayerGroup, Pool
@@ -15,7 +15,7 @@ IDS = list(range(5, 40))
 
 def on_a_gpu(folder):
     pytest.importorskip("triton")
-    from tests.support.gpu import gpu_graph
+    from tests.support.cuda.gpu import gpu_graph
 
     return gpu_graph(tiny_model(dtype=torch.float16, num_hidden_layers=1))
 

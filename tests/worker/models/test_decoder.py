@@ -6,7 +6,14 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import in_float32, logits_after, save_checkpoint, served, tiny_model, tuned
+from harness.models.checkpoints import (
+    in_float32,
+    logits_after,
+    save_checkpoint,
+    served,
+    tiny_model,
+    tuned,
+)
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.spec import UnsupportedError

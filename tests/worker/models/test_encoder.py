@@ -9,7 +9,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from harness.checkpoints import edit_json, served
+from harness.models.checkpoints import edit_json, served
 from tokenloom import TokenloomError
 from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb

@@ -9,9 +9,9 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from harness import vocabulary
-from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model
 from harness.engine import all_outputs, run_together
+from harness.models import vocabulary
+from harness.models.checkpoints import logits_after, save_checkpoint, served, tiny_model
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.engine.outputs import Dropped, Read, Sampled, Scored

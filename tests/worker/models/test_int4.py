@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import logits_after, save_checkpoint, served, tiny_model
+from harness.models.checkpoints import logits_after, save_checkpoint, served, tiny_model
 from tokenloom_worker.kernels.quantize import quantize_int4
 
 

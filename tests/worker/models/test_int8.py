@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import (
+from harness.cluster import SMOLLM
+from harness.loads.perplexity import PYTHON_MANUAL, perplexity
+from harness.models.checkpoints import (
     logits_after,
     on_the_grid,
     save_checkpoint,
@@ -12,8 +14,6 @@ from harness.checkpoints import (
     tiny_model,
     tuned,
 )
-from harness.cluster import SMOLLM
-from harness.perplexity import PYTHON_MANUAL, perplexity
 from tokenloom_service.findings import Fault
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.kernels.formats import WeightFormat

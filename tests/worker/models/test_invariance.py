@@ -5,8 +5,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from harness.checkpoints import tiny_model, tuned
 from harness.cluster import SMOLLM
+from harness.models.checkpoints import tiny_model, tuned
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.engine.cache.manager import CacheManager
 from tokenloom_worker.engine.outputs import Sampled

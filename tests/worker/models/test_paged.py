@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from harness.checkpoints import tiny_model
+from harness.models.checkpoints import tiny_model
 from tokenloom_worker.batch import BLOCK_TOKENS, Chunk, blocks_for
 from tokenloom_worker.kv_cache import LayerGroup, Pool
 from tokenloom_worker.models.hf import attention, cpu_products, paged
@@ -77,7 +77,7 @@ def last_logits(model, ids):
 
 @pytest.mark.parametrize(("family", "options"), MODELS.values(), ids=MODELS)
 def test_a_mixed_step_matches_each_sequence_alone(family, options, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 2**17)  # the long prompt takes several pieces
+    monkeypatch.setattr(attention, "_MAX_SCORES", 2**17)  # the long prompt takes several pieces
     model = tiny_model(family, max_position_embeddings=512, **options)
     network = paged_network(model)
     # Tokens, how many are read beforehand, and the first block.

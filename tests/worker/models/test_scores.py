@@ -8,8 +8,8 @@ from sentence_transformers import CrossEncoder
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
-from harness import vocabulary
-from harness.checkpoints import edit_json, randomise, save_checkpoint, served, tiny_model
+from harness.models import vocabulary
+from harness.models.checkpoints import edit_json, randomise, save_checkpoint, served, tiny_model
 from tests.support.scorers import (
     DOCUMENTS,
     LONG,

@@ -11,14 +11,14 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import served
 from harness.cluster import ROOT
+from harness.models.checkpoints import served
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.kernels.cpu.encoder.curves import gelu
 from tokenloom_worker.kernels.cpu.vector import LANES, floats_at, load, store
 from tokenloom_worker.models import encoder
 from tokenloom_worker.models.encoder import FAMILIES, TunedEncoder
-from tokenloom_worker.models.hf.encoder import Encoder
+from tokenloom_worker.models.hf.encoders.encoder import Encoder
 from tokenloom_worker.runtimes.local.embedder import _group_in_order
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

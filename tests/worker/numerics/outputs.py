@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from harness.checkpoints import tiny_model, tuned
-from harness.encoded import product, random_blocks
+from harness.models.checkpoints import tiny_model, tuned
+from harness.models.encoded import product, random_blocks
 from tokenloom_worker import numerics
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.checkpoint.files import DTYPES

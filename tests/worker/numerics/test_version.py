@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.checkpoints import served
+from harness.models.checkpoints import served
 from tests.worker.numerics import outputs
 from tokenloom_worker import numerics
 from tokenloom_worker.engine.sampling import sampler

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import edit_weights, save_checkpoint, tiny_model
 from harness.cluster import ROOT, SMOLLM, TOKENLOOM, alive, eventually, run
+from harness.models.checkpoints import edit_weights, save_checkpoint, tiny_model
 
 WORKER = [*TOKENLOOM, "worker"]
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -84,7 +84,7 @@ def test_a_fault_in_another_ranks_shard_is_named(tmp_path):
 def test_the_gpu_path_on_two_ranks(tmp_path, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    program = "import sys, tests.support.split_gpu as it; it.main(sys.argv[1])"
+    program = "import sys, tests.support.cuda.split_gpu as it; it.main(sys.argv[1])"
 
     result = subprocess.run(
         [sys.executable, "-c", program, tmp_path], capture_output=True, text=True

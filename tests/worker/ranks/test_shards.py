@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_json,
     edit_weights,
     save_adapter,
@@ -14,8 +14,8 @@ from harness.checkpoints import (
     tiny_model,
     weights_of,
 )
-from harness.gguf_files import blocky_model, mixed_types, save_gguf
-from tests.support.thread_ranks import use_threads
+from harness.models.gguf_files import blocky_model, mixed_types, save_gguf
+from tests.support.engine.thread_ranks import use_threads
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.batch import Chunk
 from tokenloom_worker.kernels.cpu import packing

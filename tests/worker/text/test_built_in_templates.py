@@ -6,13 +6,13 @@ import shutil
 import pytest
 import transformers
 
-from harness import vocabulary
-from harness.checkpoints import edit_json, save_checkpoint, served, tiny_model
+from harness.models import vocabulary
+from harness.models.checkpoints import edit_json, save_checkpoint, served, tiny_model
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.runtimes.pipeline.prepare import prepare
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
-from tokenloom_worker.text.chat import built_in_templates
 from tokenloom_worker.text.chat.format import ChatFormat
+from tokenloom_worker.text.chat.templating import built_in_templates
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 TURNS = [("system", "S"), ("user", "U1"), ("assistant", "A1"), ("user", "U{2}")]

@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import transformers
 
-from harness import vocabulary
 from harness.cluster import SMOLLM
-from harness.vocabulary import BOS, byte_ids
+from harness.models import vocabulary
+from harness.models.vocabulary import BOS, byte_ids
 from tokenloom import TokenloomError
 from tokenloom.v1.generate_pb2 import Chat, ChatMessage
 from tokenloom_worker.text.chat.format import ChatFormat
-from tokenloom_worker.text.chat.templates import JinjaTemplate
+from tokenloom_worker.text.chat.templating.templates import JinjaTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 EACH = "{% for m in messages %}BODY{% endfor %}"

@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from harness import vocabulary
-from harness.formats import FORMATS, JSON_CALL, JSON_CONTROLS, chat, each
+from harness.models import vocabulary
+from harness.models.formats import FORMATS, JSON_CALL, JSON_CONTROLS, chat, each
 from harness.text_only import RefusedError, parts_of, prompt_of, start_of, text_model, written_by
 from harness.tools import saying
 from tokenloom import TokenloomError

@@ -6,7 +6,7 @@ import jsonschema
 import numpy as np
 import pytest
 
-from harness.formats import FORMATS
+from harness.models.formats import FORMATS
 from harness.text_only import (
     RefusedError,
     deltas_of,

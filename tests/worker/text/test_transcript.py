@@ -3,9 +3,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import vocabulary
 from harness.cluster import SMOLLM
-from harness.vocabulary import EOS, ID, byte_ids
+from harness.models import vocabulary
+from harness.models.vocabulary import EOS, ID, byte_ids
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import Model
 from tokenloom_worker.engine.ending import ending_at

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 import transformers
 
-from harness import vocabulary
 from harness.cluster import SMOLLM
+from harness.models import vocabulary
 from tokenloom_worker.text.tokenizer import Tokenizer, TooManyTokensError
 from tokenloom_worker.text.windows import (
     MAX_WINDOW_CHARS,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.adapters import listed, loaded, trained_lora
-from harness.checkpoints import served
-from harness.vision import (
+from harness.models.adapters import listed, loaded, trained_lora
+from harness.models.checkpoints import served
+from harness.models.vision import (
     FAMILIES,
     answers,
     greedy_in_transformers,

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from harness.cluster import TOKENLOOM, Cluster, eventually
-from harness.vision import picture, save_vision_checkpoint
+from harness.models.vision import picture, save_vision_checkpoint
 from tokenloom import TokenloomError
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from harness.checked_cache import cache_spec
-from tests.support.cache_rig import Rig, text
+from tests.support.engine.cache_rig import Rig, text
 from tokenloom_worker.engine.outputs import Sampled
 from tokenloom_worker.prompt_images import PlacedImage, PromptImages
 

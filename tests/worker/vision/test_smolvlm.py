@@ -9,8 +9,8 @@ import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
 
-from harness.checkpoints import edit_json, served
-from harness.vision import SMOLVLM, answers, greedy_in_transformers, inputs_in_transformers
+from harness.models.checkpoints import edit_json, served
+from harness.models.vision import SMOLVLM, answers, greedy_in_transformers, inputs_in_transformers
 
 pytestmark = pytest.mark.slow
 

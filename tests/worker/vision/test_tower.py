@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from harness.checkpoints import edit_weights, logits_after, served
 from harness.cluster import eventually
-from harness.vision import message, picture, save_vision_checkpoint
+from harness.models.checkpoints import edit_weights, logits_after, served
+from harness.models.vision import message, picture, save_vision_checkpoint
 from tokenloom import TokenloomError
 from tokenloom.internal.images import check_chat
 from tokenloom.v1 import generate_pb2 as pb

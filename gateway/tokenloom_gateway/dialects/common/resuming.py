@@ -22,7 +22,7 @@ RESUMABLE_HEADER, LAST_ID_HEADER = "x-tokenloom-resumable", "Last-Event-ID"
 
 _EVENT_END = b"\n\n"  # a chunk is an event or a piece of one, and JSON has no raw line breaks
 _LONG_CHARS = 2**16
-_SKIPPED_A_TURN = 256  # chunks, after which other streams get the event loop
+_SKIPPED_PER_TURN = 256  # chunks, after which other streams get the event loop
 
 
 async def resumption_of(request: Request, stream: bool, fetched: str = "") -> Resumption | None:
@@ -89,7 +89,7 @@ async def skip_delivered(events: AsyncGenerator[bytes], resumption: Resumption) 
             count += chunk.endswith(_EVENT_END)
             if count == resumption.delivered or resumption.failure:
                 break
-            if not (chunks := chunks + 1) % _SKIPPED_A_TURN:
+            if not (chunks := chunks + 1) % _SKIPPED_PER_TURN:
                 await LANES.take_turn()
     resumption.verify(count)
 

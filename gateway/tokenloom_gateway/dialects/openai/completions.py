@@ -25,7 +25,7 @@ from tokenloom_gateway.request_state import RequestState
 
 DONE = b"data: [DONE]\n\n"
 
-_IDS_A_BATCH = 8192
+_IDS_PER_BATCH = 8192
 _FINISH_REASONS: dict[str, shapes.FinishReason] = {"length": "length", "tool_calls": "tool_calls"}
 
 
@@ -157,7 +157,7 @@ class ChatReply(_Reply):
             usage=usage,
         )
         if self._sends_ids:
-            reply["prompt_token_ids"] = LongList(lambda: self._prompt_ids(0), _IDS_A_BATCH)
+            reply["prompt_token_ids"] = LongList(lambda: self._prompt_ids(0), _IDS_PER_BATCH)
         return reply
 
     def _whole_choice(self, index: int, recording: Recording, result: Result) -> shapes.ChatChoice:
@@ -171,7 +171,7 @@ class ChatReply(_Reply):
             "finish_reason": _finish_reason(result),
         }
         if self._sends_ids:
-            choice["token_ids"] = LongList(recording.deltas.token_ids, _IDS_A_BATCH)
+            choice["token_ids"] = LongList(recording.deltas.token_ids, _IDS_PER_BATCH)
         return choice
 
     def _first_fields(self) -> Json:
@@ -215,8 +215,8 @@ class CompletionReply(_Reply):
             "finish_reason": _finish_reason(result),
         }
         if self._sends_ids:
-            choice["prompt_token_ids"] = LongList(lambda: self._prompt_ids(index), _IDS_A_BATCH)
-            choice["token_ids"] = LongList(recording.deltas.token_ids, _IDS_A_BATCH)
+            choice["prompt_token_ids"] = LongList(lambda: self._prompt_ids(index), _IDS_PER_BATCH)
+            choice["token_ids"] = LongList(recording.deltas.token_ids, _IDS_PER_BATCH)
         return choice
 
     def _opening(self, index: int) -> Json | None:

@@ -9,7 +9,7 @@ from tokenloom_gateway.dialects.openai import shapes
 from tokenloom_gateway.limits.answers import PackedDeltas, Recording
 from tokenloom_gateway.limits.json_output import Item, LongList
 
-_TOKENS_A_BATCH = 64
+_TOKENS_PER_BATCH = 64
 
 
 def chat_entries(logprobs: Iterable[Logprob]) -> list[shapes.TokenLogprob]:
@@ -17,7 +17,7 @@ def chat_entries(logprobs: Iterable[Logprob]) -> list[shapes.TokenLogprob]:
 
 
 def long_chat_entries(deltas: PackedDeltas) -> LongList[shapes.TokenLogprob]:
-    return LongList(lambda: map(_chat_entry, deltas.logprobs()), _TOKENS_A_BATCH)
+    return LongList(lambda: map(_chat_entry, deltas.logprobs()), _TOKENS_PER_BATCH)
 
 
 class CompletionLogprobs:
@@ -44,9 +44,9 @@ class CompletionLogprobs:
         prompt, answer = recording.prompt_logprobs, recording.deltas.logprobs
 
         def column(cell: Callable[[Logprob], Item]) -> LongList[Item]:
-            return LongList(lambda: map(cell, chain(prompt(), answer())), _TOKENS_A_BATCH)
+            return LongList(lambda: map(cell, chain(prompt(), answer())), _TOKENS_PER_BATCH)
 
-        offsets = LongList(lambda: self._offsets(prompt(), answer(), text), _TOKENS_A_BATCH)
+        offsets = LongList(lambda: self._offsets(prompt(), answer(), text), _TOKENS_PER_BATCH)
         return {
             "tokens": column(_token_text),
             "token_logprobs": column(_value_if_any),

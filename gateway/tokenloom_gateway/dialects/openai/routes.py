@@ -25,10 +25,11 @@ from tokenloom_gateway.dialects.common.generating import (
 from tokenloom_gateway.dialects.common.models import describe, served_models
 from tokenloom_gateway.dialects.common.requests import bodies
 from tokenloom_gateway.dialects.common.requests.field_names import naming_fields
-from tokenloom_gateway.dialects.openai import embeddings, shapes, tokenizing
+from tokenloom_gateway.dialects.openai import shapes, tokenizing
 from tokenloom_gateway.dialects.openai.chats import ChatBody
 from tokenloom_gateway.dialects.openai.completions import ChatReply, CompletionReply
-from tokenloom_gateway.dialects.openai.embeddings import EmbeddingBody
+from tokenloom_gateway.dialects.openai.embedding import embeddings
+from tokenloom_gateway.dialects.openai.embedding.embeddings import EmbeddingBody
 from tokenloom_gateway.dialects.openai.replies import PROVIDER, error_body, model_entry
 from tokenloom_gateway.dialects.openai.requests import MAX_CHOICES, CompletionBody
 from tokenloom_gateway.dialects.openai.tokenizing import DetokenizeBody, TokenizeBody

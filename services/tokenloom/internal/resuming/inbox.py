@@ -12,8 +12,8 @@ from tokenloom.internal.resuming.resumption import Resumption
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1 import generate_pb2 as pb
 
-_PROMPT_LOGPROBS_A_DELTA = 64
-_MOST_ADVANCE = 2**15
+_PROMPT_LOGPROBS_PER_DELTA = 64
+_MAX_ADVANCE = 2**15
 
 
 class Part(NamedTuple):
@@ -33,7 +33,7 @@ class CheckedInbox(Inbox):
         self._scores: list[pb.Logprob] = []  # of the prompt, received and not yet given
         self._given_scores = 0
         part.resumption.mark(start, part.input_index, part.number)
-        advance = min(part.resumption.delivered // part.total, _MOST_ADVANCE)
+        advance = min(part.resumption.delivered // part.total, _MAX_ADVANCE)
         super().__init__(mesh, start, wake, advance)
 
     def take(self) -> pb.Event | None:
@@ -62,7 +62,7 @@ class CheckedInbox(Inbox):
     def _next_scores(self) -> pb.Event | None:
         """A worker sends a delta for each chunk of its prefill, and load decides their sizes."""
         left = len(self.accepted.prompt_token_ids) - self._given_scores
-        if len(self._scores) < (count := min(left, _PROMPT_LOGPROBS_A_DELTA)):
+        if len(self._scores) < (count := min(left, _PROMPT_LOGPROBS_PER_DELTA)):
             return None
         event = pb.Event(delta=pb.Delta(prompt_logprobs=self._scores[:count]))
         del self._scores[:count]

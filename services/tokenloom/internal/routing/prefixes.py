@@ -14,8 +14,8 @@ SHORTEST_USEFUL_BYTES = 64
 # A conversation's previous request ends among its last few turns.
 _RECENT_TURNS = 8
 # These bound the work for an input that has not been validated yet.
-_MOST_IDS = 2**17
-_MOST_CHARS = 2**20
+_MAX_IDS = 2**17
+_MAX_CHARS = 2**20
 _NAMING_IDS = 4096
 _IMAGE_SAMPLE_BYTES = 2**14
 _IMAGE_TOKENS = 256  # a usual image costs as much as so many words of four bytes
@@ -34,14 +34,14 @@ def prefixes_of(spec: GenerationSpec) -> list[Prefix]:
             if message.images:  # first, so that another question about them begins alike
                 data += b"".join(_stand_in_for(image.data) for image in message.images[:MAX_IMAGES])
                 turn_ends.append(len(data))
-            data += f"{message.role}\0{message.content[:_MOST_CHARS]}\0".encode()
+            data += f"{message.role}\0{message.content[:_MAX_CHARS]}\0".encode()
             if message.role != "assistant":
                 turn_ends.append(len(data))
-            if len(data) > _MOST_CHARS:
+            if len(data) > _MAX_CHARS:
                 break
     else:
-        ids = array("i", spec.prompt_token_ids.ids[:_MOST_IDS])
-        data += spec.prompt[:_MOST_CHARS].encode() or ids.tobytes()
+        ids = array("i", spec.prompt_token_ids.ids[:_MAX_IDS])
+        data += spec.prompt[:_MAX_CHARS].encode() or ids.tobytes()
     doublings = range((len(data) // SHORTEST_USEFUL_BYTES).bit_length())
     lengths = {SHORTEST_USEFUL_BYTES << n for n in doublings}.union(turn_ends[-_RECENT_TURNS:])
     prefixes, done, checksum = [], 0, zlib.crc32(spec.cache_salt.encode())

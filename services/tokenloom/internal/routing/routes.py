@@ -9,7 +9,7 @@ from tokenloom.v1.model_pb2 import CAPABILITY_RESUME, Model
 from tokenloom.v1.registry_pb2 import Worker
 
 # How many more generations than the idlest replica a cached prefix is worth.
-_LEAST_SLACK, _MOST_SLACK, _BYTES_PER_SLACK = 2, 8, 512
+_LEAST_SLACK, _MAX_SLACK, _BYTES_PER_SLACK = 2, 8, 512
 _ADAPTER_SLACK = 4  # the same, for a loaded adapter
 
 
@@ -114,7 +114,7 @@ def choose_route(
 def _worth_the_wait(route: Route, cached_bytes: int, has_adapter: bool, idlest: Route) -> bool:
     if route.full and not idlest.full:
         return False
-    slack = min(_MOST_SLACK, _LEAST_SLACK + cached_bytes // _BYTES_PER_SLACK) if cached_bytes else 0
+    slack = min(_MAX_SLACK, _LEAST_SLACK + cached_bytes // _BYTES_PER_SLACK) if cached_bytes else 0
     slack = max(slack, _ADAPTER_SLACK * has_adapter)
     return route.load <= idlest.load + (slack and slack + idlest.load // 4)
 

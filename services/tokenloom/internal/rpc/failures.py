@@ -16,7 +16,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 # In a message, the names of models follow this. A gateway replaces them for a key with `models`.
 MODELS_SERVED = "; these are: "
-_MOST_NAMED = 20  # a worker may have a thousand adapters
+_MAX_NAMED = 20  # a worker may have a thousand adapters
 
 _TRAILER = "tokenloom-failed-bin"
 _STATUS_BY_NUMBER = {status.value[0]: status for status in grpc.StatusCode}
@@ -100,8 +100,8 @@ def unknown_model(name: str, served: list[str]) -> TokenloomError:
 
 
 def models_served(names: list[str]) -> str:
-    more = f" and {rest} more" if (rest := len(names[_MOST_NAMED:])) else ""
-    return f"{MODELS_SERVED}{', '.join(names[:_MOST_NAMED])}{more}" if names else ""
+    more = f" and {rest} more" if (rest := len(names[_MAX_NAMED:])) else ""
+    return f"{MODELS_SERVED}{', '.join(names[:_MAX_NAMED])}{more}" if names else ""
 
 
 def quoted(text: str) -> str:

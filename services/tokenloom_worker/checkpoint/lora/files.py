@@ -21,7 +21,7 @@ _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*")
 _NOT_FOR_TEXT = re.compile(r"(^|\.)(visual|\w*(vision|audio)\w*|multi_modal_projector|connector)\.")
 _TABLE = re.compile(r"(^|\.)(lm_head|embed_out|output|output_layer)$")
 _ROUTED = re.compile(r"\.(experts|router)(\.|$)|\.(mlp|block_sparse_moe)\.gate$")
-_MOST_HEADER_BYTES = 100_000_000  # as in the safetensors library
+_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 
 
 class StoredTensor(NamedTuple):
@@ -84,7 +84,7 @@ def read_header(file: BinaryIO | mmap.mmap, path: Path) -> dict[str, StoredTenso
     size, tensors = file.tell(), {}
     file.seek(0)
     damaged = Fault("files", f"{path} is cut short or damaged, at {size} bytes", COPY_AGAIN)
-    if (length := int.from_bytes(file.read(8), "little")) > min(size - 8, _MOST_HEADER_BYTES):
+    if (length := int.from_bytes(file.read(8), "little")) > min(size - 8, _MAX_HEADER_BYTES):
         raise damaged
     with blaming("files", path, we_parse=True):
         for name, entry in json.loads(file.read(length)).items():

@@ -15,7 +15,7 @@ SLOTS_PER_SEQUENCE = 2
 # A chat's next turn often differs in the last few tokens of this prompt, which open the answer.
 _OPENING_TOKENS = 8
 # Saves along a long prompt, for a later prompt that shares only a part of it.
-_MOST_WAYPOINTS, _LEAST_WAYPOINT_BLOCKS = 4, 64
+_MAX_WAYPOINTS, _LEAST_WAYPOINT_BLOCKS = 4, 64
 
 
 @dataclass(slots=True)
@@ -89,5 +89,5 @@ def _marks_of(sequence: Sequence) -> set[int]:
         return set()
     last = (sequence.prompt_tokens - 1) // BLOCK_TOKENS  # the last token is always computed
     before_opening = (sequence.prompt_tokens - _OPENING_TOKENS) // BLOCK_TOKENS
-    stride = max(_LEAST_WAYPOINT_BLOCKS, last // _MOST_WAYPOINTS)
+    stride = max(_LEAST_WAYPOINT_BLOCKS, last // _MAX_WAYPOINTS)
     return {last, before_opening, *range(stride, last - stride // 2, stride)}

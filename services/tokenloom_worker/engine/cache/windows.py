@@ -8,7 +8,7 @@ from tokenloom_worker.engine.sequence import Sequence
 
 # The blocks that answers have passed are seldom wanted again. At most this many stay cached, so
 # that a long answer neither evicts prompts nor touches new memory.
-_MOST_SPENT = 64
+_MAX_SPENT = 64
 
 
 class Windows:
@@ -19,7 +19,7 @@ class Windows:
     """
 
     def __init__(self, blocks: int, window: int) -> None:
-        self.pool = BlockPool(blocks, most_spent=min(_MOST_SPENT, blocks // 8))
+        self.pool = BlockPool(blocks, most_spent=min(_MAX_SPENT, blocks // 8))
         self.reach = blocks_for(window - 1)
 
     def first(self, block_index: int) -> int:

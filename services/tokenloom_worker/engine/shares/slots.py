@@ -18,7 +18,7 @@ from tokenloom_worker.fairness import Owner
 TURN_TOKENS = 32
 # A sequence that needs most of the cache lets others go first for this many steps.
 PATIENCE_STEPS = 1024
-_MOST_SETBACKS = 3
+_MAX_SETBACKS = 3
 
 
 class Slots:
@@ -174,7 +174,7 @@ class Slots:
 
 
 def _keeps_losing_its_work(sequence: Sequence) -> bool:
-    return sequence.setbacks >= _MOST_SETBACKS and sequence.computed <= sequence.furthest
+    return sequence.setbacks >= _MAX_SETBACKS and sequence.computed <= sequence.furthest
 
 
 def _has_had_its_turn(sequence: Sequence) -> bool:

@@ -24,14 +24,14 @@ from tokenloom_worker.engine.sequence import GuideError, Plan, Sequence
 # A plan assumes the last step's cost of sampling. The cost can jump, as when many choices reach
 # a slow part of their grammar at once. Once a caller has used this many times its share of a step,
 # the caller's other guided sequences are preempted, and computed again later.
-_MOST_OVERRUN = 4
+_MAX_OVERRUN = 4
 
 
 def record_step(scheduler: Scheduler, plan: Plan, readout: Readout) -> Outputs:
     outputs: Outputs = []
     states = readout.states
     spent: dict[str, float] = defaultdict(float)  # seconds, by caller
-    most = _MOST_OVERRUN * scheduler.cost_model.sampling_seconds
+    most = _MAX_OVERRUN * scheduler.cost_model.sampling_seconds
     for sequence, chunk, rows in with_rows(plan):
         count = len(chunk.token_ids) * chunk.wants_states
         own_states, states = states[:count], states[count:]

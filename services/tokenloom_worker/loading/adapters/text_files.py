@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom_worker.checkpoint.faults import blaming, read_json
-from tokenloom_worker.text.chat import built_in_templates
+from tokenloom_worker.text.chat.templating import built_in_templates
 
 _OTHER_VOCABULARIES = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tekken.json")
 _INCIDENTAL_DEFAULTS = ("_from_model_config", "pad_token_id", "transformers_version", "use_cache")

@@ -7,7 +7,7 @@ import torch
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom_worker.batch import AdapterLoader, Network
 from tokenloom_worker.engine.sampling.readout import Runner
-from tokenloom_worker.models.hf.encoder import Encoder
+from tokenloom_worker.models.hf.encoders.encoder import Encoder
 from tokenloom_worker.models.vision.vision import Vision
 from tokenloom_worker.ranks.group import Ranks
 

@@ -17,8 +17,8 @@ from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.hf import generic
 from tokenloom_worker.models.hf.adapters import MixedBatches, adaptable_shapes
 from tokenloom_worker.models.hf.cpu_products import pack_weights, speed_up_16_bit_products
-from tokenloom_worker.models.hf.encoder import Encoder
-from tokenloom_worker.models.hf.encoder_decoder import EncoderDecoder, decoder_prefix
+from tokenloom_worker.models.hf.encoders.encoder import Encoder
+from tokenloom_worker.models.hf.encoders.encoder_decoder import EncoderDecoder, decoder_prefix
 from tokenloom_worker.models.hf.paged import Paged
 
 # Part of `numerics_id`, and so of the format under which replicas exchange blocks. Raise it when

@@ -13,8 +13,8 @@ from tokenloom_worker.checkpoint.config import is_classifier, modules_in, traine
 from tokenloom_worker.checkpoint.faults import blaming, read_json
 from tokenloom_worker.checkpoint.files import WeightFiles
 from tokenloom_worker.loading.checkpoint import Checkpoint
-from tokenloom_worker.models.hf.classifier import Classifier
-from tokenloom_worker.models.hf.encoder import POOLINGS, Encoder, normalize
+from tokenloom_worker.models.hf.encoders.classifier import Classifier
+from tokenloom_worker.models.hf.encoders.encoder import POOLINGS, Encoder, normalize
 from tokenloom_worker.text.prompts import Prompts
 from tokenloom_worker.text.scoring.token_pairs import TokenPairs
 

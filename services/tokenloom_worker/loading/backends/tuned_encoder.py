@@ -13,8 +13,8 @@ from tokenloom_worker.loading.backends import pooling
 from tokenloom_worker.loading.backends.backend import Backend
 from tokenloom_worker.loading.checkpoint import Checkpoint
 from tokenloom_worker.models.encoder import TunedEncoder, free_layers
-from tokenloom_worker.models.hf.classifier import Classifier
-from tokenloom_worker.models.hf.encoder import Encoder
+from tokenloom_worker.models.hf.encoders.classifier import Classifier
+from tokenloom_worker.models.hf.encoders.encoder import Encoder
 from tokenloom_worker.models.spec import UnsupportedError
 
 log = logging.getLogger(__name__)

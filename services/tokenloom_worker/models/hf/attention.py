@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tokenloom_worker.models.hf.cpu_products import lacks_matmul_for
 
-_MOST_SCORES = 2**25  # in one call, since some kernels materialise the scores
+_MAX_SCORES = 2**25  # in one call, since some kernels materialise the scores
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def attend_chunk(
     # Each kv head stands in for a sequence: given a mask, `enable_gqa` is not fused on a card.
     grouped = query.transpose(0, 1).unflatten(0, (keys.shape[1], -1))
     kv_heads, group = grouped.shape[:2]
-    rows = max(1, _MOST_SCORES // (query.shape[1] * len(keys)))
+    rows = max(1, _MAX_SCORES // (query.shape[1] * len(keys)))
     keys, values = (p.transpose(0, 1)[:, None].expand(-1, group, -1, -1) for p in (keys, values))
     outputs = [
         _weighted(own, keys, values, own_bias[None, None], scoring, (kv_heads, group, 1, 1))

@@ -8,8 +8,8 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1.embed_pb2 import EmbedInput, EmbedRequest
 from tokenloom_worker.batch import PromptedIds
-from tokenloom_worker.host import parameters
-from tokenloom_worker.host.embed_limits import check_shape, input_field
+from tokenloom_worker.host.checks import parameters
+from tokenloom_worker.host.checks.embed_limits import check_shape, input_field
 from tokenloom_worker.loading.loaded import LoadedModel
 from tokenloom_worker.text.tokenizer import TooManyTokensError
 from tokenloom_worker.text.windows import UnsplittableError

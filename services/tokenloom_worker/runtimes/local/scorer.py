@@ -13,7 +13,7 @@ from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse, Scores
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.engine.outputs import NOT_FINITE
 from tokenloom_worker.fairness import Owner
-from tokenloom_worker.host.score_limits import check_request, query_field
+from tokenloom_worker.host.checks.score_limits import check_request, query_field
 from tokenloom_worker.host.threads import TextPool, Ticket, current_owner
 from tokenloom_worker.loading.loaded import LoadedModel
 from tokenloom_worker.runtimes.local.errors import error_for

@@ -20,7 +20,7 @@ from tokenloom_worker.resources import GIB
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 300
-MOST_IDLE_BYTES = GIB  # beyond this, the longest idle leave at once
+MAX_IDLE_BYTES = GIB  # beyond this, the longest idle leave at once
 # Shares of the memory that is available at the start. Only resumed streams and a caller's first
 # adapter may go past the usual share, so that one caller cannot lock the others out.
 USUAL_SHARE, UTMOST_SHARE = 1 / 4, 3 / 8
@@ -131,7 +131,7 @@ class Adapters:
             adapter, since = next(iter(self._idle.items()))
             is_stale = (self._ticks - since) * TICK_SECONDS >= IDLE_SECONDS
             # An adapter that alone exceeds the limit must still stay between two requests.
-            if not (is_stale or (self._idle_bytes > MOST_IDLE_BYTES and len(self._idle) > 1)):
+            if not (is_stale or (self._idle_bytes > MAX_IDLE_BYTES and len(self._idle) > 1)):
                 return
             self._unload(adapter)
 

@@ -9,7 +9,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_BATCH_INVARIANT
 from tokenloom_worker.engine.ending import Ending
-from tokenloom_worker.host import parameters
+from tokenloom_worker.host.checks import parameters
 from tokenloom_worker.host.runtime import BaseGeneration
 from tokenloom_worker.host.timeline import Timeline
 from tokenloom_worker.runtimes.pipeline.prepare import Prepared
@@ -17,7 +17,7 @@ from tokenloom_worker.runtimes.pipeline.served import ServedModel
 
 # Every update is kept for a resume, and a resume must fit in one message.
 _MAX_UPDATE_BYTES = 2**20
-_MOST_TOKENS_NAMED = 8
+_MAX_TOKENS_NAMED = 8
 _AT_A_STOP = "it began with one of the request's stop strings"
 _AT_AN_END_TOKEN = (
     "the model ended it at once. The prompt is probably not in the format that it was trained on, "
@@ -142,7 +142,7 @@ class PipelineGeneration(BaseGeneration, Generic[Served]):
         self._end(pb.Event(finished=finished))
 
     def _warn_of_dropped_controls(self, dropped: set[int]) -> None:
-        unknown = sorted(dropped.difference(self._model.info.end_token_ids))[:_MOST_TOKENS_NAMED]
+        unknown = sorted(dropped.difference(self._model.info.end_token_ids))[:_MAX_TOKENS_NAMED]
         if unknown and self.start.spec.HasField("chat"):
             self.log.warning(
                 "left control tokens out of the answer, as its format has no place for them: %s",

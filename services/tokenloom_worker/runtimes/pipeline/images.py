@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tokenloom_worker.models.vision.processor import Processed
     from tokenloom_worker.models.vision.vision import Vision
 
-_MOST_OUTLINES = 256
+_MAX_OUTLINES = 256
 _MAX_PIXELS = 2**30  # in a chat. A small file can hold many, and all are decoded in one job
 _IMAGE_BYTES = 2**19  # processing an image takes about as long as tokenizing this much text
 
@@ -134,7 +134,7 @@ class ImageReader:
         outline = _Outline(text, len(ids), rows, inputs.get("image_grid_thw"))
         with self._lock:
             self._outlines[digest] = outline
-            if len(self._outlines) > _MOST_OUTLINES:
+            if len(self._outlines) > _MAX_OUTLINES:
                 self._outlines.popitem(last=False)
         return outline
 

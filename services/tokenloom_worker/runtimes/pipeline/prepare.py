@@ -17,7 +17,7 @@ from tokenloom_worker.batch import BLOCK_TOKENS
 from tokenloom_worker.engine.ending import ending_at
 from tokenloom_worker.engine.sequence import Guide, GuideError, SamplingParams, Sequence
 from tokenloom_worker.fairness import Owner
-from tokenloom_worker.host import parameters
+from tokenloom_worker.host.checks import parameters
 from tokenloom_worker.runtimes.pipeline.images import ImageFile, Shown
 from tokenloom_worker.runtimes.pipeline.schemas import shape_leniently
 from tokenloom_worker.runtimes.pipeline.served import adapter_id

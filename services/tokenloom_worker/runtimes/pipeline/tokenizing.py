@@ -9,7 +9,7 @@ from tokenloom.internal.rpc import failures
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.generate_pb2 import GenerationSpec
 from tokenloom_worker.host.admission import CallLimit
-from tokenloom_worker.host.parameters import check_known_fields, check_token_ids
+from tokenloom_worker.host.checks.parameters import check_known_fields, check_token_ids
 from tokenloom_worker.host.threads import TextPool, Ticket, current_owner
 from tokenloom_worker.runtimes.pipeline.images import ImageReader, work_bytes
 from tokenloom_worker.runtimes.pipeline.served import ServedModel, embeddings_only

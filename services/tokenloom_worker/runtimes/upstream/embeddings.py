@@ -6,8 +6,8 @@ from tokenloom.internal.reasons import Reason
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse
 from tokenloom.v1.model_pb2 import CAPABILITY_EMBED
-from tokenloom_worker.host.embed_limits import check_count, check_shape, input_field
-from tokenloom_worker.host.parameters import check_known_fields
+from tokenloom_worker.host.checks.embed_limits import check_count, check_shape, input_field
+from tokenloom_worker.host.checks.parameters import check_known_fields
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import OLLAMA, Engine, Json

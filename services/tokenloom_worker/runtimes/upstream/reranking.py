@@ -1,7 +1,7 @@
 """Answers Score through the upstream's /rerank, which has Jina's shape."""
 
 from tokenloom.v1.embed_pb2 import ScoreRequest, ScoreResponse, Scores
-from tokenloom_worker.host.score_limits import check_request
+from tokenloom_worker.host.checks.score_limits import check_request
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import VLLM, Engine, Json

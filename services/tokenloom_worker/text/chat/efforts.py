@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from tokenloom_worker.text.chat.templates import Template, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, try_render
 from tokenloom_worker.text.formats.answer_format import AnswerFormat
 from tokenloom_worker.text.formats.listed import HARMONY, HARMONY_EFFORTS
 from tokenloom_worker.text.formats.probe import THINKING_OFF, THINKING_ON, USER, thinking_on

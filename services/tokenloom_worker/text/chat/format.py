@@ -15,7 +15,7 @@ from tokenloom_worker.text.chat.efforts import Efforts
 from tokenloom_worker.text.chat.escaping import ControlTokenEscaper
 from tokenloom_worker.text.chat.findings import format_findings
 from tokenloom_worker.text.chat.images import ImageMarks
-from tokenloom_worker.text.chat.templates import Template, Turn, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, Turn, try_render
 from tokenloom_worker.text.chat.tool_prompts import ToolPrompt, ToolPrompts
 from tokenloom_worker.text.chat.turns import (
     check_message_count,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import count
 
-from tokenloom_worker.text.chat.templates import Turn
+from tokenloom_worker.text.chat.templating.templates import Turn
 from tokenloom_worker.text.chat.tool_turns import one_call_a_turn
 from tokenloom_worker.text.json_text import write_json
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from tokenloom.internal.images import parts_of
 from tokenloom.v1.generate_pb2 import Chat
-from tokenloom_worker.text.chat.templates import Template, Turn, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, Turn, try_render
 
 _PART = {"type": "image"}
 

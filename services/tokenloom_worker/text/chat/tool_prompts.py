@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tokenloom_worker.text.chat.templates import Template, Turn
+from tokenloom_worker.text.chat.templating.templates import Template, Turn
 from tokenloom_worker.text.chat.tool_turns import calls_as_text, results_as_text, with_instructions
 from tokenloom_worker.text.formats.discovery import Discovered
 from tokenloom_worker.text.formats.listed import HERMES, native_format

@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.internal.rpc.transport import MAX_MESSAGES
-from tokenloom_worker.text.chat.templates import Turn
+from tokenloom_worker.text.chat.templating.templates import Turn
 from tokenloom_worker.text.formats.syntax import CallSyntax
 from tokenloom_worker.text.json_text import write_json
 

@@ -6,7 +6,7 @@ from tokenloom import TokenloomError
 from tokenloom.internal.rpc.failures import invalid, quoted
 from tokenloom.internal.rpc.transport import MAX_MESSAGES
 from tokenloom.v1.generate_pb2 import Chat, ChatMessage, ToolCall
-from tokenloom_worker.text.chat.templates import Turn
+from tokenloom_worker.text.chat.templating.templates import Turn
 from tokenloom_worker.text.json_text import read_json, read_object
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tokenloom_worker.text.chat.templates import Template, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, try_render
 from tokenloom_worker.text.decode.splitter import Frame
 from tokenloom_worker.text.formats.calls import CallFormat
 from tokenloom_worker.text.formats.listed import HERMES, native_format

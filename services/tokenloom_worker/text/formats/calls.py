@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tokenloom_worker.text.chat import tools
-from tokenloom_worker.text.chat.templates import Turn
+from tokenloom_worker.text.chat.templating.templates import Turn
 from tokenloom_worker.text.formats.pieces import COUNT, ID, NAME, Cutter
 from tokenloom_worker.text.formats.syntax import CallSyntax
 from tokenloom_worker.text.json_text import write_json

@@ -9,7 +9,7 @@ from itertools import product
 from tokenloom.internal.deltas import JoinedDeltas
 from tokenloom.v1.generate_pb2 import Delta
 from tokenloom_worker.text.chat.history import History
-from tokenloom_worker.text.chat.templates import JinjaTemplate, Template
+from tokenloom_worker.text.chat.templating.templates import JinjaTemplate, Template
 from tokenloom_worker.text.decode.splitter import Calling, Splitter
 from tokenloom_worker.text.formats import listed
 from tokenloom_worker.text.formats.answer_format import AnswerFormat

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from tokenloom_worker.text.chat import tools
-from tokenloom_worker.text.chat.templates import Template, Turn, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, Turn, try_render
 from tokenloom_worker.text.chat.tool_turns import one_call_a_turn, with_short_ids
 from tokenloom_worker.text.formats.calls import CallFormat
 from tokenloom_worker.text.formats.pieces import COUNT

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenloom_worker.text.chat.templates import Template, Turn, try_render
+from tokenloom_worker.text.chat.templating.templates import Template, Turn, try_render
 from tokenloom_worker.text.formats.call_samples import FIRST, SECOND
 from tokenloom_worker.text.formats.pieces import Cutter
 from tokenloom_worker.text.formats.syntax import Call

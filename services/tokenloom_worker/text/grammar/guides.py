@@ -20,7 +20,7 @@ from tokenloom_worker.text.grammar.trial import LIMITS, GrammarTrials, Verdict, 
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 # Limits on processor time, since the whole batch waits for each mask. A usual mask takes < 1 ms.
-_SECONDS_A_MASK, _SPARE_SECONDS = 0.02, 1.0
+_SECONDS_PER_MASK, _SPARE_SECONDS = 0.02, 1.0
 _KEPT_MATCHERS = 16
 
 
@@ -105,10 +105,10 @@ class _GrammarGuide:
         started = time.thread_time()
         mask = bytearray(self._matcher.compute_bitmask())
         _check(self._matcher)
-        self._allowance += _SECONDS_A_MASK - (time.thread_time() - started)
+        self._allowance += _SECONDS_PER_MASK - (time.thread_time() - started)
         self._allowance = min(self._allowance, _SPARE_SECONDS)
         if self._allowance < 0:
-            raise GuideError(f"it takes more than {_SECONDS_A_MASK * 1000:g} ms for each token")
+            raise GuideError(f"it takes more than {_SECONDS_PER_MASK * 1000:g} ms for each token")
         may_end = self._matcher.is_accepting()  # llguidance knows only the first end token
         for byte, bit in (divmod(id_, 8) for id_ in self._end_ids):
             mask[byte] = mask[byte] & ~(1 << bit) | may_end << bit

@@ -9,11 +9,11 @@ import pytest
 
 from harness.brake import STANDSTILL
 from harness.cluster import eventually, idle, listing, load_of
-from harness.streams import channel_to
-from harness.vocabulary import BOS, byte_ids
+from harness.loads.streams import channel_to
+from harness.models.vocabulary import BOS, byte_ids
 from tokenloom.v1.embed_pb2 import EmbedRequest
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceStub
-from tokenloom_gateway.dialects.openai.vectors import packed
+from tokenloom_gateway.dialects.openai.embedding.vectors import packed
 
 
 def vectors(mesh, given, **options):

@@ -3,9 +3,9 @@
 import pytest
 
 from harness.cluster import SMOLLM
+from harness.models.vocabulary import BOS, EOS, byte_ids
 from harness.stub_worker import script
 from harness.tools import saying
-from harness.vocabulary import BOS, EOS, byte_ids
 from tokenloom_gateway.dialects.openai.chats import ChatBody
 
 THOUGHT = saying("<think>\nOne and one.\n</think>\n\nTwo")

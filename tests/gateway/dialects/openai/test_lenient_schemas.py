@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from harness.cluster import eventually
-from harness.vocabulary import byte_ids
+from harness.models.vocabulary import byte_ids
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "reasoning_effort": "none"}
 CLOSERS = {str(id_): 3.5 for id_ in byte_ids('"]},')}

@@ -3,8 +3,8 @@ import math
 
 import pytest
 
+from harness.models.vocabulary import BOS, byte_ids
 from harness.tools import saying
-from harness.vocabulary import BOS, byte_ids
 
 
 def complete(mesh, **body):

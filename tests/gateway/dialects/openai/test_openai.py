@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 
+from harness.models.vocabulary import END_OF_TURN, ID, byte_ids
 from harness.stub_worker import script
-from harness.vocabulary import END_OF_TURN, ID, byte_ids
 
 HI = [{"role": "user", "content": "Hi"}]
 

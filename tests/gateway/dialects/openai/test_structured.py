@@ -6,8 +6,8 @@ import re
 import jsonschema
 import pytest
 
+from harness.models.vocabulary import byte_ids
 from harness.stub_worker import script
-from harness.vocabulary import byte_ids
 from tokenloom import TokenloomError
 
 HI = [{"role": "user", "content": "Hi"}]

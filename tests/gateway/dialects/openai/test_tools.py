@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
+from harness.models.vocabulary import byte_ids
 from harness.stub_worker import script
 from harness.tools import BUSY_ANSWER, PARAMETERS, TOOLS, call, saying
-from harness.vocabulary import byte_ids
 
 HI = [{"role": "user", "content": "Hi"}]
 TWO_TOOLS = [*TOOLS, {"type": "function", "function": {"name": "clock"}}]

@@ -8,7 +8,7 @@ import gguf
 import pytest
 import torch
 
-from harness.gguf_files import save_gguf, write_gguf
+from harness.models.gguf_files import save_gguf, write_gguf
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
 

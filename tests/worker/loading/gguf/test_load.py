@@ -9,11 +9,11 @@ import pytest
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
 
-from harness import vocabulary
-from harness.checkpoints import logits_after, served
 from harness.cluster import TOKENLOOM, Gateway
-from harness.gguf_files import blocky_model, mixed_types, save_gguf
-from tests.support.gguf_model import smollm_gguf
+from harness.models import vocabulary
+from harness.models.checkpoints import logits_after, served
+from harness.models.gguf_files import blocky_model, mixed_types, save_gguf
+from tests.support.upstreams.gguf_model import smollm_gguf
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources
 from tokenloom_worker.checkpoint.gguf.opening import open_gguf

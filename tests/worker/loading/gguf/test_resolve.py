@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from harness.hub import running_hub
+from harness.models.hub import running_hub
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.resolve import resolve
 

@@ -11,9 +11,9 @@ from gguf import TokenType
 from huggingface_hub import hf_hub_download
 
 from harness.cluster import SMOLLM
-from harness.gguf_files import TOKENIZER, write_gguf
-from tests.support.gguf_model import smollm_gguf
+from harness.models.gguf_files import TOKENIZER, write_gguf
 from tests.support.programs import require
+from tests.support.upstreams.gguf_model import smollm_gguf
 from tokenloom_service.findings import Fault
 from tokenloom_worker.checkpoint.gguf.file import GgufFile
 from tokenloom_worker.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS

@@ -9,8 +9,8 @@ import transformers
 
 pytest.importorskip("triton")
 
-from harness.checkpoints import tiny_model
-from tests.support.gpu import DEVICE, gpu_graph
+from harness.models.checkpoints import tiny_model
+from tests.support.cuda.gpu import DEVICE, gpu_graph
 from tests.worker.models.families.published import PUBLISHED
 from tests.worker.models.families.test_published import shrunk
 from tokenloom_worker.batch import Chunk

@@ -12,8 +12,8 @@ pytest.importorskip("triton")
 
 from triton.backends.nvidia import driver
 
-from harness.checkpoints import served
-from tests.support.pretend_gpu import add_cards, add_interpreted_card, add_program
+from harness.models.checkpoints import served
+from tests.support.cuda.pretend_gpu import add_cards, add_interpreted_card, add_program
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.doctor import diagnose
 from tokenloom_service.findings import Fault

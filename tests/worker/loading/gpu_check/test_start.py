@@ -16,9 +16,15 @@ pytest.importorskip("triton")
 
 import triton
 
-from harness.checkpoints import logits_after, save_adapter, save_checkpoint, served, tiny_model
 from harness.cluster import alive, eventually
-from tests.support.pretend_gpu import add_interpreted_card
+from harness.models.checkpoints import (
+    logits_after,
+    save_adapter,
+    save_checkpoint,
+    served,
+    tiny_model,
+)
+from tests.support.cuda.pretend_gpu import add_interpreted_card
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.doctor import diagnose
 from tokenloom_service.findings import Fault

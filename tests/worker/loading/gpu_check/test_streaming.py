@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import core_model_loading
 
-from harness.checkpoints import save_checkpoint, save_vicuna
+from harness.models.checkpoints import save_checkpoint, save_vicuna
 from tokenloom_worker.checkpoint import pretrained
 from tokenloom_worker.checkpoint.files import WeightFiles
 

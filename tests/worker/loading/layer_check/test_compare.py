@@ -5,7 +5,7 @@ from dataclasses import is_dataclass, replace
 import pytest
 import torch
 
-from harness.checkpoints import edit_weights, save_checkpoint, tiny_model
+from harness.models.checkpoints import edit_weights, save_checkpoint, tiny_model
 from tests.worker.models.families.published import PUBLISHED
 from tests.worker.models.families.test_published import save_as_published
 from tokenloom_worker import resources

@@ -11,8 +11,14 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.checkpoints import edit_weights, logits_after, save_checkpoint, served, tiny_model
 from harness.cluster import TOKENLOOM, alive, eventually
+from harness.models.checkpoints import (
+    edit_weights,
+    logits_after,
+    save_checkpoint,
+    served,
+    tiny_model,
+)
 from tokenloom_cli.connection import ConnectionSettings
 from tokenloom_cli.doctor import diagnose
 from tokenloom_service.findings import Fault

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_json,
     edit_weights,
     logits_after,
@@ -18,8 +18,8 @@ from harness.checkpoints import (
     served,
     tiny_model,
 )
-from harness.gguf_files import blocky_model, mixed_types, save_gguf
-from tests.support.thread_ranks import use_threads
+from harness.models.gguf_files import blocky_model, mixed_types, save_gguf
+from tests.support.engine.thread_ranks import use_threads
 from tests.worker.loading import test_four_bit
 from tokenloom_service.process import ServiceError
 from tokenloom_worker import resources

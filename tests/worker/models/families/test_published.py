@@ -12,8 +12,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from harness import vocabulary
-from harness.checkpoints import edit_weights, logits_after, logits_in_steps, randomise, served
+from harness.models import vocabulary
+from harness.models.checkpoints import (
+    edit_weights,
+    logits_after,
+    logits_in_steps,
+    randomise,
+    served,
+)
 from tests.worker.models.families.published import PUBLISHED
 from tokenloom_worker.checkpoint.config import Kind, auto_class
 from tokenloom_worker.models.families import decoder_spec

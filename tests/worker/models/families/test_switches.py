@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import in_float32, logits_in_steps, on_the_grid, tiny_model, tuned
+from harness.models.checkpoints import in_float32, logits_in_steps, on_the_grid, tiny_model, tuned
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.models.families import decoder_spec
 from tokenloom_worker.models.spec import UnsupportedError

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from harness.checkpoints import (
+from harness.models.checkpoints import (
     edit_weights,
     logits_after,
     save_checkpoint,

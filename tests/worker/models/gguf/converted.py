@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from harness.checkpoints import tiny_model
+from harness.models.checkpoints import tiny_model
 
 ARCHIVE = Path(__file__).with_suffix(".tar.xz")
 VOCABULARY = 48

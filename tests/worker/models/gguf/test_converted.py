@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from harness.checkpoints import logits_in_steps
+from harness.models.checkpoints import logits_in_steps
 from tests.worker.models.gguf.converted import CASES, VOCABULARY, original
 from tokenloom_worker.checkpoint.gguf.architectures import ARCHITECTURES, config_of
 from tokenloom_worker.checkpoint.gguf.file import GgufFile

@@ -16,9 +16,9 @@ SERVE_THE_ORIGINAL = (
 )
 
 # Far above any real model's. Tables of these lengths are allocated before a weight is read.
-_MOST_LAYERS = 1024
-_MOST_EXPERTS = 2048
-_MOST_HEAD_DIM = 4096
+_MAX_LAYERS = 1024
+_MAX_EXPERTS = 2048
+_MAX_HEAD_DIM = 4096
 
 
 class Header:
@@ -26,7 +26,7 @@ class Header:
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
         self.file, self.architecture = file, architecture
-        self.blocks = self.count("block_count", most=_MOST_LAYERS)
+        self.blocks = self.count("block_count", most=_MAX_LAYERS)
         # Multi-token prediction layers come last, and are not used.
         self.layers = self.blocks - self.count("nextn_predict_layers", 0, most=self.blocks - 1)
 
@@ -58,11 +58,11 @@ class Header:
 
     def head_dim(self, key: str = "attention.key_length") -> int:
         whole = self.count("embedding_length") // self.count("attention.head_count")
-        return self.count(key, whole or None, most=_MOST_HEAD_DIM)
+        return self.count(key, whole or None, most=_MAX_HEAD_DIM)
 
     def experts(self) -> tuple[int, int]:
         """The number of experts, and the number that each token is routed to."""
-        count = self.count("expert_count", most=_MOST_EXPERTS)
+        count = self.count("expert_count", most=_MAX_EXPERTS)
         return count, self.count("expert_used_count", most=count)
 
     def layer_types(self, kind: str, key: str, period: int) -> list[str]:

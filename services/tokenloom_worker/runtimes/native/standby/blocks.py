@@ -19,7 +19,7 @@ from tokenloom_worker.loading.loaded import LoadedModel
 RENEW_SECONDS = 2.0
 # A copy that nobody has renewed for this long belongs to a generation that has ended or moved.
 FORGET_SECONDS = 10.0
-_MOST_BLOCK_BYTES = 30 * 2**20  # a block must fit in one message
+_MAX_BLOCK_BYTES = 30 * 2**20  # a block must fit in one message
 # A caller may resume a little before the last block that was copied, and so need an earlier window.
 _SPARE_WINDOW_BLOCKS = 4
 
@@ -57,7 +57,7 @@ class Blocks:
         # Rank 0 of a split model has only its own heads.
         whole = spec.paged and model.backend.ranks.count == 1
         largest = max(self.sizes[Pool.FULL], self.sizes[Pool.WINDOW])
-        self.movable = whole and largest <= _MOST_BLOCK_BYTES
+        self.movable = whole and largest <= _MAX_BLOCK_BYTES
 
     def tail_bytes(self, blocks: int) -> int:
         """The bytes to send in order to advance a standby's tail by `blocks`."""

@@ -10,7 +10,7 @@ from tokenloom_worker.kv_cache import Pool
 from tokenloom_worker.runtimes.native.standby.blocks import FORGET_SECONDS, Blocks, Copies
 from tokenloom_worker.runtimes.native.standby.wire import Assembly, from_request
 
-_MOST_LISTED = 512
+_MAX_LISTED = 512
 
 
 class Receiver:
@@ -34,7 +34,7 @@ class Receiver:
             share = 1 if request.handover else self._copy_share
             keep = partial(self._blocks.keep, digests, copies, share)
             reply = await asyncio.wrap_future(self._thread.submit(keep))
-        has_place = request.generation in self._renewed_at or len(self._renewed_at) < _MOST_LISTED
+        has_place = request.generation in self._renewed_at or len(self._renewed_at) < _MAX_LISTED
         # Before a hand-over, a standby that takes no blocks is told to compute them.
         if has_place and (self._blocks.usable(reply) or request.handover):
             self._renewed_at[request.generation] = time.monotonic()

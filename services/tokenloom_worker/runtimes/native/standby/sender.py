@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _SLOW_SECONDS = 1.0  # a context that is quicker to compute than this is simply computed again
 # Blocks that are computed faster than a gigabit link carries them are not worth copying.
-_MOST_BYTES_PER_SECOND = 100e6
+_MAX_BYTES_PER_SECOND = 100e6
 _ROUND_BYTES = 48 * 2**20  # taken out of the cache between two steps
 # A state is large, so it is copied only once the standby would have to compute for this long.
 _STATE_SECONDS = 0.5
@@ -154,7 +154,7 @@ class Sender:
         size = tokens / BLOCK_TOKENS * self._blocks.sizes[Pool.FULL]
         size += self._blocks.tail_bytes(tokens // BLOCK_TOKENS)
         seconds = self._costs.prefill_seconds(0, tokens)
-        return self._blocks.movable and size <= _MOST_BYTES_PER_SECOND * seconds
+        return self._blocks.movable and size <= _MAX_BYTES_PER_SECOND * seconds
 
     def _may_copy(self, context: _Context) -> bool:
         return not context.full and self._is_worth_copying(context.sequence)
@@ -174,7 +174,7 @@ class Sender:
             return False
         if context.sequence.generated and not self._blocks.sizes[Pool.STATE]:
             return True  # a window moves on block by block, for no more bytes than all at once
-        sending = self._blocks.tail_bytes(blocks - context.tail_at) / _MOST_BYTES_PER_SECOND
+        sending = self._blocks.tail_bytes(blocks - context.tail_at) / _MAX_BYTES_PER_SECOND
         least = max(_STATE_SECONDS, sending) * (1 if context.sequence.generated else _PROMPT_LAG)
         start, end = context.tail_at * BLOCK_TOKENS, blocks * BLOCK_TOKENS
         return self._costs.prefill_seconds(start, end) >= least

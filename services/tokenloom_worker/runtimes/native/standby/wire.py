@@ -12,7 +12,7 @@ from tokenloom_worker.runtimes.native.standby.blocks import FORGET_SECONDS, Copi
 
 _DIGEST_BYTES = 32
 _MESSAGE_BYTES = _PIECE_BYTES = 8 * 2**20
-_MOST_UNFINISHED_BYTES, _LEAST_UNFINISHED_STATES = 256 * 2**20, 2
+_MAX_UNFINISHED_BYTES, _LEAST_UNFINISHED_STATES = 256 * 2**20, 2
 _NUMBERS = {
     Pool.FULL: pb.KV_POOL_UNSPECIFIED,
     Pool.WINDOW: pb.KV_POOL_WINDOW,
@@ -90,7 +90,7 @@ class Assembly:
     def __init__(self, state_bytes: int) -> None:
         self._lock = threading.Lock()  # requests are unpacked on several threads
         self._pieces = -(-state_bytes // _PIECE_BYTES)
-        self._most = max(_LEAST_UNFINISHED_STATES, _MOST_UNFINISHED_BYTES // max(1, state_bytes))
+        self._most = max(_LEAST_UNFINISHED_STATES, _MAX_UNFINISHED_BYTES // max(1, state_bytes))
         # By digest, oldest first: when the first piece came, and the pieces.
         self._unfinished: dict[bytes, tuple[float, dict[int, bytes | memoryview]]] = {}
 

@@ -15,12 +15,12 @@ from tokenloom_worker.runtimes.upstream.engines import Json
 from tokenloom_worker.runtimes.upstream.errors import Refusal
 from tokenloom_worker.text.tokenizer import Tokenizer
 
-MOST_BIAS = 100  # vLLM cuts a larger bias down to this
+MAX_BIAS = 100  # vLLM cuts a larger bias down to this
 SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-_MOST_SPREAD = 40  # between the biases of allowed tokens, so that each stays far above the others
+_MAX_SPREAD = 40  # between the biases of allowed tokens, so that each stays far above the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class DrawRequest:
 
     @property
     def bias(self) -> dict[int, float]:
-        return dict(self.parameters.logit_bias) | dict.fromkeys(self.banned, -MOST_BIAS)
+        return dict(self.parameters.logit_bias) | dict.fromkeys(self.banned, -MAX_BIAS)
 
 
 class DrawnToken(NamedTuple):
@@ -101,7 +101,7 @@ class Dialect(ABC):
         """
         own = {id_: request.parameters.logit_bias.get(id_, 0) for id_ in request.allowed}
         top = max(own.values())
-        lifted = {id_: MOST_BIAS - min(top - bias, _MOST_SPREAD) for id_, bias in own.items()}
+        lifted = {id_: MAX_BIAS - min(top - bias, _MAX_SPREAD) for id_, bias in own.items()}
         top_k = min(
             len(own), request.parameters.top_k if request.parameters.top_k > 0 else len(own)
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tokenloom_worker.text.tokenizer import Tokenizer
 
 _CHARACTER_BYTES = 4
-_MOST_UNSENT = 64  # bounds the search
+_MAX_UNSENT = 64  # bounds the search
 _REPLACEMENT = "\ufffd".encode()
 
 
@@ -35,7 +35,7 @@ class Fragments:
         unsent = whole[: len(whole) - len(last)]
         # A replacement character may stand for bytes that were no text.
         others = () if _REPLACEMENT in whole else range(1, len(unsent) + 1)
-        counts = (each for each in (count, *others) if 0 < each <= _MOST_UNSENT)
+        counts = (each for each in (count, *others) if 0 < each <= _MAX_UNSENT)
         tried: set[tuple[int, int]] = set()
         return next((way for each in counts for way in self._splits(unsent, 0, each, tried)), None)
 

@@ -33,7 +33,7 @@ from tokenloom_worker.text.tokenizer import Tokenizer
 
 _NOT_UTF8 = re.compile("Failed to parse input|output that does not match the expected")  # by build
 _CANDIDATES = 64
-_MOST_RELEASE_SECONDS = 1
+_MAX_RELEASE_SECONDS = 1
 # Of the last event, which would otherwise repeat the prompt and all settings.
 _LAST_FIELDS = ["tokens", "stop", "tokens_predicted", "timings", "completion_probabilities"]
 
@@ -197,4 +197,4 @@ def _release_seconds(timings: _Timings) -> float:
     An earlier request would get another slot, which lacks this slot's cache.
     """
     step_ms = timings.predicted_per_token_ms if timings.predicted_n > 1 else timings.prompt_ms
-    return min(2 * step_ms / 1000, _MOST_RELEASE_SECONDS)
+    return min(2 * step_ms / 1000, _MAX_RELEASE_SECONDS)

@@ -6,7 +6,7 @@ import json
 from tokenloom.internal.parameters import LLAMA_CPP, SGLANG, VLLM
 from tokenloom.internal.upstream import UPSTREAM_ARCHITECTURE
 from tokenloom.v1 import model_pb2 as pb
-from tokenloom_worker.loading.tokenizer_only import TextFiles
+from tokenloom_worker.loading.tokenizing.tokenizer_only import TextFiles
 from tokenloom_worker.runtimes.upstream.connection import Connection
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.errors import Disagreement

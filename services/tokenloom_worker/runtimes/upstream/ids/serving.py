@@ -6,7 +6,7 @@ import logging
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_service.process import ServiceError
 from tokenloom_worker.host.timeline import Timeline
-from tokenloom_worker.loading.tokenizer_only import TextFiles, load_text_files
+from tokenloom_worker.loading.tokenizing.tokenizer_only import TextFiles, load_text_files
 from tokenloom_worker.runtimes.pipeline.preparing import Preparer
 from tokenloom_worker.runtimes.pipeline.text_model import TextModel
 from tokenloom_worker.runtimes.pipeline.tokenizing import Tokenizing

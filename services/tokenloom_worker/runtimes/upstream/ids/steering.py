@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from tokenloom_worker.engine.sequence import Guide, GuideError
 
-_MOST_LISTED = 1000  # vLLM takes 1,024 allowed tokens
-_MOST_BANS = 3  # where too many tokens are allowed to list them, this many are banned one by one
-_MOST_REJECTIONS = 8
-_MOST_STEERED = 16  # tokens in a row, after which the engine runs freely again
+_MAX_LISTED = 1000  # vLLM takes 1,024 allowed tokens
+_MAX_BANS = 3  # where too many tokens are allowed to list them, this many are banned one by one
+_MAX_REJECTIONS = 8
+_MAX_STEERED = 16  # tokens in a row, after which the engine runs freely again
 
 Mask = NDArray[np.uint8] | None
 
@@ -38,19 +38,19 @@ class Steering:
 
     async def constraint(self, too_early: list[int]) -> Constraint | None:
         """None lets the engine run freely. `too_early` are tokens that may not come yet."""
-        if len(self.rejected) >= _MOST_REJECTIONS:
+        if len(self.rejected) >= _MAX_REJECTIONS:
             raise GuideError(f"the engine drew {len(self.rejected)} tokens that it was told not to")
         allowed = None
         if (mask := await self._allowed()) is not None:
             bits = np.unpackbits(mask, count=self._vocab_size, bitorder="little")
             allowed = np.setdiff1d(np.flatnonzero(bits), too_early, assume_unique=True)
-        few = allowed is not None and len(allowed) <= min(_MOST_LISTED, self._vocab_size // 2)
-        if not self.rejected and not (few and self._steered < _MOST_STEERED):
+        few = allowed is not None and len(allowed) <= min(_MAX_LISTED, self._vocab_size // 2)
+        if not self.rejected and not (few and self._steered < _MAX_STEERED):
             self._steered = 0
             return None
         self._steered += 1
-        if allowed is not None and (few or len(self.rejected) > _MOST_BANS):
-            return Constraint(allowed[:_MOST_LISTED].tolist(), [])  # low ids are the common tokens
+        if allowed is not None and (few or len(self.rejected) > _MAX_BANS):
+            return Constraint(allowed[:_MAX_LISTED].tolist(), [])  # low ids are the common tokens
         return Constraint([], [*self.rejected, *too_early])
 
     async def admits(self, token_id: int, too_early: list[int]) -> bool:

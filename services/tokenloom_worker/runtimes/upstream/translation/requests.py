@@ -10,7 +10,7 @@ from tokenloom.internal.rpc.callers import KEY_ONLY_SALT
 from tokenloom.internal.rpc.failures import invalid
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom.v1.model_pb2 import CAPABILITY_CHAT, CAPABILITY_COMPLETION
-from tokenloom_worker.host import parameters
+from tokenloom_worker.host.checks import parameters
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import Engine, Json
 from tokenloom_worker.runtimes.upstream.errors import unsupported

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenloom.internal.parameters import COLLECTIONS, TABLE
 from tokenloom.v1 import generate_pb2 as pb
-from tokenloom_worker.host import parameters
+from tokenloom_worker.host.checks import parameters
 from tokenloom_worker.runtimes.upstream.discovery import Upstream
 from tokenloom_worker.runtimes.upstream.engines import Engine, Json
 from tokenloom_worker.runtimes.upstream.errors import unsupported

@@ -6,9 +6,9 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from harness import vocabulary
 from harness.cluster import free_port
-from harness.vocabulary import END_OF_TURN, byte_ids
+from harness.models import vocabulary
+from harness.models.vocabulary import END_OF_TURN, byte_ids
 
 CONTEXT = 4096
 _CUE = [vocabulary.ID["<|im_start|>"], *byte_ids("assistant")]

@@ -1,6 +1,6 @@
 """Compiles the GPU kernels for a card that need not be there, and prints their shared memory.
 
-    python -m tests.support.compile_kernels CAPABILITY [--all]
+    python -m tests.support.cuda.compile_kernels CAPABILITY [--all]
 
 The real graph is recorded for one layer of Llama-3-8B's shape, and each launch only compiles.
 By default one product stands for each tile. --all takes every matrix, in every dtype and in int8.

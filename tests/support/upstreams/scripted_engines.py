@@ -3,7 +3,7 @@
 Each engine continues a message only if it is asked in its own way. Otherwise it answers anew.
 """
 
-from tests.support.scripted_upstream import DONE
+from tests.support.upstreams.scripted_upstream import DONE
 
 PROMPT, PROMPT_TOKENS = "Fruits:", 7
 TOKENS = ["Two", " fruits", ":", "\n", "\n", "1", ".", " Pear", "\n", "2", ".", " ", "李", "!"]

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from harness import vocabulary
+from harness.models import vocabulary
 from tokenloom_worker.batch import Chunk, blocks_for
 from tokenloom_worker.checkpoint.tensors import ModelTensors
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence

@@ -4,8 +4,8 @@ import gguf
 import torch
 from gguf import GGMLQuantizationType, TokenType
 
-from harness import vocabulary
-from harness.checkpoints import tiny_model
+from harness.models import vocabulary
+from harness.models.checkpoints import tiny_model
 
 TOKENIZER = {
     "tokenizer.ggml.model": "llama",

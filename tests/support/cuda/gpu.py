@@ -3,8 +3,8 @@
 import torch
 
 from harness import interpreter
-from harness.checkpoints import weights_of
 from harness.engine import on_device
+from harness.models.checkpoints import weights_of
 from tokenloom_worker.engine.sampling.device_readout import DeviceRunner
 from tokenloom_worker.kernels.formats import WeightFormat
 from tokenloom_worker.loading.backends import on_gpu

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.checkpoints import save_checkpoint, tiny_model
 from harness.cluster import TOKENLOOM, eventually
-from harness.gguf_files import mixed_types, save_gguf
+from harness.models.checkpoints import save_checkpoint, tiny_model
+from harness.models.gguf_files import mixed_types, save_gguf
 
 FAMILIES = {
     "gemma3_text": {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]},

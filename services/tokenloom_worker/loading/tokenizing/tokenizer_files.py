@@ -8,7 +8,7 @@ import transformers
 
 from tokenloom_service.findings import SETUP, Fault, Finding
 from tokenloom_worker.checkpoint.faults import blaming, read_json, refuse_pointers
-from tokenloom_worker.text.chat.tekken_template import TekkenTemplate
+from tokenloom_worker.text.chat.templating.tekken_template import TekkenTemplate
 
 TEKKEN = "tekken.json"
 _OWN_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokenloom_worker.batch import Floats
 from tokenloom_worker.models.encoder import Batch
-from tokenloom_worker.models.hf.encoder import Encoder, padded
+from tokenloom_worker.models.hf.encoders.encoder import Encoder, padded
 from tokenloom_worker.models.hf.torch_step import joined, torch_step
 
 Head = Callable[[Any, Tensor], Any]  # takes the model, and its first tokens' [inputs, 1, width]

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import httpx2
 import openai
 
-from harness import resumable
-from harness.chaos import TOPICS
 from harness.cluster import TOKENLOOM, eventually, free_port
+from harness.loads import resumable
+from harness.loads.chaos import TOPICS
 
 MODEL = "chaos"
 KINDS = ("chat", "choices", "messages", "stored", "background")

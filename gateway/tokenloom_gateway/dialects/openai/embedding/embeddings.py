@@ -17,7 +17,8 @@ from tokenloom_gateway.dialects.common.requests.fields import (
     TokensToKeep,
     also,
 )
-from tokenloom_gateway.dialects.openai import shapes, vectors
+from tokenloom_gateway.dialects.openai import shapes
+from tokenloom_gateway.dialects.openai.embedding import vectors
 from tokenloom_gateway.dialects.openai.requests import SpeltPrompts, as_prompts
 from tokenloom_gateway.limits.json_output import LongList
 

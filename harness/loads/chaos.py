@@ -12,8 +12,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from harness import hostile
 from harness.cluster import eventually, free_port
+from harness.loads import hostile
 from harness.tools import TOOLS
 
 TOPICS = [

@@ -3,9 +3,9 @@
 It needs a process of its own, because torch.distributed keeps one group for each.
 """
 
-from harness.checkpoints import save_checkpoint, served, tiny_model, weights_of
 from harness.engine import all_outputs, on_device
-from tests.support.gpu import DEVICE
+from harness.models.checkpoints import save_checkpoint, served, tiny_model, weights_of
+from tests.support.cuda.gpu import DEVICE
 from tokenloom_worker.engine.outputs import Sampled
 from tokenloom_worker.engine.sampling.device_readout import DeviceRunner
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence

@@ -11,9 +11,9 @@ import torch
 import transformers
 from PIL import Image
 
-from harness import vocabulary
-from harness.checkpoints import randomise
 from harness.engine import configured
+from harness.models import vocabulary
+from harness.models.checkpoints import randomise
 from tokenloom.v1 import generate_pb2 as pb
 from tokenloom_worker.engine.loop import Engine
 from tokenloom_worker.engine.outputs import Dropped, NeedsImages, Sampled

@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import Any
 
 from tokenloom import TokenloomError
-from tokenloom_worker.text.chat.templates import JinjaTemplate, Turn
+from tokenloom_worker.text.chat.templating.templates import JinjaTemplate, Turn
 from tokenloom_worker.text.chat.turns import merge_system
 from tokenloom_worker.text.json_text import read_json, write_json
 

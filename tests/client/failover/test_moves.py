@@ -4,7 +4,7 @@ import json
 from itertools import chain
 
 from harness.cluster import eventually, load_of
-from harness.streams import channel_to, spec
+from harness.loads.streams import channel_to, spec
 from harness.stub_worker import script
 from harness.tools import saying
 from tokenloom import Client, Move

@@ -1,6 +1,6 @@
 """Rolls out new weights and a new adapter, and removes another, under load and long streams.
 
-python -m harness.rollout [MODEL]
+python -m harness.loads.rollout [MODEL]
 """
 
 import shutil
@@ -34,7 +34,7 @@ def save_lora(base, folder, seed):
 
 def retrain(folder):
     """Overwrites the weights in place."""
-    from harness.checkpoints import edit_weights
+    from harness.models.checkpoints import edit_weights
 
     edit_weights(folder, lambda weights: weights["model.norm.weight"].mul_(1.5))
 

@@ -5,7 +5,7 @@ from tokenloom.internal.rpc.failures import invalid
 from tokenloom.internal.rpc.transport import MAX_EMBED_INPUTS
 from tokenloom.v1.embed_pb2 import ScoreRequest
 from tokenloom.v1.model_pb2 import CAPABILITY_CLASSIFY, CAPABILITY_RERANK, Model
-from tokenloom_worker.host.parameters import check_known_fields
+from tokenloom_worker.host.checks.parameters import check_known_fields
 
 _MAX_INSTRUCTION_CHARS = 4096  # each query's prompt repeats it
 _MAX_CHUNKS = 1000

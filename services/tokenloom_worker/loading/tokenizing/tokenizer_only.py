@@ -13,8 +13,8 @@ from tokenloom_worker.checkpoint.config import Kind, read_config, trained_positi
 from tokenloom_worker.checkpoint.download import download_text_files
 from tokenloom_worker.checkpoint.faults import explaining, read_json
 from tokenloom_worker.checkpoint.resolve import Source
-from tokenloom_worker.loading.text import Text, end_ids_of, load_text
-from tokenloom_worker.loading.tokenizer_files import TOKENIZER_FILES
+from tokenloom_worker.loading.tokenizing.text import Text, end_ids_of, load_text
+from tokenloom_worker.loading.tokenizing.tokenizer_files import TOKENIZER_FILES
 
 
 @dataclass(frozen=True)

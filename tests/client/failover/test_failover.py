@@ -8,9 +8,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness.cluster import eventually, free_port, idle, listing, load_of, run
-from harness.streams import RawStream, channel_to, spec, tokens_of
+from harness.loads.streams import RawStream, channel_to, spec, tokens_of
+from harness.models.vocabulary import ID
 from harness.stub_worker import script
-from harness.vocabulary import ID
 from tokenloom import TokenloomError
 from tokenloom.v1 import generate_pb2 as pb
 

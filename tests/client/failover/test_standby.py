@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from harness.cluster import SMOLLM, TOKENLOOM, Cluster, eventually
-from harness.streams import RawStream, channel_to
+from harness.loads.streams import RawStream, channel_to
 from harness.stub_worker import TokenCache
 from tests.support.telemetry import Scrape
 from tokenloom.v1 import generate_pb2 as pb

@@ -15,7 +15,7 @@ from tokenloom_worker.checkpoint.faults import (
     read_json,
 )
 from tokenloom_worker.checkpoint.resolve import Source
-from tokenloom_worker.loading.tokenizer_files import (
+from tokenloom_worker.loading.tokenizing.tokenizer_files import (
     COPY_TOKENIZER,
     TEKKEN,
     TOKENIZER_FILES,
@@ -23,9 +23,14 @@ from tokenloom_worker.loading.tokenizer_files import (
     read_tokenizer,
     template_for_tekken,
 )
-from tokenloom_worker.text.chat import built_in_templates
 from tokenloom_worker.text.chat.format import ChatFormat
-from tokenloom_worker.text.chat.templates import JinjaTemplate, Template, try_render, turn_markers
+from tokenloom_worker.text.chat.templating import built_in_templates
+from tokenloom_worker.text.chat.templating.templates import (
+    JinjaTemplate,
+    Template,
+    try_render,
+    turn_markers,
+)
 from tokenloom_worker.text.scoring.template_pairs import PairTemplate
 from tokenloom_worker.text.tokenizer import Tokenizer
 

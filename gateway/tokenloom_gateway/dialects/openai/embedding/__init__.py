@@ -1,0 +1,1 @@
+"""The embeddings route's request and reply."""

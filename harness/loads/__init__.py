@@ -1,0 +1,1 @@
+"""Callers: polite, hostile, and with poor connections."""

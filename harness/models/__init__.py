@@ -1,0 +1,1 @@
+"""Tiny checkpoints, adapters and tokenizers, and a hub that serves them."""

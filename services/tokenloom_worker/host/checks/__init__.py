@@ -1,0 +1,1 @@
+"""What every runtime checks in a request before it runs."""

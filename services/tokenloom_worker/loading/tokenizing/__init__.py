@@ -1,0 +1,1 @@
+"""Loads a checkpoint's tokenizer and chat template, with or without its weights."""
