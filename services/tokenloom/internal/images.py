@@ -34,7 +34,7 @@ _OTHER_SIGNATURES = {
 _SIGNATURE_BYTES = 1024
 _DATA_URL = re.compile(r"\s*data:", re.IGNORECASE)
 _BASE64_HEADER = re.compile(r"[^,]{0,256};\s*base64,", re.IGNORECASE)
-_BASE64_CHARS_A_CALL = 2**18
+_BASE64_CHARS_PER_CALL = 2**18
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _ROLES = ("user", "tool")
 
@@ -78,8 +78,8 @@ def from_base64(text: str, field: str) -> bytes:
     """Takes either alphabet, line breaks and missing padding. Other threads get the GIL often."""
     pieces, rest = [], b""
     try:
-        for start in range(0, len(text), _BASE64_CHARS_A_CALL):
-            chars = text[start : start + _BASE64_CHARS_A_CALL].encode()
+        for start in range(0, len(text), _BASE64_CHARS_PER_CALL):
+            chars = text[start : start + _BASE64_CHARS_PER_CALL].encode()
             chars = rest + chars.translate(_STANDARD_ALPHABET, b"= \t\r\n")
             whole = len(chars) // 4 * 4
             pieces.append(binascii.a2b_base64(chars[:whole], strict_mode=True))

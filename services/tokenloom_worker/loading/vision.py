@@ -32,17 +32,17 @@ _IN_TRANSFORMERS = "Pass --engine transformers"
 _TRIAL_SIZE = (256, 32)  # a strip, of which processors make few tiles
 
 
-def load_vision(checkpoint: Checkpoint, most_images: int | None) -> tuple[Vision | None, str]:
+def load_vision(checkpoint: Checkpoint, max_images: int | None) -> tuple[Vision | None, str]:
     """Without a Vision, the second says why. That is empty for a model that never saw images."""
     config = checkpoint.stored.config
     if checkpoint.kind != Kind.CAUSAL or not getattr(config, "vision_config", None):
         return None, ""
-    if most_images == 0:
+    if max_images == 0:
         return None, "--max-images is 0"
     try:
         with warnings.catch_warnings():  # the model is built with no text layers
             warnings.filterwarnings("ignore", "Initializing zero-element tensors")
-            return _load(checkpoint, most_images), ""
+            return _load(checkpoint, max_images), ""
     except UnsupportedError as lack:
         return None, str(lack)
     except Fault as fault:
@@ -61,7 +61,7 @@ def finding_on(vision: Vision | None, why_no_images: str) -> Finding | None:
     return Finding(CHECK, f"it takes no images: {why_no_images}", remedy)
 
 
-def _load(checkpoint: Checkpoint, most_images: int | None) -> Vision:
+def _load(checkpoint: Checkpoint, max_images: int | None) -> Vision:
     stored, placement = checkpoint.stored, checkpoint.placement
     config, text_config = stored.config, stored.config.get_text_config(decoder=True)
     folder = stored.source.first_with(*SETTINGS_FILES)
@@ -95,7 +95,7 @@ def _load(checkpoint: Checkpoint, most_images: int | None) -> Vision:
         token_id=config.image_token_id,
         filler_id=pad_id if 0 <= pad_id < text_config.vocab_size else 0,
         width=text_config.hidden_size,
-        most_images=most_images,
+        max_images=max_images,
         longest_run=processor.usual_tokens if use.both_ways_layers else 0,
     )
 

@@ -17,7 +17,7 @@ from tokenloom_worker.models.spec import UnsupportedError
 
 Batch = Sequence[Sequence[int]]  # a number for each token of each input
 
-_FEWEST_ROWS = 2048  # that a pass has room for. Rows cost no memory until they are used
+_MIN_ROWS = 2048  # that a pass has room for. Rows cost no memory until they are used
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class TunedEncoder:
         # RoBERTa and MPNet count positions from after the pad token's id, and skip that token.
         self._pad_id: int | None = getattr(body.embeddings, "padding_idx", None)
         self._has_types = len(weights.tables) == 3
-        self._graph = EncoderGraph(weights, max(_FEWEST_ROWS, len(weights.tables[-1])), threads)
+        self._graph = EncoderGraph(weights, max(_MIN_ROWS, len(weights.tables[-1])), threads)
 
     def states(
         self, inputs: Batch, token_types: Batch | None = None, first_only: bool = False

@@ -12,7 +12,7 @@ from torch.nn import functional
 from tokenloom_worker.kernels.cpu import unpacked
 
 # With fewer rows, torch's own kernel is faster. It gains nothing from a larger batch.
-_FEWEST_ROWS = 4
+_MIN_ROWS = 4
 _USUAL_ROWS = 32
 
 
@@ -73,7 +73,7 @@ def _packed_linear(module: torch.nn.Linear, x: torch.Tensor) -> Any:
 def _widened_linear(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     weight, bias = module.weight, module.bias
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) < _FEWEST_ROWS or x.dtype != weight.dtype or not weight.is_contiguous():
+    if len(rows) < _MIN_ROWS or x.dtype != weight.dtype or not weight.is_contiguous():
         return functional.linear(x, weight, bias)
     sums = unpacked.multiply(rows.contiguous(), weight)
     if bias is not None:

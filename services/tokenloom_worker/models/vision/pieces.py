@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _PIECE_PRODUCTS = 2**29  # multiply-adds: some tens of milliseconds on one core
-_FEWEST_ROWS = 128  # with fewer, a product waits for its weights
+_MIN_ROWS = 128  # with fewer, a product waits for its weights
 _PIECE_VALUES = 2**21  # for an operation that treats each row alone
 _BY_ROW = (functional.gelu, functional.silu, functional.layer_norm)
 
@@ -89,8 +89,8 @@ class InPieces(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         out = rows.new_empty(len(rows), len(weight))
-        height = max(_FEWEST_ROWS, _PIECE_PRODUCTS // weight.numel())
-        width = max(_FEWEST_ROWS, 2 * _PIECE_PRODUCTS // (height * weight.shape[1]))
+        height = max(_MIN_ROWS, _PIECE_PRODUCTS // weight.numel())
+        width = max(_MIN_ROWS, 2 * _PIECE_PRODUCTS // (height * weight.shape[1]))
 
         def piece(own: slice, outputs: slice) -> None:
             own_bias = None if bias is None else bias[outputs]
@@ -107,7 +107,7 @@ class InPieces(TorchFunctionMode):
         batch, heads, tokens, size = query.shape
         out = query.new_empty(batch, heads, tokens, value.shape[-1])
         mask = None if attn_mask is None else attn_mask.expand(batch, heads, tokens, key.shape[2])
-        queries = max(_FEWEST_ROWS, _PIECE_PRODUCTS // (2 * size * key.shape[2]))
+        queries = max(_MIN_ROWS, _PIECE_PRODUCTS // (2 * size * key.shape[2]))
 
         def piece(*own: slice) -> None:
             out[own] = functional.scaled_dot_product_attention(

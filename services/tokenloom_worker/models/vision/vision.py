@@ -16,5 +16,5 @@ class Vision:
     token_id: int  # in a prompt, it stands for one row of features
     filler_id: int  # see PromptImages
     width: int
-    most_images: int | None  # in a request
+    max_images: int | None  # in a request
     longest_run: int  # of tokens that see each other, and so must fit in one step. 0: none do

@@ -72,7 +72,7 @@ class ImageReader:
     def encode(self, chat: Chat, salt: str = "", room: int = MAX_TOKENS) -> tuple[list[int], Shown]:
         """Raises TooManyTokensError as soon as the tokens are known to exceed `room`."""
         files = [ImageFile(image, field) for field, image in images_of(chat)]
-        if (most := self.vision.most_images) and len(files) > most:
+        if (most := self.vision.max_images) and len(files) > most:
             problem = f"have {len(files)} images, and this model takes {most} (--max-images)"
             raise invalid("messages", problem)
         _check_pixels(files)

@@ -35,7 +35,7 @@ _ROW_BYTES = 1024  # what a token counts as in the queue, whose costs are in byt
 _FLOAT_BYTES = 4
 # An encoding keeps its activations between its turns, so free memory decides how many may run.
 _ENCODING_BYTES = 2**31
-_FEWEST_ENCODINGS, _MAX_ENCODINGS = 2, 16
+_MIN_ENCODINGS, _MAX_ENCODINGS = 2, 16
 
 _Shape = tuple[int, int, int]  # of `PlacedImage.features`
 
@@ -60,7 +60,7 @@ class Features:
     def __init__(self, reader: ImageReader, engine: ModelThread, free_bytes: int) -> None:
         self._reader = reader
         self._turns = Turns(engine)
-        at_once = min(max(_FEWEST_ENCODINGS, free_bytes // _ENCODING_BYTES), _MAX_ENCODINGS)
+        at_once = min(max(_MIN_ENCODINGS, free_bytes // _ENCODING_BYTES), _MAX_ENCODINGS)
         self._threads = FairPool("images", at_once)
         self._processing = threading.Lock()  # it takes no turns, and holds an image at full size
         self._unread = Room(_UNREAD_BYTES)
