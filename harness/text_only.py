@@ -37,7 +37,7 @@ def text_model(template, controls=(), ends=(), pretrained=None, **options):
         defaults=default_parameters({}),
         end_token_ids=dict.fromkeys([*end_ids, *chat_format.end_ids]),
     )
-    backend = SimpleNamespace(encoder=None)
+    backend = SimpleNamespace(encoder=None, vision=None)
     parts = {"tokenizer": tokenizer, "chat_format": chat_format, "backend": backend}
     return TextModel(SimpleNamespace(info=info, **parts))
 

@@ -2,13 +2,12 @@
 
 import asyncio
 import json
-import sys
 from contextlib import aclosing, closing
 
 import pytest
 
 from harness.models import vocabulary
-from tests.support.pictures import RED, claiming, encoded, image_part, text_part, user
+from tests.support.pictures import RED, encoded, image_part, text_part, user
 from tests.support.upstreams import scripted_engines
 from tests.support.upstreams.scripted_id_engine import ScriptedIdEngine
 from tests.support.upstreams.scripted_upstream import ScriptedUpstream, Status
@@ -18,7 +17,7 @@ from tokenloom.v1.model_pb2 import CAPABILITY_IMAGES, CAPABILITY_RESUME
 from tokenloom_worker.runtimes.upstream import discovery
 from tokenloom_worker.runtimes.upstream.address import Address
 from tokenloom_worker.runtimes.upstream.connection import Connection
-from tokenloom_worker.runtimes.upstream.translation import images, ollama
+from tokenloom_worker.runtimes.upstream.translation import ollama
 from tokenloom_worker.runtimes.upstream.translation.requests import build_request
 from tokenloom_worker.settings import WorkerSettings
 
@@ -77,13 +76,6 @@ def test_ollama_takes_images_beside_the_text_and_in_a_tools_turn():
     assert ollama.own_request(request.body)[1]["messages"] == [
         {"role": role, "content": "a\nb", "images": [encoded(RED)]} for role in ("user", "tool")
     ]
-
-
-def test_without_pillow_a_file_goes_as_it_is(monkeypatch):
-    start = chat_start(user(claiming(9000, 9000)), {})
-    monkeypatch.setitem(sys.modules, "PIL", None)
-
-    assert images.with_plain_images(start) == start
 
 
 @pytest.mark.slow

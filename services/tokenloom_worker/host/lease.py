@@ -90,7 +90,7 @@ class Leases:
                     paced.set()
                 self._complaints.pop(address, None)
                 self._granted[address] = registry, granted.address
-                if self._latest.models:  # a notice that a model is loading is no worker
+                if not self._latest.HasField("loading"):  # such a notice is no worker
                     log.info("registered with %s as %s", address, granted.address)
         finally:
             self._granted.pop(address, None)
