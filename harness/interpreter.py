@@ -23,7 +23,7 @@ def main():
     from tokenloom_cli.main import app
     from tokenloom_worker.loading.backends import on_gpu, tuned
 
-    def record(weights, placement, limits, ranks, cached=None, targets=None):
+    def record(weights, placement, limits, ranks, *_, **cpu_only):
         return on_gpu.build(weights, limits.context, limits.step_tokens, placement.device, ranks)
 
     multiply_by_rows()
