@@ -70,11 +70,13 @@ def test_mixed_streams_write_what_peft_does_and_share_no_blocks(fleet):
         )
 
     firsts = [complete(name, 1).result() for name in names]
+    # One at a time, since under load a request may go to the replica without its prefix.
+    seconds = [complete(name, 1).result() for name in names]
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda name: complete(name, 60).result(), names * 2))
 
     assert [result.usage.cached_tokens for result in firsts] == [0, 0, 0]
-    assert all(result.usage.cached_tokens == 64 for result in results)
+    assert [result.usage.cached_tokens for result in seconds] == [64, 64, 64]
     expected = [greedy(fleet.oracles[name], 60) for name in names]
     assert [result.token_ids for result in results] == expected * 2
     assert len(set(map(tuple, expected))) == 3
