@@ -233,7 +233,8 @@ def test_the_examples_in_the_docs(site, tmp_path, monkeypatch, capsys):
 
     for example in re.findall(r"```py\n(.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL):
         program = example.replace("localhost:50051", site.gateway.grpc_address)
-        exec(program.replace("localhost:8000", site.gateway.address).replace("MODEL", "sees"), {})
+        program = program.replace("localhost:8000", site.gateway.address)
+        exec(program.replace("SmolVLM-256M-Instruct", "sees"), {})
         assert site.arrived() == user(image_part(RED), text_part("What is it?"))
 
     assert capsys.readouterr().out == "Hello there\n" * 2
