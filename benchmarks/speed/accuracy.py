@@ -9,11 +9,8 @@ from pathlib import Path
 
 from benchmarks.section import CORES, Setup, Table
 from harness.cluster import SMOLLM
-from harness.engine import all_outputs
-from harness.loads.perplexity import PYTHON_MANUAL
+from harness.loads.perplexity import PYTHON_MANUAL, window_logprobs
 from harness.models.checkpoints import served
-from tokenloom_worker.engine.outputs import Scored
-from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.loading.loaded import LoadedModel
 
 QUANTIZE = {"16 bits": "none", "`--quantize int8`": "int8", "`--quantize int4`": "int4"}
@@ -33,18 +30,7 @@ def measure(setup: Setup) -> Table:
 
 def ours(model: LoadedModel, windows: int, size: int) -> float:
     """Of each window's second half, which is all that llama-perplexity scores."""
-    ids, params = model.tokenizer.encode_prompt(PYTHON_MANUAL), SamplingParams(max_tokens=0)
-    sequences = [
-        Sequence(ids[start : start + size], params, credit=size, first_unscored=size // 2 + 1)
-        for start in range(0, windows * size, size)
-    ]
-    logprobs = [
-        score.logprob
-        for outputs in all_outputs(model, sequences, step_tokens=96)
-        for output in outputs
-        if isinstance(output, Scored)
-        for score in output.scores
-    ]
+    logprobs = window_logprobs(model, PYTHON_MANUAL, windows * size, size, size // 2 + 1)
     assert len(logprobs) == windows * (size // 2 - 1)
     return math.exp(-statistics.fmean(logprobs))
 

@@ -12,17 +12,23 @@ WINDOW = 512
 
 
 def perplexity(model, text, tokens):
+    logprobs = window_logprobs(model, text, tokens)
+    return math.exp(-sum(logprobs) / len(logprobs))
+
+
+def window_logprobs(model, text, tokens, window=WINDOW, first_scored=1):
+    """Of the text's first `tokens`, read in separate windows."""
     ids = model.tokenizer.encode_prompt(text)[:tokens]
     assert len(ids) == tokens
+    params = SamplingParams(max_tokens=0)
     sequences = [
-        Sequence(ids[i : i + WINDOW], SamplingParams(max_tokens=0), credit=WINDOW, first_unscored=1)
-        for i in range(0, tokens, WINDOW)
+        Sequence(ids[i : i + window], params, credit=window, first_unscored=first_scored)
+        for i in range(0, tokens, window)
     ]
-    logprobs = [
+    return [
         score.logprob
         for outputs in all_outputs(model, sequences, step_tokens=96)
         for output in outputs
         if isinstance(output, Scored)
         for score in output.scores
     ]
-    return math.exp(-sum(logprobs) / len(logprobs))

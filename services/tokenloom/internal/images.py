@@ -94,10 +94,10 @@ def image_bytes(chat: Chat) -> int:
     return sum(len(image.data) for message in chat.messages for image in message.images)
 
 
-def check_sizes(request: Message, chat: Chat) -> int:
-    """`chat` is the request's. Its images have a limit of their own. Returns the whole size."""
+def check_sizes(request: Message) -> int:
+    """The images in a request's chat have a limit of their own. Returns the whole size."""
     if (size_bytes := request.ByteSize()) > MAX_REQUEST_BYTES:
-        if (pictured := image_bytes(chat)) > MAX_IMAGE_BYTES:
+        if (pictured := image_bytes(getattr(request, "chat", Chat()))) > MAX_IMAGE_BYTES:
             problem = f"may have {MAX_IMAGE_BYTES} bytes of images, not {pictured}"
             raise invalid("messages", problem, Reason.IMAGE_TOO_LARGE)
         check_size(size_bytes - pictured)

@@ -158,7 +158,7 @@ class Session:
             if self._going_away:
                 raise Reason.DRAINING.error("the server is shutting down")
             check_lists(start.spec)
-            images.check_sizes(start.spec, start.spec.chat)
+            images.check_sizes(start.spec)
             self._expect_answer(live, start)
             live.handle = self._backend(start, partial(self._emit, live))
         except TokenloomError as error:

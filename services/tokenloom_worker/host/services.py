@@ -11,7 +11,6 @@ from tokenloom.internal.rpc.failures import Context, reports_failures
 from tokenloom.v1 import model_pb2 as pb
 from tokenloom.v1.embed_pb2 import EmbedRequest, EmbedResponse, ScoreRequest, ScoreResponse
 from tokenloom.v1.embed_pb2_grpc import EmbedServiceServicer
-from tokenloom.v1.generate_pb2 import Chat
 from tokenloom.v1.model_pb2_grpc import ModelServiceServicer
 from tokenloom.v1.worker_pb2 import DrainRequest, DrainResponse, StandByRequest, StandByResponse
 from tokenloom.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -84,5 +83,5 @@ class WorkerServices(ModelServiceServicer, EmbedServiceServicer, WorkerServiceSe
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         current_caller.set(metadata.get(CALLER_METADATA, b"").decode(errors="replace"))
         runtime = self._host.runtime_for(request.model)
-        images.check_sizes(request, getattr(request, "chat", Chat()))
+        images.check_sizes(request)
         return runtime

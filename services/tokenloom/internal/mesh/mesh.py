@@ -76,7 +76,7 @@ class Mesh:
 
     def start(self, start: pb.Start, emit: Callable[[pb.Event], object]) -> "CallHandle":
         """Begins a generation whose window is set. `emit` runs on any thread, and must not wait."""
-        spec_bytes = images.check_sizes(start.spec, start.spec.chat)
+        spec_bytes = images.check_sizes(start.spec)
         failures.check_size(start.ByteSize() - spec_bytes)
         start.request_id = usable_request_id(start.request_id)  # or each worker would make one up
         start.caller = current_caller.get()
@@ -197,7 +197,7 @@ class Mesh:
                 self._follow_unary(attempt, link, route, untried)
                 return attempt, route
 
-        images.check_sizes(request, getattr(request, "chat", pb.Chat()))
+        images.check_sizes(request)
         with self._lock:
             self._await_directory(lambda: self._knows(request.model), deadline)
             replicas = list(self._directory.replicas(request.model))

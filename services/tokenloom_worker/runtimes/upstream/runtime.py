@@ -1,7 +1,8 @@
 """The runtime in front of an upstream: places, load, and what to do when the upstream is silent."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, TypeVar
 
 from tokenloom import TokenloomError
 from tokenloom.internal.images import count_images, images_of
@@ -27,6 +28,8 @@ from tokenloom_worker.settings import GPU_MAX_RUNNING, WorkerSettings
 if TYPE_CHECKING:
     from tokenloom_worker.runtimes.pipeline.tokenizing import Tokenizing
     from tokenloom_worker.runtimes.upstream.ids.generation import IdGeneration
+
+_Reply = TypeVar("_Reply")
 
 
 class UpstreamRuntime:
@@ -74,18 +77,10 @@ class UpstreamRuntime:
         return generation
 
     async def embed(self, request: EmbedRequest) -> EmbedResponse:
-        try:
-            async with asyncio.timeout(self._stall_seconds):
-                return await embed(request, self._connection, self._health.upstream)
-        except TimeoutError:
-            raise self._stalled() from None
+        return await self._unless_stalled(embed(request, self._connection, self._health.upstream))
 
     async def score(self, request: ScoreRequest) -> ScoreResponse:
-        try:
-            async with asyncio.timeout(self._stall_seconds):
-                return await rerank(request, self._connection, self._health.upstream)
-        except TimeoutError:
-            raise self._stalled() from None
+        return await self._unless_stalled(rerank(request, self._connection, self._health.upstream))
 
     async def tokenize(self, request: model_pb2.TokenizeRequest) -> model_pb2.TokenizeResponse:
         for field, _ in images_of(request.chat):
@@ -130,6 +125,13 @@ class UpstreamRuntime:
         """A sent request fails only if the upstream is frozen: a leaving server may yet finish."""
         for generation in [g for g in self._live if frozen or not g.sent]:
             generation.fail(Reason.UNHEALTHY.error(self.why_unhealthy))
+
+    async def _unless_stalled(self, call: Awaitable[_Reply]) -> _Reply:
+        try:
+            async with asyncio.timeout(self._stall_seconds):
+                return await call
+        except TimeoutError:
+            raise self._stalled() from None
 
     def _stalled(self) -> TokenloomError:
         seconds = self._stall_seconds

@@ -8,7 +8,6 @@ fused multiply-adds in depth order, whatever the shape of the tile.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
@@ -77,7 +76,7 @@ def _emit_tile(builder: Any, rows: int, vectors: int, depth: Any, operands: list
     lefts = [at(left[0], left[1], row) for row in range(rows)]
     with cgutils.for_range(builder, depth) as loop:
         for pointer, stride in ahead:
-            _emit_prefetch_to_l2(builder, at(pointer, stride, loop.index))
+            emit_prefetch(builder, at(pointer, stride, loop.index), locality=2)
         columns = [
             emit_load(builder, at(right[0], right[1], loop.index, vector))
             for vector in range(vectors)
@@ -89,11 +88,3 @@ def _emit_tile(builder: Any, rows: int, vectors: int, depth: Any, operands: list
                 builder.store(emit_fma(builder, factor, column, builder.load(total)), total)
     for (row, vector), total in sums.items():
         emit_store(builder, at(out[0], out[1], row, vector), builder.load(total))
-
-
-def _emit_prefetch_to_l2(builder: Any, address: Any) -> None:
-    byte_pointer = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    read, second_level, data = INT32(0), INT32(2), INT32(1)
-    builder.call(function, [builder.bitcast(address, byte_pointer), read, second_level, data])

@@ -35,9 +35,10 @@ class Tile:
             emit_prefetch(self.builder, self.builder.gep(panel, [offset]))
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
+    """LLVM's `locality` is 3 for the first-level cache, and 2 for the second."""
     byte_pointer = ir.IntType(8).as_pointer()
     kind = ir.FunctionType(ir.VoidType(), [byte_pointer, INT32, INT32, INT32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    read, keep, data = INT32(0), INT32(3), INT32(1)
+    read, keep, data = INT32(0), INT32(locality), INT32(1)
     builder.call(function, [builder.bitcast(address, byte_pointer), read, keep, data])
