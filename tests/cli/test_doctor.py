@@ -12,6 +12,8 @@ from tokenloom_cli.doctor import diagnose
 from tokenloom_worker.models.families.parts import dense
 from tokenloom_worker.settings import WorkerSettings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def report(capsys):
@@ -26,7 +28,6 @@ def report(capsys):
     return diagnosis
 
 
-@pytest.mark.slow
 def test_a_healthy_model():
     done = run("doctor", SMOLLM)
 
@@ -141,7 +142,6 @@ def test_a_mesh_with_every_fault(cluster):
     assert json.loads(refused.stdout)["findings"][0]["check"] == "token"
 
 
-@pytest.mark.slow
 def test_a_model_is_examined_split_and_no_token_file_is_made(tiny_checkpoint, tmp_path):
     missing = run("doctor", tiny_checkpoint, "--mesh-token-file", tmp_path / "token")
     split = run("doctor", tiny_checkpoint, "--tensor-parallel", 2)

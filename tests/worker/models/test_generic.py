@@ -18,6 +18,8 @@ from tokenloom_worker.engine.outputs import Dropped, Read, Sampled, Scored
 from tokenloom_worker.engine.sequence import SamplingParams, Sequence
 from tokenloom_worker.runtimes.local.errors import error_for
 
+pytestmark = pytest.mark.slow
+
 PAGED, ALONE = "batched over the paged cache", "one sequence at a time"
 SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
@@ -99,7 +101,6 @@ def folder_of(name):
         ("google/flan-t5-small", transformers.AutoModelForSeq2SeqLM, ALONE),
     ],
 )
-@pytest.mark.slow
 def test_real_models_match(name, auto, path):
     model, reference = served(folder_of(name)), auto.from_pretrained(name)
     texts = ["Translate to German: The house is very small, but the garden is large. " * 3, "Hi"]
